@@ -1,0 +1,59 @@
+"""Fuses graphs into Triton kernels and runs them on your own tensors."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tritonexec.errors import BindingError, Error, GraphError, UnsupportedError
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `tritonexec --help` does not wait for torch.
+_HOMES = {
+    "Executor": "executor",
+    "Graph": "ir.graph",
+    "GraphBuilder": "builder",
+    "Program": "program",
+    "build": "api",
+    "compile": "api",
+    "custom_op": "custom",
+    "load": "api",
+    "load_graph": "frontends",
+}
+
+if TYPE_CHECKING:
+    from tritonexec.api import build, compile, load
+    from tritonexec.builder import GraphBuilder
+    from tritonexec.custom import custom_op
+    from tritonexec.executor import Executor
+    from tritonexec.frontends import load_graph
+    from tritonexec.ir.graph import Graph
+    from tritonexec.program import Program
+
+__all__ = [
+    "BindingError",
+    "Error",
+    "Executor",
+    "Graph",
+    "GraphBuilder",
+    "GraphError",
+    "Program",
+    "UnsupportedError",
+    "build",
+    "compile",
+    "custom_op",
+    "load",
+    "load_graph",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tritonexec' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"tritonexec.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,184 @@
+"""The graph: immutable, typed, and functional, with its updates of state declared beside it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+
+from tritonexec.errors import GraphError
+from tritonexec.ir.expr import Symbol, variables_of
+from tritonexec.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from tritonexec.ir.calling import Calling
+
+
+@dataclass(frozen=True)
+class Op:
+    """A primitive with its attributes. Equal ops on the same operands give the same value."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        """The result's type. Raises `GraphError` where the operands do not fit."""
+        raise NotImplementedError
+
+    def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
+        """The op's meaning, in eager torch. Its attributes hold no symbols by then."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    name: str
+    type: TensorType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Op):
+    """A named tensor that travels with the graph."""
+
+    name: str
+    tensor: torch.Tensor = dataclasses.field(repr=False)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(tuple(self.tensor.shape), self.tensor.dtype)
+
+    def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
+        return self.tensor
+
+
+class Constant(Stored):
+    """A weight. Executors that share weights match them by name."""
+
+
+class State(Stored):
+    """A buffer that keeps its value between runs; `tensor` is the value it starts with."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The source op that a node is part of. The last node of an origin is that op's result."""
+
+    name: str
+    op: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: Op
+    inputs: tuple[Node, ...]
+    type: TensorType
+    origin: Origin
+    device: str | None = None  # Virtual until placement, and real after it.
+
+    @staticmethod
+    def make(op: Op, inputs: Sequence[Node], origin: Origin, device: str | None = None) -> Node:
+        try:
+            result = op.infer(*(each.type for each in inputs))
+        except GraphError as error:
+            raise GraphError(f"node {origin.name!r} ({origin.op}): {error}") from None
+        return Node(op, tuple(inputs), result, origin, device)
+
+    def derive(self, op: Op, *inputs: Node) -> Node:
+        """A new node that stands for the same source op, on the same device."""
+        return Node.make(op, inputs, self.origin, self.device)
+
+    def __repr__(self) -> str:
+        return f"<{self.origin.name}: {self.type} = {self.op}>"
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    node: Node
+
+
+@dataclass(frozen=True)
+class Update:
+    """After a run, `target` (a state or an input) holds `value`. Every reader sees its old value."""
+
+    target: Node
+    value: Node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+    updates: tuple[Update, ...] = ()
+    calling: Calling | None = None  # How a torch source nests its arguments and results.
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """The inputs, then all that the results depend on, each after its operands."""
+        changes = [node for update in self.updates for node in (update.target, update.value)]
+        return topological([*self.inputs, *(output.node for output in self.outputs), *changes])
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.inputs):
+                users[operand].append(node)
+        return users
+
+    @cached_property
+    def results(self) -> frozenset[Node]:
+        """The nodes whose values leave a run, as outputs or as updates."""
+        return frozenset([*(each.node for each in self.outputs), *(each.value for each in self.updates)])
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        return variables_of(Symbol, *(size for node in self.inputs for size in node.type.shape))
+
+    def map(self, rebuild: Callable[[Node, tuple[Node, ...]], Node]) -> Graph:
+        """Replaces each node, in order, with `rebuild(node, its operands' replacements)`."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = rebuild(node, tuple(new[operand] for operand in node.inputs))
+        return Graph(
+            tuple(new[node] for node in self.inputs),
+            tuple(Output(output.name, new[output.node]) for output in self.outputs),
+            tuple(Update(new[update.target], new[update.value]) for update in self.updates),
+            self.calling,
+        )
+
+    def save(self, path: object) -> None:
+        """Writes the graph in the JSON format."""
+        from tritonexec.formats.graph_json import save_graph
+
+        save_graph(self, path)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        from tritonexec.ir.printer import format_graph
+
+        return format_graph(self)
+
+
+def with_inputs(node: Node, inputs: Sequence[Node]) -> Node:
+    """`node` on other operands; the node itself if they are its own."""
+    return node if tuple(inputs) == node.inputs else node.derive(node.op, *inputs)
+
+
+def topological(roots: Iterable[Node]) -> tuple[Node, ...]:
+    order: dict[Node, None] = {}
+    for root in roots:
+        stack = [(root, iter(root.inputs))]
+        while stack:
+            node, operands = stack[-1]
+            operand = next((each for each in operands if each not in order), None)
+            if operand is None:
+                order[node] = None
+                stack.pop()
+            else:
+                stack.append((operand, iter(operand.inputs)))
+    return tuple(order)

@@ -1,0 +1,41 @@
+"""A graph as text, one node a line."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+from tritonexec.ir.graph import Graph, Node
+
+
+def node_names(graph: Graph) -> dict[Node, str]:
+    """A source op's result has the op's name; the steps towards it are numbered `name.1`, `name.2`."""
+    last = {node.origin.name: node for node in graph.nodes}
+    steps: Counter[str] = Counter()
+    names = {}
+    for node in graph.nodes:
+        name = node.origin.name
+        while node is not last[node.origin.name] and name in last:
+            steps[node.origin.name] += 1
+            name = f"{node.origin.name}.{steps[node.origin.name]}"
+        names[node] = name
+    return names
+
+
+def format_graph(graph: Graph) -> str:
+    names = node_names(graph)
+
+    def call(node: Node) -> str:
+        op = node.op
+        fields = {each.name: getattr(op, each.name) for each in dataclasses.fields(op) if each.repr}
+        head = fields.pop("function", type(op).__name__.lower())
+        shown = [f"{key}={value}" for key, value in fields.items() if key not in ("name", "type")]
+        return f"{head}({', '.join([*(names[each] for each in node.inputs), *shown])})"
+
+    lines = [
+        f"{names[node]}: {node.type} = {call(node)}" + (f"  @{node.device}" if node.device else "")
+        for node in graph.nodes
+    ]
+    lines += [f"update {names[update.target]} = {names[update.value]}" for update in graph.updates]
+    lines += [f"output {output.name} = {names[output.node]}" for output in graph.outputs]
+    return "\n".join(lines)

@@ -1,0 +1,57 @@
+"""Tensor types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.ir.expr import Dim, Index, upper
+from tritonexec.ir.indices import product
+
+MAX_RANK = 32
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # ONNX has them; torch can only store them.
+DTYPES = (torch.bool, *INTEGERS, *WIDE_UNSIGNED, *FLOATS)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which one op on `dtype` does its arithmetic."""
+    return torch.float32 if dtype in HALVES else dtype
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Index
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise UnsupportedError(f"the dtype {dtype_name(self.dtype)} is not supported")
+        if len(self.shape) > MAX_RANK:
+            raise GraphError(f"rank {len(self.shape)} is above the limit of {MAX_RANK}")
+        if any(not isinstance(size, Dim) or isinstance(size, bool) or upper(size) < 0 for size in self.shape):
+            raise GraphError(f"{list(self.shape)} is not a shape: sizes are integers from 0 up")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.numel * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)}{list(self.shape)}"

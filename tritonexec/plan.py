@@ -1,0 +1,167 @@
+"""The plan: ordered steps on buffers. It is all that the runtime knows of a graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import torch
+
+from tritonexec.ir.expr import Dim, Index, upper
+from tritonexec.ir.graph import Origin
+from tritonexec.ir.types import TensorType
+
+ALIGNMENT = 16  # Bytes. A pointer that is a multiple of it can be read 128 bits at a time.
+
+
+class Role(Enum):
+    """Whose storage a buffer is, and so what its key means."""
+
+    INPUT = "input"  # The key is the input's position.
+    OUTPUT = "output"  # The key is the output's position.
+    CONSTANT = "constant"  # The key is the weight's name.
+    STATE = "state"  # The key is the state's name.
+    ARENA = "arena"  # The key is a serial number; `Plan.offsets` says where it lies.
+    FAULT = "fault"  # An int32 flag for an index out of range; the key is a position in `Plan.faults`.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a user's tensor lies in memory. The default is dense, row-major and aligned."""
+
+    strides: Index | None = None
+    aligned: bool = True
+
+
+@dataclass(frozen=True)
+class Buffer:
+    role: Role
+    key: int | str
+    type: TensorType
+    strides: Index
+    device: str  # A real device, such as "cuda:0", "cpu" or "cpu:1".
+    aligned: bool = True
+    name: str = field(default="", compare=False)  # The value it holds, for people to read.
+
+    @property
+    def span(self) -> Dim:
+        """The count of elements from the first to just past the last, if there are any."""
+        if 0 in self.type.shape:
+            return 0
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.type.shape, self.strides))
+
+    @property
+    def capacity(self) -> int:
+        """The bytes that a dense buffer needs at the largest sizes its plan serves."""
+        return math.prod(map(upper, self.type.shape)) * self.type.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str  # As Triton spells it: "*fp16", "i32", "fp32".
+    divisible: bool = False  # The value is promised to be a multiple of 16.
+
+
+@dataclass(frozen=True)
+class Code:
+    """One Triton kernel with its settings. Equal ones compile once."""
+
+    name: str
+    source: str  # A module that defines the function `name`.
+    parameters: tuple[Parameter, ...]
+    constants: tuple[tuple[str, Any], ...] = ()  # The `tl.constexpr` parameters.
+    num_warps: int = 4
+    num_stages: int = 1
+    dependent: bool = False  # Launched with programmatic dependent launch: it waits in `gdc_wait`.
+    contract: bool = True  # Whether a multiply and an add may become one fused multiply-add.
+    function: Any = None  # A user's own `@triton.jit` function, which runs in place of `source`.
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A kernel compiled for one GPU architecture."""
+
+    cubin: bytes = field(repr=False)
+    ptx: str = field(repr=False)
+    symbol: str
+    num_warps: int
+    shared_bytes: int
+    scratch_bytes: int = 0  # Of global memory for each program, behind the first hidden parameter.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    device: str
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    origins: tuple[Origin, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(Step):
+    """A kernel launch. A grid that evaluates to no programs is skipped."""
+
+    code: Code
+    arguments: tuple[Buffer | Dim | float, ...]  # One for each of `code.parameters`.
+    grid: tuple[Dim, Dim, Dim]
+    binary: Binary | None = None
+    scratch: Buffer | None = None  # Set where `binary.scratch_bytes` is; also among `writes`.
+    bytes_moved: Dim = 0
+    # Pairs (read, written) that may be the same memory: each element is read only by the thread that writes it.
+    in_place: frozenset[tuple[Buffer, Buffer]] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return self.code.name
+
+    @property
+    def source(self) -> str:
+        return self.code.source
+
+    @property
+    def ptx(self) -> str | None:
+        return self.binary.ptx if self.binary else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy(Step):
+    """Copies `reads[0]` to `writes[0]`, which lies on another device. Both are dense."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostCall(Step):
+    """The host's share of a plan that mixes GPUs and the host, run by torch.
+
+    `function(tensors of reads, sizes)` returns the values of `writes`.
+    """
+
+    function: Callable[[Sequence[torch.Tensor], Mapping[str, int]], Sequence[torch.Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Serves one bucket of sizes and one layout of the inputs and outputs.
+
+    Every `Dim` in it is a function of the call's sizes, by symbol name.
+    """
+
+    steps: tuple[Step, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    constants: Mapping[Buffer, torch.Tensor] = field(repr=False)  # Dense, row-major, never written.
+    offsets: Mapping[Buffer, int]  # In bytes, within the arena of the buffer's device.
+    arena_sizes: Mapping[str, int]
+    faults: tuple[str, ...] = ()  # What each fault flag means.
+    peak_live_bytes: int = 0  # The most that is live at once: what a perfect packing would need.
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(self.arena_sizes.values())

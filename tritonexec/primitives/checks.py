@@ -1,0 +1,23 @@
+"""What the type rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tritonexec.errors import GraphError
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise GraphError(problem)
+
+
+def require_axes(axes: Sequence[int], rank: int) -> None:
+    valid = len(set(axes)) == len(axes) and all(0 <= axis < rank for axis in axes)
+    require(valid, f"{list(axes)} are not distinct axes of a tensor of rank {rank}")
+
+
+def static(dims: Sequence[Any]) -> list[int]:
+    """Dimensions as torch wants them. Ops are evaluated only once their symbols have values."""
+    return [int(size) for size in dims]

@@ -1,0 +1,25 @@
+"""The base of ops that fusion cannot look into: custom kernels, copies and work on the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tritonexec.ir.graph import Op
+from tritonexec.ir.types import TensorType
+
+
+@dataclass(frozen=True)
+class Opaque(Op):
+    """A step of its own, on dense row-major operands and results.
+
+    A node has one value, so an op with several results is several nodes that differ in `result` alone.
+    They run as one step.
+    """
+
+    result: int = field(default=0, kw_only=True)
+
+    def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        raise NotImplementedError
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.result_types(*operands)[self.result]
