@@ -165,3 +165,13 @@ class Plan:
     @property
     def arena_bytes(self) -> int:
         return sum(self.arena_sizes.values())
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, as callers see it."""
+
+    name: str
+    type: TensorType
+    device: str
+    mutated: bool = False  # An input that the graph writes in place.
