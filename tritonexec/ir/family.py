@@ -1,0 +1,89 @@
+"""A source whose graph is settled only by a call: by the values of some inputs, or by their exact sizes."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tritonexec.errors import BindingError
+from tritonexec.ir.expr import Dim, Symbol, lower, upper
+from tritonexec.ir.graph import Graph, Node
+from tritonexec.ir.types import dtype_name
+
+MAX_VALUE_ELEMENTS = 1024
+REMEMBERED_GRAPHS = 64
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GraphFamily:
+    """`derive(values by position, shapes)` gives a member.
+
+    It is asked without shapes first, for a graph that serves all sizes, and gives None if there is none.
+    """
+
+    inputs: tuple[Node, ...]
+    output_names: tuple[str, ...]
+    value_inputs: tuple[int, ...]  # Empty where only the sizes matter.
+    derive: Callable[[Mapping[int, torch.Tensor], Shapes | None], Graph | None] = field(repr=False)
+    _members: OrderedDict[Hashable, Graph | None] = field(default_factory=OrderedDict, init=False, repr=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
+
+    def specialise(self, tensors: Sequence[torch.Tensor]) -> Graph:
+        """The graph for a call on `tensors`, one for each input. It takes the same inputs.
+
+        Calls that one graph serves get the same object, so callers can cache by it. Reading a value
+        input that lies on a GPU waits for that GPU.
+        """
+        self._check(tensors)
+        values = {position: tensors[position].detach().cpu() for position in self.value_inputs}
+        key = tuple((value.shape, repr(value.tolist())) for value in values.values())
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+        with self._lock:
+            graph = self._member(key, values, None) or self._member(key, values, shapes)
+        assert graph is not None
+        return graph
+
+    def _member(
+        self, key: Hashable, values: Mapping[int, torch.Tensor], shapes: Shapes | None
+    ) -> Graph | None:
+        if (key, shapes) not in self._members:
+            copies = {position: value.clone() for position, value in values.items()}
+            self._members[key, shapes] = self.derive(copies, shapes)
+            if len(self._members) > REMEMBERED_GRAPHS:
+                self._members.popitem(last=False)
+        self._members.move_to_end((key, shapes))
+        return self._members[key, shapes]
+
+    def _check(self, tensors: Sequence[torch.Tensor]) -> None:
+        if len(tensors) != len(self.inputs):
+            raise BindingError(f"expected {len(self.inputs)} inputs, got {len(tensors)}")
+        sizes: dict[Dim, int] = {}
+        for position, (node, tensor) in enumerate(zip(self.inputs, tensors)):
+            name, pairs = node.origin.name, list(zip(node.type.shape, tensor.shape))
+            fits = tensor.dtype == node.type.dtype and tensor.ndim == node.type.rank
+            if not fits or any(not lower(size) <= given <= upper(size) for size, given in pairs):
+                came = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+                raise BindingError(f"input {name!r}: expected {node.type}, got {came}")
+            for size, given in pairs:
+                if isinstance(size, Symbol) and sizes.setdefault(size, given) != given:
+                    raise BindingError(f"input {name!r}: {size} is {given} here, but {sizes[size]} elsewhere")
+            if position in self.value_inputs and tensor.numel() > MAX_VALUE_ELEMENTS:
+                raise BindingError(
+                    f"input {name!r} decides a shape, so it may have at most {MAX_VALUE_ELEMENTS} elements"
+                )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphFamily, (self.inputs, self.output_names, self.value_inputs, self.derive)
+
+    def __str__(self) -> str:
+        inputs = ", ".join(f"{node.origin.name}: {node.type}" for node in self.inputs)
+        deciding = ", ".join(self.inputs[position].origin.name for position in self.value_inputs)
+        cause = f"the values of {deciding}" if deciding else "the sizes of its inputs"
+        return f"graph({inputs}) -> {', '.join(self.output_names)}, settled at each call by {cause}"
