@@ -1,0 +1,225 @@
+"""Python values that hold tensors: lists, dicts, named tuples and the output classes of model libraries."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from tritonexec.errors import BindingError, GraphError, UnsupportedError
+
+MAX_DEPTH = 32
+
+_SEQUENCES = ("tuple", "list", "namedtuple")
+_KINDS = ("tensor", "number", "constant", "dict", "record", "object", *_SEQUENCES)
+_TORCH_TUPLES = frozenset(torch.return_types.all_return_types)
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """In a saved file, what is left of a constant that JSON cannot hold."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The shape of one value. A `number` is a Python scalar that the graph computes, as a tensor."""
+
+    kind: str
+    children: tuple[Nest, ...] = ()
+    keys: tuple[Any, ...] = ()
+    value: Any = None
+    class_name: str = ""  # `module:qualified.name`
+    known_class: type | None = field(default=None, compare=False)
+
+    @staticmethod
+    def of(value: Any, leaves: list[Any], depth: int = 0) -> Nest:
+        """Describes `value`, and appends its tensors to `leaves`."""
+        if depth > MAX_DEPTH:
+            raise UnsupportedError(f"arguments and results may nest at most {MAX_DEPTH} deep")
+        if is_array(value) or isinstance(value, _NUMBERS):
+            leaves.append(value)
+            return Nest("tensor" if is_array(value) else "number")
+        kind, items = _open(value)
+        if kind == "constant" or (kind == "object" and not _holds_array(value)):
+            return Nest("constant", value=value)
+        children = tuple(Nest.of(each, leaves, depth + 1) for each in items.values())
+        cls = type(value)
+        if cls in (tuple, list, dict):
+            return Nest(kind, children, tuple(items))
+        return Nest(kind, children, tuple(items), None, f"{cls.__module__}:{cls.__qualname__}", cls)
+
+    def paths(self) -> Iterator[tuple[Any, ...]]:
+        """The keys that lead to each leaf."""
+        if self.kind in ("tensor", "number"):
+            yield ()
+        for key, child in zip(self.keys, self.children):
+            yield from ((key, *path) for path in child.paths())
+
+    def build(self, leaves: Iterator[Any]) -> Any:
+        if self.kind == "tensor":
+            return next(leaves)
+        if self.kind == "constant":
+            return self.value
+        if self.kind == "number":
+            return next(leaves).item()
+        values = [child.build(leaves) for child in self.children]
+        cls: Any = self.known_class or (self.class_name and _imported_class(self.class_name, self.kind))
+        if self.kind in _SEQUENCES:
+            if cls and self.kind == "namedtuple" and hasattr(cls, "_make"):
+                return cls._make(values)
+            if cls is torch.Size or cls in _TORCH_TUPLES:
+                return cls(values)
+            return values if self.kind == "list" else tuple(values)
+        items = dict(zip(self.keys, values))
+        if not cls or self.kind == "dict":
+            return OrderedDict(items) if cls is OrderedDict else items
+        if self.kind == "record" and issubclass(cls, Mapping):
+            return cls(**items)  # type: ignore[call-arg]
+        instance = object.__new__(cls)  # Its constructor has already had its say, when it was traced.
+        for key, each in items.items():
+            object.__setattr__(instance, key, each)
+        return instance
+
+    def match(self, value: Any, where: str, leaves: list[Any]) -> None:
+        """Appends the tensors of `value`, an argument which must have this shape and these constants."""
+        if self.kind == "tensor":
+            leaves.append(value)
+        elif self.kind == "constant":
+            if not _same(self.value, value):
+                came = "a tensor" if is_array(value) else repr(value)
+                raise BindingError(
+                    f"{where} was {self.value!r} at compile time and is baked in, but {came} came; "
+                    "compile again, or make it a tensor in the example inputs"
+                )
+        else:
+            kind, items = _open(value)
+            if self.kind in _SEQUENCES and kind in _SEQUENCES and len(items) == len(self.keys):
+                items = dict(zip(self.keys, items.values()))
+            if kind == "constant" or items.keys() != set(self.keys):
+                wanted = len(self.keys) if self.kind in _SEQUENCES else f"the keys {list(self.keys)}"
+                got = "" if kind == "constant" else f" of {len(items) if kind in _SEQUENCES else list(items)}"
+                came = type(value).__name__ + got
+                raise BindingError(f"{where}: expected a {self.kind} of {wanted}, but a {came} came")
+            for key, child in zip(self.keys, self.children):
+                child.match(items[key], f"{where}[{key!r}]", leaves)
+
+    def to_json(self) -> Any:
+        if self.kind in ("tensor", "number"):
+            return self.kind
+        if self.kind == "constant":
+            return {"kind": "constant", "value": _constant_to_json(self.value)}
+        data: dict[str, Any] = {"kind": self.kind, "items": [child.to_json() for child in self.children]}
+        if self.kind not in ("tuple", "list"):
+            data["keys"] = [_constant_to_json(key) for key in self.keys]
+        return data | ({"class": self.class_name} if self.class_name else {})
+
+    @staticmethod
+    def from_json(data: Any, depth: int = 0) -> Nest:
+        if data in ("tensor", "number"):
+            return Nest(data)
+        if depth > MAX_DEPTH or data["kind"] not in _KINDS[2:]:
+            raise GraphError(f"a structure has an unknown kind, or nests deeper than {MAX_DEPTH}")
+        if data["kind"] == "constant":
+            return Nest("constant", value=_constant_from_json(data["value"]))
+        children = tuple(Nest.from_json(each, depth + 1) for each in data["items"])
+        keys = tuple(map(_constant_from_json, data.get("keys", range(len(children)))))
+        if len(set(keys)) != len(children) or len(keys) != len(children):
+            raise GraphError("a structure's keys do not match its items")
+        return Nest(data["kind"], children, keys, None, str(data.get("class", "")))
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(type(value), "__dlpack__")
+
+
+def _open(value: Any) -> tuple[str, dict[Any, Any]]:
+    """The kind of a container, and its items by key."""
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return "namedtuple", dict(zip(value._fields, value))
+    if type(value) in _TORCH_TUPLES:
+        return "namedtuple", dict(zip(value.__match_args__, value))
+    if isinstance(value, tuple | list):
+        return "tuple" if isinstance(value, tuple) else "list", dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return "record" if dataclasses.is_dataclass(value) else "dict", dict(value.items())
+    if isinstance(value, type | Enum) or callable(value) or is_array(value):
+        return "constant", {}
+    if dataclasses.is_dataclass(value):
+        return "record", {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return ("object", dict(vars(value))) if hasattr(value, "__dict__") else ("constant", {})
+
+
+def _holds_array(value: Any) -> bool:
+    waiting, seen = [value], {id(value)}
+    while waiting:
+        for item in _open(waiting.pop())[1].values():
+            if is_array(item):
+                return True
+            if id(item) not in seen and not isinstance(item, type(sys)):
+                seen.add(id(item))
+                waiting.append(item)
+    return False
+
+
+def _imported_class(name: str, kind: str) -> type | None:
+    """The class that a file names, if it is a plain container that the process has already imported."""
+    module, _, qualified = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(part)  # Not `getattr`: lazy modules would import.
+    if not isinstance(found, type):
+        return None
+    if kind == "record":
+        is_safe = not issubclass(found, Mapping) or found in _pytree.SUPPORTED_NODES
+        return found if dataclasses.is_dataclass(found) and is_safe else None
+    return found if (kind in _SEQUENCES and issubclass(found, tuple)) or found is OrderedDict else None
+
+
+def _same(baked: Any, value: Any) -> bool:
+    if isinstance(baked, Foreign):
+        return baked.text == repr(value)
+    baked, value = (each.item() if isinstance(each, np.generic) else each for each in (baked, value))
+    if type(baked) is not type(value):  # 2 and 2.0 promote differently.
+        return False
+    return repr(baked) == repr(value) if isinstance(baked, float) else baked is value or bool(baked == value)
+
+
+_SPELLED: dict[str, tuple[type, Callable[[str], Any]]] = {
+    "float": (float, float),
+    "device": (torch.device, torch.device),
+    "dtype": (torch.dtype, lambda text: vars(torch)[text.removeprefix("torch.")]),
+}
+
+
+def _constant_to_json(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) in (type(None), bool, int, str):
+        return value
+    tag = next((tag for tag, (cls, _) in _SPELLED.items() if type(value) is cls), None)
+    return {tag: str(value)} if tag else {"text": repr(value)}
+
+
+def _constant_from_json(data: Any) -> Any:
+    if not isinstance(data, dict | list):
+        return data
+    ((tag, text),) = dict(data).items()
+    if tag == "text":
+        return Foreign(str(text))
+    cls, parse = _SPELLED[tag]
+    if not isinstance(value := parse(text), cls):
+        raise GraphError(f"{text!r} is not a {tag}")
+    return value
