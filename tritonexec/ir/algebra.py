@@ -144,6 +144,8 @@ def evaluate(x: Dim, values: Mapping[str, Any]) -> Any:
         a, b = evaluate(x.left, values), evaluate(x.right, values)
         if isinstance(x, Min | Max):
             return (a + b + (abs(a - b) if isinstance(x, Max) else -abs(a - b))) // 2
+        if isinstance(b, int) and b == 0:  # Only a tensor with no elements divides by an empty size.
+            return a * 0
         return a // b if isinstance(x, FloorDiv) else a % b
     if isinstance(x, Sum):
         return sum(math.prod((evaluate(atom, values) for atom in m), start=c) for m, c in x.args)
@@ -278,7 +280,20 @@ def _never_positive(x: Dim) -> bool:
         if isinstance(atom, Min | Max):
             either = any if isinstance(atom, Min) == (scale > 0) else all
             return either(_never_positive(rest + scale * side) for side in atom.args)
-    return False
+    return _only_falls(x)
+
+
+def _only_falls(x: Dim) -> bool:
+    """Whether no term of `x` is positive once each atom counts from its least value: so `n <= n * m`."""
+    shifted: dict[Monomial, int] = {}
+    for monomial, coefficient in terms(x).items():
+        product: dict[Monomial, int] = {(): coefficient}
+        for atom in monomial:
+            if atom.lo == -math.inf:
+                return False
+            product = _product(product, {(atom,): 1, (): atom.lo})
+        shifted = _combine(shifted, product)
+    return all(coefficient < 0 for coefficient in shifted.values())
 
 
 @_cached
@@ -292,7 +307,7 @@ def _ceiling(x: Dim) -> Dim | None:
         return x.right - 1
     if isinstance(x, Binary):
         left, right = _ceiling(x.left), _ceiling(x.right)
-        if left is None or right is None or isinstance(x, FloorDiv | Mod) and not is_size(x.right):
+        if left is None or right is None or (isinstance(x, FloorDiv | Mod) and not is_size(x.right)):
             return None
         return _RULES[type(x)](left, right)
     total: Dim = 0
