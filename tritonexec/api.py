@@ -1,0 +1,200 @@
+"""The three ways in: `compile`, `build` and `load`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tritonexec.buckets import representatives
+from tritonexec.devices import (
+    Device,
+    default_device,
+    gpu_count,
+    interpreter_tiles,
+    real_device,
+    real_devices,
+    targets_of,
+)
+from tritonexec.errors import Error
+from tritonexec.examples import example_sizes
+from tritonexec.ir.family import GraphFamily
+from tritonexec.ir.graph import Constant, Graph, Node, State
+from tritonexec.options import Options, Target
+from tritonexec.preparation import prepare
+from tritonexec.primitives.transfers import is_host
+from tritonexec.program import Program, SizeChoices
+
+if TYPE_CHECKING:
+    from tritonexec.executor import Executor
+
+PRECISIONS = ("tf32", "float16", "bfloat16")
+MAX_UNASKED_PLANS = 24
+
+PathLike = str | os.PathLike[str]
+
+
+def compile(
+    source: Any,
+    example_inputs: Any = None,
+    *,
+    device: Device | None = None,
+    dynamic_shapes: Any = None,
+    precision: str | None = None,
+    tune: bool = False,
+    share: Executor | None = None,
+    devices: Mapping[str, Device] | None = None,
+    dump: PathLike | None = None,
+) -> Executor:
+    """Fuses `source` into Triton kernels, plans its memory, and returns an executor.
+
+    Args:
+        source: A `Graph`, a function of tensors, an `nn.Module`, an `ExportedProgram`, an
+            `onnx.ModelProto`, or the path of a `.json`, `.onnx` or `.pt2` file.
+        example_inputs: A tuple, or a dict by name. Functions and modules need them.
+        device: `"cuda[:n]"`, or `"cpu"` for Triton's interpreter. The default is the current GPU, if
+            there is one and `TRITON_INTERPRET` is not 1.
+        dynamic_shapes: As for `torch.export.export`.
+        precision: `"tf32"`, `"float16"` or `"bfloat16"` to compute less exactly inside the graph.
+        tune: Whether to time candidate kernels on the GPU, and cache the winners.
+        share: An executor whose weights and state of the same name the new one uses.
+        devices: The real device of each virtual one. Those left out go to `device`.
+        dump: A folder that gets the graph, as text, after each pass.
+    """
+    from tritonexec.executor import Executor
+
+    if share is not None and not isinstance(share, Executor):
+        raise Error(f"share must be an executor, but a {type(share).__name__} came")
+    if device is None and share is not None:
+        device = share.program.options.device
+    mapping = real_devices(devices)
+    main = default_device() if device is None else real_device(device)
+    options = _options(main, mapping, targets_of([main, *mapping.values()]), precision, tune, dump)
+    program = _program(source, example_inputs, dynamic_shapes, options, share.program.states if share else ())
+    if not program.symbols:
+        program.prebuild()
+    return Executor(program, share)
+
+
+def build(
+    source: Any,
+    example_inputs: Any = None,
+    *,
+    target: str = "sm_90",
+    dynamic_shapes: Any = None,
+    precision: str | None = None,
+    tune: bool = False,
+    devices: Mapping[str, Device] | None = None,
+    sizes: SizeChoices | None = None,
+    dump: PathLike | None = None,
+) -> Program:
+    """Compiles `source` for a GPU that need not be here, and returns a program to save.
+
+    Args:
+        target: The GPU's architecture, such as `"sm_80"` or `"sm_90"`.
+        sizes: The dynamic sizes to build plans for, as in `{"length": range(1, 513)}`. The default is all
+            that their bounds allow, if that makes at most 24 plans, and else the example's.
+
+    The other arguments are those of `compile`. Only `tune` needs a GPU, of that architecture.
+    """
+    from tritonexec.backends.compilation import parse_target
+
+    if not isinstance(target, str):
+        raise Error(f'target must be the name of an architecture, such as "sm_90", but {target!r} came')
+    main, gpu = _gpu_to_tune_on(parse_target(target)) if tune else ("cuda:0", parse_target(target))
+    mapping = real_devices(devices, must_exist=tune)
+    targets = {device: gpu for device in (main, *mapping.values()) if not is_host(device)}
+    options = _options(main, mapping, targets, precision, tune, dump)
+    program = _program(source, example_inputs, dynamic_shapes, options)
+    program.prebuild(_all_sizes(program) if sizes is None else sizes)
+    return program
+
+
+def load(
+    path: PathLike,
+    device: Device | None = None,
+    *,
+    devices: Mapping[str, Device] | None = None,
+    custom_ops: Mapping[str, Any] | Iterable[Any] | None = None,
+) -> Executor:
+    """Opens a file that `save` wrote. Its kernels are used if they suit `device`, and else rebuilt.
+
+    Args:
+        devices: The real device of each virtual one, in place of the mapping that was saved.
+        custom_ops: The custom ops that the graph uses, as a list or by name. A file holds no Python.
+    """
+    from tritonexec.executor import Executor
+    from tritonexec.formats.saved_program import load_program
+
+    return Executor(load_program(path, device, devices, custom_ops))
+
+
+def _options(
+    device: str,
+    devices: dict[str, str],
+    targets: dict[str, Target],
+    precision: object,
+    tune: object,
+    dump: object,
+) -> Options:
+    if isinstance(precision, torch.dtype):
+        precision = str(precision).removeprefix("torch.")
+    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
+        raise Error(f"precision must be None or one of {list(PRECISIONS)}, but {precision!r} came")
+    if not isinstance(tune, bool):
+        raise Error(f"tune must be True or False, but {tune!r} came")
+    if dump is not None and not isinstance(dump, str | os.PathLike):
+        raise Error(f"dump must be the path of a folder, but {dump!r} came")
+    folder = None if dump is None else os.fspath(dump)
+    return Options(device, devices, targets, precision, tune and bool(targets), folder, interpreter_tiles())
+
+
+def _program(
+    source: Any,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    options: Options,
+    shared_state: Collection[str] = (),
+) -> Program:
+    from tritonexec.frontends import to_graph
+
+    graph = to_graph(source, example_inputs, dynamic_shapes, tuple(options.devices))
+    known = set() if isinstance(graph, GraphFamily) else {node.device for node in graph.nodes if node.device}
+    submodules = dict(source.named_modules()) if isinstance(source, torch.nn.Module) else {}
+    if unknown := [name for name in options.devices if name not in known and name not in submodules]:
+        there = sorted(known | {name for name in submodules if name and "." not in name})
+        raise Error(f"devices names {unknown}, but the source's virtual devices are {there}")
+    if isinstance(graph, GraphFamily):
+        return Program(graph, options)
+    example = example_sizes(graph, source, example_inputs)
+    return Program(prepare(_with_state(graph, shared_state), options), options, example)
+
+
+def _with_state(graph: Graph, names: Collection[str]) -> Graph:
+    """A buffer that this graph only reads is no constant, if the executor it shares with writes it."""
+
+    def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
+        op = node.op
+        if isinstance(op, Constant) and op.name in names:
+            op = State(op.name, op.tensor)
+        return dataclasses.replace(node, op=op, inputs=inputs)
+
+    return graph.map(rebuild) if names else graph
+
+
+def _all_sizes(program: Program) -> SizeChoices:
+    if program.family or any(symbol.hi == math.inf for symbol in program.symbols):
+        return {}
+    sizes = {s.name: representatives(range(min(max(s.lo, 1), s.hi), s.hi + 1)) for s in program.symbols}
+    return sizes if math.prod(map(len, sizes.values())) <= MAX_UNASKED_PLANS else {}
+
+
+def _gpu_to_tune_on(target: Target) -> tuple[str, Target]:
+    for device, present in targets_of(f"cuda:{index}" for index in range(gpu_count())).items():
+        if present.capability == target.capability:
+            return device, present
+    raise Error(f"tuning times kernels on a GPU, and this machine has none of sm_{target.capability}")

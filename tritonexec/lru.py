@@ -1,0 +1,46 @@
+"""A bounded cache that threads share."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class LruCache(Generic[K, V]):
+    """Keeps the `limit` values that were used last. Making a value does not hold up those who find theirs."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._values: OrderedDict[K, V] = OrderedDict()
+        self._access = threading.Lock()
+        self._making = threading.RLock()
+
+    def get(self, key: K) -> V | None:
+        with self._access:
+            if key in self._values:
+                self._values.move_to_end(key)
+            return self._values.get(key)
+
+    def put(self, key: K, value: V) -> V:
+        with self._access:
+            self._values[key] = value
+            while len(self._values) > self.limit:
+                self._values.popitem(last=False)
+        return value
+
+    def get_or_make(self, key: K, make: Callable[[], V]) -> V:
+        if (value := self.get(key)) is not None:
+            return value
+        with self._making:
+            value = self.get(key)
+            return self.put(key, make()) if value is None else value
+
+    def items(self) -> list[tuple[K, V]]:
+        """From the least to the most recently used."""
+        with self._access:
+            return list(self._values.items())

@@ -1,0 +1,74 @@
+"""What a graph's ops require of its sizes, where the ranges of the symbols do not prove it.
+
+A kernel for `x.reshape(-1, 2)` or `table[:n]` would run on any size, and read the wrong elements.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tritonexec.errors import BindingError
+from tritonexec.ir import guards
+from tritonexec.ir.algebra import at_most
+from tritonexec.ir.expr import Binary, Dim, FloorDiv, Max, Min, Mod, Sum, Variable
+from tritonexec.ir.graph import Graph, Node
+from tritonexec.primitives import Pad, Reshape, Slice, TopK
+
+_OPERATORS: dict[type, str] = {FloorDiv: "//", Mod: "%", Min: "min", Max: "max"}
+
+
+@dataclass(frozen=True)
+class SizeRule:
+    condition: guards.Formula
+    node: str
+
+    def check(self, sizes: Mapping[str, int]) -> None:
+        if not guards.holds(self.condition, sizes):
+            came = ", ".join(
+                f"{name} = {sizes.get(name)}" for name in sorted(guards.names_in(self.condition))
+            )
+            raise BindingError(f"{self.node} needs {guards.spell(self.condition)}, but {came}")
+
+
+def size_rules(graph: Graph) -> tuple[SizeRule, ...]:
+    """The distinct rules, each named after the first node that needs it."""
+    rules: dict[guards.Formula, SizeRule] = {}
+    for node in graph.nodes if graph.symbols else ():
+        for condition in _conditions(node):
+            rules.setdefault(condition, SizeRule(condition, f"node {node.origin.name!r} ({node.origin.op})"))
+    return tuple(rules.values())
+
+
+def _conditions(node: Node) -> Iterator[guards.Formula]:
+    op, shape = node.op, node.type.shape
+    for size in (*shape, *op.before, *op.after) if isinstance(op, Pad) else shape:
+        yield from _ordered(0, size)
+    if isinstance(op, Reshape) and node.type.numel != node.inputs[0].type.numel:
+        yield ("==", _formula(node.inputs[0].type.numel), _formula(node.type.numel))
+    elif isinstance(op, TopK):
+        yield from _ordered(op.k, node.inputs[0].type.shape[-1])
+    elif isinstance(op, Slice) and op.length != 0:
+        first, last = (op.start, op.start + (op.length - 1) * op.step)[:: 1 if op.step > 0 else -1]
+        for inside in (*_ordered(0, first), *_ordered(last + 1, node.inputs[0].type.shape[op.axis])):
+            yield inside if at_most(1, op.length) else ("or", inside, ("==", _formula(op.length), 0))
+
+
+def _ordered(small: Dim, large: Dim) -> Iterator[guards.Formula]:
+    if not at_most(small, large):
+        yield ("<=", _formula(small), _formula(large))
+
+
+def _formula(x: Dim) -> guards.Formula:
+    if isinstance(x, Variable):
+        return x.name
+    if isinstance(x, Binary):
+        return (_OPERATORS[type(x)], _formula(x.left), _formula(x.right))
+    if isinstance(x, Sum):
+        products = [
+            [*map(_formula, atoms), *([] if atoms and scale == 1 else [scale])] for atoms, scale in x.args
+        ]
+        addends = [factors[0] if len(factors) == 1 else ("*", *factors) for factors in products]
+        return addends[0] if len(addends) == 1 else ("+", *addends)
+    assert isinstance(x, int)
+    return x

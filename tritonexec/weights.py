@@ -1,0 +1,59 @@
+"""Gives a program its own copy of a graph's weights and initial state, once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable
+
+import torch
+
+from tritonexec.ir.graph import Graph, Node, Stored
+
+
+def snapshot(source: Graph, optimised: Graph, borrowed: bool) -> tuple[Graph, Graph]:
+    """Both graphs, holding host tensors only. Those of `optimised` are dense, and nobody else's.
+
+    A tensor that a pass made is kept as it is; one of the source is copied if it is `borrowed` from the
+    caller. `source`, which serves debugging alone, takes the same copies, and otherwise keeps pointing at
+    the caller's host tensors.
+    """
+    callers = {_storage(node.op.tensor) for node in source.nodes if isinstance(node.op, Stored) and borrowed}
+    copies: dict[Hashable, torch.Tensor] = {}
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        key = view_key(tensor)
+        if key not in copies:
+            fills_storage = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+            keep = tensor.is_cpu and fills_storage and _storage(tensor) not in callers
+            copies[key] = tensor.detach() if keep else _host_copy(tensor)
+        return copies[key]
+
+    def alias(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach() if tensor.is_cpu and view_key(tensor) not in copies else own(tensor)
+
+    owned = _with_tensors(optimised, own)
+    return owned if source is optimised else _with_tensors(source, alias), owned
+
+
+def view_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that read the same memory in the same way, as tied weights do."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride()
+
+
+def _storage(tensor: torch.Tensor) -> Hashable:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def _with_tensors(graph: Graph, change: Callable[[torch.Tensor], torch.Tensor]) -> Graph:
+    def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
+        op = node.op
+        if isinstance(op, Stored):
+            op = dataclasses.replace(op, tensor=change(op.tensor))
+        return dataclasses.replace(node, op=op, inputs=inputs)
+
+    return graph.map(rebuild)
