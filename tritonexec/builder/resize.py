@@ -1,0 +1,228 @@
+"""Resizing: the nearest element, or a blend of the neighbours, at coordinates along each axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+import torch
+
+from tritonexec.builder.core import Value, op
+from tritonexec.builder.operands import floating, number
+from tritonexec.builder.pooling import pool_adaptive_average
+from tritonexec.builder.windows import per_axis
+from tritonexec.errors import UnsupportedError
+from tritonexec.ir.algebra import exact_div
+from tritonexec.ir.expr import Dim
+from tritonexec.primitives import Gather
+from tritonexec.primitives.checks import require
+
+_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
+
+
+@dataclass(frozen=True)
+class Filter:
+    """How neighbours are weighed by their distance: linearly, or by Keys' cubic with this coefficient."""
+
+    cubic: float | None = None
+    exclude_outside: bool = False  # Neighbours past an edge get no weight; else they repeat the edge.
+
+    @property
+    def radius(self) -> int:
+        return 1 if self.cubic is None else 2
+
+    def piece(self, distance: Value, outer: bool) -> Value:
+        """The weight at a distance up to 1, or if `outer`, from 1 to 2."""
+        a, d = self.cubic, distance
+        if a is None:
+            return 1 - d
+        return ((a * d - 5 * a) * d + 8 * a) * d - 4 * a if outer else ((a + 2) * d - (a + 3)) * d * d + 1
+
+    def weight(self, distance: Value) -> Value:
+        where = distance.builder.where
+        inner = where(distance < 1, self.piece(distance, False), self.piece(distance, True))
+        return where(distance < self.radius, inner, 0)
+
+
+def sample_nearest(x: Value, positions: Mapping[int, Value]) -> Value:
+    """The elements of `x` at 1-D integer positions along some axes. Positions are clamped to the edges."""
+    if not positions:
+        return x
+    shape = tuple(positions[axis].shape[0] if axis in positions else n for axis, n in enumerate(x.shape))
+    indices = [
+        _along(each.clamp(0, x.shape[axis] - 1), axis, x).expand(shape)
+        for axis, each in sorted(positions.items())
+    ]
+    axes = tuple(None if axis in positions else axis for axis in range(x.ndim))
+    return x.builder.emit(Gather(axes), x, *indices)
+
+
+def sample(x: Value, coordinates: Mapping[int, Value], filter: Filter) -> Value:
+    """Interpolates `x` at 1-D float coordinates along some axes. The result of a half type is float32."""
+    x = floating(x)
+    taps = [(axis, _neighbours(x, axis, each, filter)) for axis, each in sorted(coordinates.items())]
+
+    def blend(chosen: dict[int, Value]) -> Value:
+        if len(chosen) == len(taps):
+            return sample_nearest(x, chosen)
+        axis, neighbours = taps[len(chosen)]
+        first, *rest = (blend({**chosen, axis: at}) * _along(weight, axis, x) for at, weight in neighbours)
+        return sum(rest, first)
+
+    return blend({})
+
+
+def sample_antialiased(x: Value, axis: int, coordinates: Value, stretch: float, filter: Filter) -> Value:
+    """Like `sample` along one axis, with the filter widened by `stretch` so that it misses no element."""
+    x, stretch = floating(x), max(stretch, 1.0)
+    reach = math.ceil(filter.radius * stretch)
+    centres = coordinates.unsqueeze(1)
+    positions = centres.floor().to(torch.int64) + (x.builder.arange(2 * reach) + (1 - reach))
+    weights = filter.weight(((positions.to(centres.dtype) - centres).abs() / stretch).to(x.dtype))
+    if filter.exclude_outside:
+        weights = _inside(weights, positions, x.shape[axis])
+    weights = (weights / weights.sum(1, keepdim=True)).reshape(weights.shape + (1,) * (x.ndim - axis - 1))
+    taps = sample_nearest(x, {axis: positions.flatten()}).unflatten(axis, positions.shape)
+    return (taps * weights).masked_fill(weights == 0, 0).sum(axis + 1)
+
+
+def _along(vector: Value, axis: int, x: Value) -> Value:
+    return vector.reshape(vector.shape + (1,) * (x.ndim - axis - 1))
+
+
+def _inside(weights: Value, positions: Value, length: Dim) -> Value:
+    return weights.masked_fill((positions < 0) | (positions >= length), 0)
+
+
+def _neighbours(x: Value, axis: int, coordinates: Value, filter: Filter) -> list[tuple[Value, Value]]:
+    """The positions and weights of the elements around each coordinate."""
+    base = coordinates.floor()
+    fraction = (coordinates - base).to(x.dtype)
+    offsets = range(1 - filter.radius, filter.radius + 1)
+    positions = [base.to(torch.int64) + offset for offset in offsets]
+    weights = [filter.piece((fraction - offset).abs(), outer=offset in (-1, 2)) for offset in offsets]
+    if filter.exclude_outside:
+        weights = [_inside(weight, at, x.shape[axis]) for weight, at in zip(weights, positions)]
+        total = sum(weights[1:], weights[0])
+        weights = [weight / total for weight in weights]
+    return list(zip(positions, weights))
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """One axis of a call of `interpolate`."""
+
+    axis: int
+    old: Dim
+    new: Dim
+    factor: float | None  # The user's scale factor, where it and not the sizes sets the coordinates.
+
+    def step(self, like: Value, align_corners: bool = False) -> Value:
+        """The distance between two results, in elements of the input, rounded as torch rounds it."""
+        if align_corners:
+            gaps = number(like, self.new - 1)
+            return like.builder.where(gaps > 0, number(like, self.old - 1) / gaps, 0)
+        return (
+            number(like, 1 / self.factor) if self.factor else number(like, self.old) / number(like, self.new)
+        )
+
+    @property
+    def repeats(self) -> int | None:
+        """The whole factor of an upscaling in which the result at i is the input at `i // factor`."""
+        times = exact_div(self.new, self.old)
+        if not isinstance(times, int) or times < 1 or self.factor not in (None, times):
+            return None
+        # Where float32 rounds 1 / times down, torch's product can fall just short of a whole number.
+        return times if Fraction(float(np.float32(1 / times))) * times >= 1 else None
+
+
+@op
+def interpolate(
+    x: Value,
+    size: Dim | Sequence[Dim] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Value:
+    rank = x.ndim - 2
+    require(rank > 0 and 0 not in x.shape[2:], f"{list(x.shape)} has no spatial axes to resize")
+    require((size is None) != (scale_factor is None), "give either a size or a scale factor")
+    factors: list[float | None] = [None] * rank
+    if scale_factor is not None:
+        given = list(scale_factor) if isinstance(scale_factor, Sequence) else [scale_factor] * rank
+        require(len(given) == rank, f"{given} are not {rank} scale factors")
+        size = [_scaled(length, factor) for length, factor in zip(x.shape[2:], given)]
+        factors = factors if recompute_scale_factor else [*given]
+    return resize(x, per_axis(size, rank, "size"), factors, mode, bool(align_corners), antialias)
+
+
+def _scaled(length: Dim, factor: float) -> Dim:
+    require(0 < factor < math.inf, f"{factor} is no scale factor")
+    if isinstance(length, int):
+        return math.floor(length * factor)
+    ratio = Fraction(factor)
+    if ratio.denominator > 1 << 16:  # torch's product in floating point would be no function of integers.
+        raise UnsupportedError(f"the dynamic size {length} cannot be scaled by {factor}: give a size")
+    return length * ratio.numerator // ratio.denominator
+
+
+def resize(
+    x: Value,
+    sizes: Sequence[Dim],
+    factors: Sequence[float | None],
+    mode: str,
+    align_corners: bool = False,
+    antialias: bool = False,
+) -> Value:
+    """torch's `upsample_*` ops: they take the sizes, and optional scale factors for the coordinates."""
+    axes = list(map(_Axis, range(2, x.ndim), x.shape[2:], sizes, factors))
+    if mode in ("nearest", "nearest-exact", "area"):
+        require(not align_corners and not antialias, f"{mode!r} takes neither align_corners nor antialias")
+        return pool_adaptive_average(x, sizes) if mode == "area" else _nearest(x, axes, mode != "nearest")
+    require(_RANKS.get(mode) == len(axes), f"there is no mode {mode!r} for {len(axes)} spatial axes")
+    if not x.dtype.is_floating_point:
+        raise UnsupportedError(f"{mode} interpolation of {x.node.type}: cast it to a float type first")
+    wide = floating(x)
+    if antialias:
+        filter = Filter(-0.5 if mode == "bicubic" else None, exclude_outside=True)
+        for each in reversed(axes):
+            wide = _antialiased(wide, each, align_corners, filter)
+        return wide.to(x.dtype)
+    coordinates = {}
+    for each in axes:
+        index, step = x.builder.arange(each.new).to(wide.dtype), each.step(wide, align_corners)
+        at = step * index if align_corners else step * (index + 0.5) - 0.5
+        if mode == "bicubic":
+            coordinates[each.axis] = at
+        elif each.new != each.old:
+            coordinates[each.axis] = at.clamp(min=0)
+    return sample(wide, coordinates, Filter(-0.75 if mode == "bicubic" else None)).to(x.dtype)
+
+
+def _nearest(x: Value, axes: Sequence[_Axis], exact: bool) -> Value:
+    positions = {}
+    for each in axes:
+        if each.repeats is None:
+            index = x.builder.arange(each.new).to(torch.float32)
+            positions[each.axis] = (each.step(index) * (index + 0.5 if exact else index)).to(torch.int64)
+        elif each.repeats > 1:
+            x = x.repeat_interleave(each.repeats, each.axis)
+    return sample_nearest(x, positions)
+
+
+def _antialiased(x: Value, along: _Axis, align_corners: bool, filter: Filter) -> Value:
+    old, new = along.old, along.new
+    if old == new:
+        return x
+    if not isinstance(old, int) or not isinstance(new, int):
+        raise UnsupportedError("antialiased resizing needs static sizes")
+    stretch = 1 / along.factor if along.factor else old / new
+    if align_corners:
+        stretch = (old - 1) / (new - 1) if new > 1 else 0
+    coordinates = (x.builder.arange(new).to(x.dtype) + 0.5) * stretch - 0.5
+    return sample_antialiased(x, along.axis, coordinates, stretch, filter)
