@@ -1,0 +1,208 @@
+"""What the benchmark runs: plain PyTorch modules with seeded random weights, and their targets.
+
+`WORKLOADS[name].build(device)` gives `(module, make_inputs)`, and each call of `make_inputs()` gives new
+tensors. With `small=True` a workload keeps its structure, at sizes that suit the interpreter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bench.llama import Llama, LlamaConfig, rotate
+
+Inputs = tuple[Tensor, ...]
+Built = tuple[nn.Module, Callable[[], Inputs]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    make: Callable[[bool], Built]  # Takes `small`, and builds on the default device.
+    is_model: bool = False  # If not, it moves each input and output once, at best as fast as a copy.
+    max_launches: int | None = None
+    speedup: float | None = None  # The target against the fastest peer.
+    copy_share: float | None = None  # The target as a share of a copy's bandwidth.
+    call_us: float | None = None  # The target for a call on new tensors.
+
+    def build(self, device: str = "cpu", small: bool = False) -> Built:
+        torch.manual_seed(0)
+        with torch.device(device):
+            module, make_inputs = self.make(small)
+
+        def make_inputs_there() -> Inputs:
+            with torch.device(device):
+                return make_inputs()
+
+        return module.eval().requires_grad_(False), make_inputs_there
+
+
+class Wrapper(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs)
+
+
+class MainOutput(nn.Module):
+    """A `transformers` model that returns only its hidden states or its logits."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x)[0]
+
+
+def _halves(*shapes: tuple[int, ...]) -> Callable[[], Inputs]:
+    return lambda: tuple(torch.randn(shape, dtype=torch.float16) for shape in shapes)
+
+
+def _add_sub(count: int, small: bool) -> Built:
+    def sum_and_difference(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        return (both := a + b), both - c
+
+    count = min(count, 4096) if small else count
+    return Wrapper(sum_and_difference), lambda: tuple(torch.randn(count) for _ in range(3))
+
+
+def _bias_gelu(small: bool) -> Built:
+    shape = (24, 64) if small else (16384, 4096)
+    return Wrapper(lambda x, bias, skip: F.gelu(x + bias) + skip), _halves(shape, shape[1:], shape)
+
+
+def _transpose_add(small: bool) -> Built:
+    side = 80 if small else 8192
+    return Wrapper(lambda a, b: (a.T + b).contiguous()), _halves((side, side), (side, side))
+
+
+def _pixel_shuffle(small: bool) -> Built:
+    shape = (2, 8, 16, 16) if small else (16, 64, 256, 256)
+    return Wrapper(lambda x: F.relu(F.pixel_shuffle(x, 2))), _halves(shape)
+
+
+def _preprocess(small: bool) -> Built:
+    def normalise(frames: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+        return ((frames.movedim(-1, 1).float() / 255 - mean) * scale).half().contiguous()
+
+    def make_inputs() -> Inputs:
+        frames = torch.randint(256, (2, 16, 16, 3) if small else (256, 512, 512, 3), dtype=torch.uint8)
+        return frames, torch.randn(3, 1, 1), torch.randn(3, 1, 1)
+
+    return Wrapper(normalise), make_inputs
+
+
+def _rope(small: bool) -> Built:
+    batch, length, heads, size = (2, 8, 4, 32) if small else (8, 2048, 32, 128)
+
+    def rotate_heads(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return rotate(x.unflatten(-1, (heads, size)).transpose(1, 2), cos, sin).contiguous()
+
+    return Wrapper(rotate_heads), _halves((batch, length, heads * size), (length, size), (length, size))
+
+
+def _add_layer_norm(small: bool) -> Built:
+    rows, width = (24, 64) if small else (16384, 4096)
+    module = Wrapper(lambda x, skip, weight, bias: F.layer_norm(x + skip, (width,), weight, bias))
+    return module, _halves((rows, width), (rows, width), (width,), (width,))
+
+
+def _softmax_wide(small: bool) -> Built:
+    return Wrapper(partial(torch.softmax, dim=-1)), _halves((2, 20000) if small else (512, 131072))
+
+
+_SMALL_ENCODER = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+}
+
+
+def _text(model: nn.Module, vocabulary: int, batch: int, small: bool) -> Built:
+    shape = (min(batch, 2), 16) if small else (batch, 128)
+    return MainOutput(model).half(), lambda: (torch.randint(vocabulary, shape),)
+
+
+def _images(model: nn.Module, batch: int, small: bool) -> Built:
+    module = MainOutput(model).half().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return module, _halves((min(batch, 2), 3, 32, 32) if small else (batch, 3, 224, 224))
+
+
+def _bert(batch: int, small: bool, **sizes: Any) -> Built:
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(**({**_SMALL_ENCODER, "vocab_size": 100} if small else sizes))
+    return _text(BertModel(config, add_pooling_layer=False), config.vocab_size, batch, small)
+
+
+def _gpt2(small: bool) -> Built:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes: dict[str, Any] = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 100} if small else {}
+    config = GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **sizes)
+    return _text(GPT2LMHeadModel(config), config.vocab_size, 1, small)
+
+
+def _vit(small: bool) -> Built:
+    from transformers import ViTConfig, ViTModel
+
+    sizes: dict[str, Any] = {**_SMALL_ENCODER, "image_size": 32, "patch_size": 8} if small else {}
+    return _images(ViTModel(ViTConfig(**sizes), add_pooling_layer=False), 1, small)
+
+
+def _resnet(batch: int, small: bool) -> Built:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    sizes: dict[str, Any] = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]} if small else {}
+    config = ResNetConfig(num_labels=10 if small else 1000, **sizes)
+    return _images(ResNetForImageClassification(config), batch, small)
+
+
+def _decode(small: bool) -> Built:
+    config = LlamaConfig(2, 64, 4, 2, 96, 100, 32) if small else LlamaConfig()
+    position = 25 if small else 400
+    return Llama(config).bfloat16(), lambda: (
+        torch.randint(config.vocabulary, (1, 1)),
+        torch.tensor([position]),
+    )
+
+
+def _streaming(make: Callable[[bool], Built]) -> Workload:
+    return Workload(make, max_launches=1, copy_share=0.95)
+
+
+def _model(make: Callable[[bool], Built], max_launches: int, speedup: float) -> Workload:
+    return Workload(make, is_model=True, max_launches=max_launches, speedup=speedup)
+
+
+WORKLOADS = {
+    "add_sub_4": Workload(partial(_add_sub, 4), max_launches=1, call_us=10),
+    "add_sub_1m": Workload(partial(_add_sub, 2**20), max_launches=1, call_us=10),
+    "add_sub_64m": _streaming(partial(_add_sub, 2**26)),
+    "bias_gelu": _streaming(_bias_gelu),
+    "transpose_add": _streaming(_transpose_add),
+    "pixel_shuffle": _streaming(_pixel_shuffle),
+    "preprocess": _streaming(_preprocess),
+    "rope": _streaming(_rope),
+    "add_layer_norm": _streaming(_add_layer_norm),
+    "softmax_wide": Workload(_softmax_wide, speedup=1.2),
+    "minilm_1x128": _model(
+        partial(_bert, 1, hidden_size=384, num_hidden_layers=6, intermediate_size=1536), 45, 2.0
+    ),
+    "bert_1x128": _model(partial(_bert, 1), 87, 2.0),
+    "bert_32x128": _model(partial(_bert, 32), 87, 1.5),
+    "gpt2_1x128": _model(_gpt2, 88, 1.6),
+    "vit_1": _model(_vit, 88, 1.8),
+    "resnet50_1": _model(partial(_resnet, 1), 58, 1.8),
+    "resnet50_32": _model(partial(_resnet, 32), 58, 1.35),
+    "decode_1b": _model(_decode, 6 * LlamaConfig.layers + 3, 1.35),
+}
