@@ -1,0 +1,125 @@
+"""Tensors that share storage and are written in place, expressed in values that never change."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tritonexec.builder import Value
+from tritonexec.errors import UnsupportedError
+from tritonexec.ir import algebra
+from tritonexec.ir.expr import Index, Symbol, variables_of
+from tritonexec.ir.graph import Input, Node
+from tritonexec.ir.indices import loop_index
+from tritonexec.primitives import Permute, Reshape, Scatter, Slice, View
+
+
+@dataclass(eq=False)
+class Storage:
+    value: Value
+    outlives_run: bool = False  # An input or a buffer, which writes should change in place.
+
+
+@dataclass(eq=False)
+class Alias:
+    """One tensor of the traced program: a storage, or a view of another tensor."""
+
+    traced: torch.Tensor  # Torch's fake tensor.
+    storage: Storage
+    follows_input: bool  # Whether its strides in torch could depend on those of an input.
+    parent: Alias | None = None
+    view: Callable[[Value], Value] | None = None
+    cached: tuple[Value, Value] | None = None  # What the storage held, and what this tensor was then.
+
+    def read(self) -> Value:
+        if self.parent is None:
+            return self.storage.value
+        if self.cached is None or self.cached[0] is not self.storage.value:
+            self.cached = self.storage.value, self._seen_in(self.storage.value)
+        return self.cached[1]
+
+    def write(self, value: Value) -> None:
+        if 0 in value.shape:
+            return
+        base, views = self.storage.value, self._primitives()
+        if all(isinstance(each.op, Reshape | Permute) for each in views) or (
+            not self.storage.outlives_run and all(map(_is_invertible, views))
+        ):
+            self.storage.value = _undone(base, views, value)
+        else:
+            self.storage.value = _scattered(base, views, self.read(), value)
+        self.cached = self.storage.value, value
+
+    def _seen_in(self, base: Value) -> Value:
+        views, alias = [], self
+        while alias.parent is not None and alias.view is not None:
+            views.append(alias.view)
+            alias = alias.parent
+        return functools.reduce(lambda value, view: view(value), reversed(views), base)
+
+    def _primitives(self) -> list[Node]:
+        """The views between the storage and this tensor, taken of a value that nothing folds through."""
+        base = self.storage.value
+        probe = base.builder.emit(Input("", base.node.type))
+        views, node = [], self._seen_in(probe).node
+        while node is not probe.node:
+            if not isinstance(node.op, View):
+                raise UnsupportedError("it writes through a view of another dtype")
+            views.append(node)
+            node = node.inputs[0]
+        return views[::-1]
+
+
+def _is_invertible(view: Node) -> bool:
+    return isinstance(view.op, Reshape | Permute) or (isinstance(view.op, Slice) and view.op.step > 0)
+
+
+def _undone(base: Value, views: Sequence[Node], value: Value) -> Value:
+    """`base`, after its view has become `value`, in pointwise ops that fuse with their neighbours."""
+    parents = [base]
+    for view in views[:-1]:
+        parents.append(base.builder.emit(view.op, parents[-1]))
+    for view, parent in zip(reversed(views), reversed(parents)):
+        match view.op:
+            case Permute(order):
+                value = value.permute([order.index(axis) for axis in range(len(order))])
+            case Slice(axis, start, length, step):
+                value = parent.slice_scatter(value, axis, start, start + length * step, step)
+            case _:
+                value = value.reshape(parent.shape)
+    return value
+
+
+def _scattered(base: Value, views: Sequence[Node], old: Value, new: Value) -> Value:
+    """The same as one scatter into `base`, which touches only what changes: a row of a cache, say."""
+    g, op = base.builder, new.node.op
+    combine, updates, inside = None, new, None
+    if isinstance(op, Scatter) and new.node.inputs[0] is old.node:
+        updates, *indices = (Value(g, each) for each in new.node.inputs[1:])
+        given, combine = iter(indices), op.combine
+        positions = [next(given).long() if axis is None else _along(updates, axis) for axis in op.axes]
+        chosen = [
+            (at >= 0) & (at < size) for at, size, axis in zip(positions, new.shape, op.axes) if axis is None
+        ]
+        inside = functools.reduce(Value.__and__, chosen)
+    else:
+        positions = [_along(new, axis) for axis in range(new.ndim)]
+    index: Index = loop_index(new.shape)
+    for view in reversed(views):
+        assert isinstance(view.op, View)
+        index = view.op.source_index(index, view.inputs[0].type.shape)
+    known: dict[str, Any] = {f"i{axis}": position for axis, position in enumerate(positions)}
+    known |= {symbol.name: g.full((), symbol) for symbol in variables_of(Symbol, *index)}
+    targets = [g.full(updates.shape, algebra.evaluate(each, known), torch.int64) for each in index]
+    if not targets:
+        return new.reshape(())
+    if inside is not None:  # A position outside the view is an error, even where the storage has it.
+        targets[0] = targets[0].where(inside, -1)
+    return g.emit(Scatter((None,) * base.ndim, combine), base, updates, *targets)
+
+
+def _along(x: Value, axis: int) -> Value:
+    return x.builder.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))

@@ -1,0 +1,189 @@
+"""Example inputs and `dynamic_shapes`, matched to the source's parameters and flattened."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import torch
+from torch.export import Dim
+from tritonexec.errors import BindingError, GraphError, UnsupportedError
+from tritonexec.ir.nests import Nest, is_array
+from tritonexec.ir.types import TensorType
+
+Axes = dict[int, Dim]  # The dynamic axes of one tensor.
+
+
+@dataclass(frozen=True)
+class Arguments:
+    parameters: tuple[tuple[str, Nest], ...]
+    positional: int  # The rest are passed by name.
+    examples: tuple[Any, ...]  # The tensors among them.
+    gathered: Mapping[str, tuple[str, ...]]  # The parameters that `*args` and `**kwargs` stand for.
+
+    @staticmethod
+    def bind(source: Callable[..., Any], example_inputs: Any) -> Arguments:
+        args, kwargs = _split(example_inputs)
+        values, gathered = _by_name(source, args, kwargs)
+        examples: list[Any] = []
+        parameters = tuple((name, Nest.of(value, examples)) for name, value in values.items())
+        return Arguments(parameters, len(args), tuple(examples), gathered)
+
+    @property
+    def names(self) -> list[str]:
+        return input_names(self.parameters)
+
+    def dynamic_axes(self, dynamic_shapes: Any) -> list[Axes]:
+        """For each tensor, the axes that `dynamic_shapes` makes dynamic."""
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+            specs = [dynamic_shapes[each] if torch.is_tensor(each) else None for each in self.examples]
+        else:
+            by_name = self._specs_by_name(dynamic_shapes)
+            specs = [s for name, nest in self.parameters for s in _leaf_specs(nest, by_name.get(name), name)]
+        return [_axes(spec, tuple(x.shape), name) for spec, x, name in zip(specs, self.examples, self.names)]
+
+    def _specs_by_name(self, specs: Any) -> dict[str, Any]:
+        names = [name for name, _ in self.parameters]
+        if isinstance(specs, tuple | list):
+            outer = {member: group for group, members in self.gathered.items() for member in members}
+            groups = list(dict.fromkeys(outer.get(name, name) for name in names))
+            is_grouped = len(specs) == len(groups) and all(
+                _is_group(spec, self.gathered[group])
+                for group, spec in zip(groups, specs)
+                if group not in names
+            )
+            if not is_grouped and len(specs) != len(names):
+                raise GraphError(f"dynamic_shapes has {len(specs)} entries for the arguments {names}")
+            specs = dict(zip(groups if is_grouped else names, specs))
+        if not isinstance(specs, Mapping | None):
+            raise GraphError(f"dynamic_shapes must be a dict, a tuple or a list, not {type(specs).__name__}")
+        by_name: dict[str, Any] = {}
+        for name, spec in (specs or {}).items():
+            if name in names:
+                by_name[name] = spec
+            elif name in self.gathered and _is_group(spec, self.gathered[name]):
+                by_name |= spec if isinstance(spec, Mapping) else dict(zip(self.gathered[name], spec or ()))
+            else:
+                raise GraphError(
+                    f"the entry {name!r} of dynamic_shapes matches none of the arguments {names}"
+                )
+        return by_name
+
+
+def input_names(parameters: Iterable[tuple[str, Nest]]) -> list[str]:
+    return distinct("_".join(map(str, (name, *path))) for name, nest in parameters for path in nest.paths())
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for name in names:
+        while name in taken:
+            name += "_"
+        taken[name] = None
+    return list(taken)
+
+
+def stand_in(example: Any, name: str, device: torch.device) -> torch.Tensor:
+    """A dense tensor of the example's type that aliases nothing. Tracing reads none of its values."""
+    try:
+        if isinstance(example, np.ndarray):
+            dtype = vars(torch)[example.dtype.name]
+        else:
+            example = example if torch.is_tensor(example) else torch.from_dlpack(example)
+            dtype = example.dtype
+        if torch.is_tensor(example) and (example.layout != torch.strided or example.is_nested):
+            raise UnsupportedError("sparse and nested tensors are not supported")
+        TensorType(tuple(example.shape), dtype)
+    except KeyError:
+        raise UnsupportedError(f"input {name!r}: the dtype {example.dtype} is not supported") from None
+    except UnsupportedError as error:
+        raise UnsupportedError(f"input {name!r}: {error}") from None
+    return torch.empty(tuple(example.shape), dtype=dtype, device=device)
+
+
+def _split(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs), {}
+    if is_array(example_inputs):
+        return (example_inputs,), {}
+    raise GraphError(
+        "a function or a module needs example_inputs: a tuple of positional arguments, or a dict by name"
+    )
+
+
+def _by_name(
+    source: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]]:
+    """The arguments in the order of the signature, with `*args` as `args_0`, `args_1` and so on."""
+    try:
+        signature = inspect.signature(source.forward if isinstance(source, torch.nn.Module) else source)
+    except (TypeError, ValueError):  # Built-ins have none.
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    try:
+        bound = signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        raise BindingError(
+            f"the example inputs do not fit the parameters {list(signature.parameters)}: {error}"
+        ) from None
+    values: dict[str, Any] = {}
+    gathered = {}
+    for name, value in bound.items():
+        kind = signature.parameters[name].kind
+        if kind == inspect.Parameter.VAR_POSITIONAL:
+            fresh = distinct([*bound, *(f"{name}_{i}" for i in range(len(value)))])[len(bound) :]
+            value = dict(zip(fresh, value))
+        if kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD):
+            gathered[name] = tuple(value)
+            values |= value
+        else:
+            values[name] = value
+    return values, gathered
+
+
+def _is_group(spec: Any, members: Sequence[str]) -> bool:
+    """Whether `spec` describes all of `*args` or `**kwargs`, and not the axes of one tensor."""
+    if isinstance(spec, Mapping):
+        return set(spec) <= set(members)
+    if isinstance(spec, tuple | list):
+        return len(spec) == len(members) and all(isinstance(s, Mapping | tuple | list | None) for s in spec)
+    return spec is None
+
+
+def _leaf_specs(nest: Nest, spec: Any, where: str) -> Iterator[Any]:
+    if nest.kind == "tensor":
+        yield spec
+        return
+    if isinstance(spec, tuple | list) and len(spec) == len(nest.keys):
+        spec = dict(zip(nest.keys, spec))
+    if nest.kind == "constant" and spec not in (None, {}, Dim.STATIC):
+        raise UnsupportedError(f"{where} is not a tensor, and so cannot be dynamic; pass it as a tensor")
+    if nest.children and spec is not None and not (isinstance(spec, Mapping) and set(spec) <= set(nest.keys)):
+        raise GraphError(f"dynamic_shapes for {where} must have an entry for each of {list(nest.keys)}")
+    for key, child in zip(nest.keys, nest.children):
+        yield from _leaf_specs(child, (spec or {}).get(key), f"{where}[{key!r}]")
+
+
+def _axes(spec: Any, shape: tuple[int, ...], name: str) -> Axes:
+    if isinstance(spec, tuple | list) and len(spec) == len(shape):
+        spec = dict(enumerate(spec))
+    if not isinstance(spec, Mapping | None):
+        raise GraphError(f"dynamic_shapes for {name!r} must be a dict by axis, or {len(shape)} entries")
+    axes = {}
+    for axis, dim in (spec or {}).items():
+        if not isinstance(axis, int) or not -len(shape) <= axis < len(shape):
+            raise GraphError(f"dynamic_shapes names axis {axis!r} of {name!r}, whose shape is {list(shape)}")
+        if isinstance(dim, int) and dim != shape[axis]:
+            raise GraphError(f"dynamic_shapes fixes axis {axis} of {name!r} at {dim}, not {shape[axis]}")
+        if not isinstance(dim, int | Dim | type(Dim.AUTO) | None):
+            raise GraphError(
+                f"dynamic_shapes gives {dim!r} for axis {axis} of {name!r}: use torch.export.Dim"
+            )
+        if not isinstance(dim, int | None) and dim != Dim.STATIC:
+            axes[axis % len(shape)] = dim
+    return axes

@@ -1,0 +1,95 @@
+"""Runs torch's own definition of an op on fake tensors, and reports each simpler op that it calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+from tritonexec.frontends.torch.aliasing import Alias
+
+aten = torch.ops.aten
+
+# Takes an op, its arguments with aliases for tensors, and its fake result. Gives the result's aliases.
+Lower = Callable[[OpOverload, Any, Any, Any], Any]
+
+
+@functools.cache
+def _decompositions() -> Mapping[Any, Callable[..., Any]]:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table
+
+
+def name_of(op: OpOverload) -> str:
+    return op._schema.name.removeprefix("aten::")
+
+
+def definition_of(op: OpOverload) -> Callable[..., Any] | None:
+    if op._schema.is_mutable and op.namespace == "aten" and (pure := _pure_form(op)):
+        return pure
+    if op._can_decompose():
+        return op.decompose
+    return getattr(op, "impl_aten", None) if op.namespace == "prims" else _decompositions().get(op)
+
+
+def _pure_form(op: OpOverload) -> Callable[..., Any] | None:
+    """`x.add_(y)` and `add(x, y, out=x)` are both `x.copy_(add(x, y))`."""
+    name = name_of(op)
+    outs = [each.name for each in op._schema.arguments if each.is_out]
+    pure_name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    if not hasattr(aten, pure_name) or (pure_name == name and not outs):
+        return None
+
+    def pure(*args: Any, **kwargs: Any) -> Any:
+        targets = [kwargs.pop(each) for each in outs] or [args[0]]
+        if outs and any(each.name == "dtype" for each in op._schema.arguments):
+            kwargs["dtype"] = kwargs.get("dtype") or targets[0].dtype
+        results = getattr(aten, pure_name)(*args, **kwargs)
+        for target, result in zip(targets, results if len(targets) > 1 else [results]):
+            if target.shape != result.shape:
+                raise NotImplementedError("it would resize its `out` tensor")
+            target.copy_(result)
+        return targets if len(targets) > 1 else targets[0]
+
+    return pure
+
+
+class Decomposer(TorchDispatchMode):
+    def __init__(self, fake_mode: Any, lower: Lower, constant: Callable[[torch.Tensor], Alias]) -> None:
+        super().__init__()
+        self.fake_mode, self.lower, self.constant = fake_mode, lower, constant
+        self.aliases: dict[int, Alias] = {}  # By the id of the fake tensor, which the alias keeps alive.
+
+    def run(self, definition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args, kwargs = map_aggregate((args, kwargs), self._fake)
+        with torch.no_grad(), enable_python_dispatcher(), self:
+            result = definition(*args, **kwargs)
+        if result is NotImplemented:
+            raise NotImplementedError("torch has no decomposition for these arguments")
+        return map_aggregate(result, self._alias)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands, options = map_aggregate((args, kwargs or {}), self._alias)
+        with self.fake_mode:
+            result = op(*map_aggregate(operands, self._fake), **map_aggregate(options, self._fake))
+        if op.namespace != "prim":  # Those only ask for a device or a layout.
+            with torch._C._DisablePythonDispatcher():
+                map_aggregate(self.lower(op, operands, options, result), self._fake)
+        return result
+
+    def _fake(self, value: Any) -> Any:
+        if isinstance(value, Alias):
+            self.aliases[id(value.traced)] = value
+            return value.traced
+        return value
+
+    def _alias(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return self.aliases.get(id(value)) or self.constant(value)

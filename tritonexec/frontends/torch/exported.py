@@ -1,0 +1,138 @@
+"""What the importer needs to know of an exported program, and the reading of `.pt2` files."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import zipfile
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.utils import _pytree as pytree
+from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.frontends.torch.arguments import distinct
+from tritonexec.frontends.torch.formulas import parse_guard
+from tritonexec.frontends.torch.sizes import SizeNames, declared_names, shape_env_of
+from tritonexec.ir.calling import Calling
+from tritonexec.ir.nests import Nest
+
+EXPORT_LOCK = threading.RLock()  # Tracing and loading both patch torch, for all threads, while they run.
+
+
+@dataclass(frozen=True)
+class Exported:
+    """The program's tensor inputs and its computed outputs are the leaves of `calling`, in order."""
+
+    program: ExportedProgram
+    calling: Calling  # Its guards name sizes as torch does.
+    size_names: SizeNames
+    tensor_names: Mapping[Hashable, str] = field(default_factory=dict)  # By `identity`.
+    module_names: Mapping[str, str] | None = None  # The user's names for the children of the root.
+    replaced: frozenset[Hashable] = frozenset()  # Plain attributes that the source assigns to.
+
+
+def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def describe(program: ExportedProgram) -> Exported:
+    signature = program.graph_signature
+    given = [spec.arg for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    for each in given:
+        if not isinstance(each, TensorArgument | ConstantArgument):
+            raise UnsupportedError(f"the input {each.name!r} is neither a tensor nor a constant")
+    values = [each.value if isinstance(each, ConstantArgument) else torch.empty(0) for each in given]
+    args, kwargs = pytree.tree_unflatten(values, program.call_spec.in_spec)
+    declared = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
+    positional = [declared[i] if i < len(declared) else f"args_{i}" for i in range(len(args))]
+    names = distinct([*kwargs, *positional])
+    arguments = dict(zip(names[len(kwargs) :], args)) | kwargs
+
+    results = zip(program.graph.output_node().args[0], signature.output_specs)
+    examples = [_example(each) for each, spec in results if spec.kind == OutputKind.USER_OUTPUT]
+    result = pytree.tree_unflatten(examples, program.call_spec.out_spec)
+
+    inputs = [node.meta.get("val") for node in user_inputs(program)]
+    parameters = tuple((name, _nest(value)) for name, value in arguments.items())
+    guards = () if _knows_its_guards(program) else _stored_guards(program, arguments, inputs)
+    return Exported(program, Calling(parameters, _nest(result), guards), declared_names(inputs))
+
+
+def _example(result: Any) -> Any:
+    return result.meta["val"] if isinstance(result, torch.fx.Node) else result
+
+
+def _nest(value: Any) -> Nest:
+    leaves: list[Any] = []
+    nest = Nest.of(value, leaves)
+    expected = [
+        x for x in pytree.tree_leaves(value) if isinstance(x, (torch.Tensor, *torch.types.py_sym_types))
+    ]
+    if list(map(id, leaves)) != list(map(id, expected)):
+        raise UnsupportedError("the program takes or returns a class that flattens in a way of its own")
+    return nest
+
+
+def _knows_its_guards(program: ExportedProgram) -> bool:
+    shape_env = shape_env_of(node.meta.get("val") for node in user_inputs(program))
+    return shape_env is None or bool(shape_env.guards and shape_env.var_to_sources)
+
+
+def _stored_guards(program: ExportedProgram, arguments: dict[str, Any], inputs: list[Any]) -> tuple[Any, ...]:
+    """A file keeps its guards as Python text, about paths into the arguments. It is parsed, never run."""
+    paths = [tuple(map(_step, path)) for path, _ in pytree.tree_leaves_with_path(arguments)]
+    tensors: dict[tuple[Any, ...], Any] = {}
+    for position, (path, value) in enumerate(zip(paths, inputs)):
+        gathered, _, index = path[0].rpartition("_")
+        tensors[path] = tensors["flat_args", position] = value
+        if index.isdigit():
+            tensors.setdefault((gathered, int(index), *path[1:]), value)
+    return tuple(parse_guard(text, tensors) for text in getattr(program, "_guards_code", ()))
+
+
+def _step(key: Any) -> Any:
+    return next(iter(vars(key).values()))
+
+
+def read_pt2(path: str | os.PathLike[str]) -> ExportedProgram:
+    from torch._export.serde import serialize
+
+    name = os.fspath(path)
+    try:
+        with open(name, "rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("it is not a whole zip archive, as torch.export.save writes")
+            file.seek(0)
+            with EXPORT_LOCK, mock.patch.object(serialize, "treespec_loads", _load_structure):
+                return torch.export.load(file)
+    except Exception as error:
+        raise GraphError(f"cannot read {name!r} as an exported program: {error}") from error
+
+
+def _load_structure(text: str) -> pytree.TreeSpec:
+    """Torch refuses classes whose library is not imported. Those with named fields become dicts here."""
+    protocol, root = json.loads(text)
+    waiting = [root]
+    for node in waiting:
+        waiting += node["children_spec"]
+        is_named_tuple = node["type"] == "collections.namedtuple"
+        if is_named_tuple and node["context"] not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            node.update(type="builtins.tuple", context="null")
+        elif node["type"] and node["type"] not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            keys = json.loads(node["context"])
+            keys = (
+                keys[0] if keys and isinstance(keys[0], list) else keys
+            )  # A dataclass lists its Nones apart.
+            has_keys = isinstance(keys, list) and len(keys) == len(node["children_spec"])
+            node.update(
+                type=f"builtins.{'dict' if has_keys else 'tuple'}",
+                context=json.dumps(keys if has_keys else None),
+            )
+    return pytree.treespec_loads(json.dumps([protocol, root]))

@@ -1,0 +1,168 @@
+"""Translations between torch's symbolic expressions, the formulas of guards, and dimensions."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import sympy
+
+import torch
+from tritonexec.errors import UnsupportedError
+from tritonexec.ir import algebra
+from tritonexec.ir.expr import Binary, Dim, FloorDiv, Max, Min, Mod, Sum, Variable, lower
+from tritonexec.ir.guards import Formula
+
+# For each operator of a formula: the names of sympy's classes, and of Python's syntax and functions.
+_SPELLINGS = {
+    "+": "Add",
+    "*": "Mul Mult",
+    "/": "IntTrueDiv FloatTrueDiv Div",
+    "//": "FloorDiv CleanDiv",
+    "%": "Mod PythonMod",
+    "==": "Equality Eq",
+    "!=": "Unequality NotEq",
+    "<": "StrictLessThan Lt",
+    "<=": "LessThan LtE",
+    ">": "StrictGreaterThan Gt",
+    ">=": "GreaterThan GtE",
+    "and": "And",
+    "or": "Or",
+    "not": "Not",
+    "min": "Min min sym_min",
+    "max": "Max max sym_max",
+    "abs": "Abs abs",
+    "floor": "FloorToInt floor",
+    "ceil": "CeilToInt ceiling ceil",
+    "trunc": "TruncToInt TruncToFloat trunc int",
+    "round": "RoundToInt round",
+    "float": "ToFloat float sym_float",
+    "sqrt": "OpaqueUnaryFn_sqrt sqrt _sym_sqrt",
+    "pow": "Pow PowByNatural FloatPow",
+}
+_HEADS = {spelling: head for head, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_ATOMS: dict[type, str] = {FloorDiv: "//", Mod: "%", Min: "min", Max: "max"}
+
+
+def of_sympy(expression: Any) -> Formula:
+    if isinstance(expression, sympy.Symbol):
+        return expression.name
+    if expression in (sympy.true, sympy.false):
+        return int(bool(expression))
+    if isinstance(expression, int | sympy.Integer):
+        return int(expression)
+    if isinstance(expression, sympy.Rational):
+        return ("/", expression.p, expression.q)
+    if isinstance(expression, float | sympy.Float):
+        return float(expression)
+    if type(expression).__name__ not in _HEADS:
+        raise UnsupportedError(f"the expression {expression} of dynamic sizes is not supported")
+    return (_HEADS[type(expression).__name__], *map(of_sympy, expression.args))
+
+
+def of_size(size: int | torch.SymInt) -> Formula:
+    return size if isinstance(size, int) else of_sympy(size.node.expr)
+
+
+def of_dim(dim: Dim) -> Formula:
+    if isinstance(dim, Variable):
+        return dim.name
+    if isinstance(dim, Binary):
+        return (_ATOMS[type(dim)], of_dim(dim.left), of_dim(dim.right))
+    if not isinstance(dim, Sum):
+        return dim  # type: ignore[return-value]
+    products = [
+        [*map(of_dim, atoms), *([] if scale == 1 and atoms else [scale])] for atoms, scale in dim.args
+    ]
+    terms = [factors[0] if len(factors) == 1 else ("*", *factors) for factors in products]
+    return terms[0] if len(terms) == 1 else ("+", *terms)
+
+
+def renamed(formula: Formula, names: Mapping[str, str]) -> Formula:
+    if isinstance(formula, tuple):
+        return (formula[0], *(renamed(each, names) for each in formula[1:]))
+    return names[formula] if isinstance(formula, str) else formula
+
+
+def to_dim(formula: Formula, symbols: Mapping[str, Dim]) -> Dim:
+    """Floats are taken as the fractions that they spell, where Python would round them."""
+    numerator, denominator = _fraction(formula, symbols)
+    return numerator // denominator
+
+
+def _fraction(formula: Formula, symbols: Mapping[str, Dim]) -> tuple[Dim, Dim]:
+    if isinstance(formula, str):
+        return symbols[formula], 1
+    if not isinstance(formula, tuple):
+        return Fraction(formula).limit_denominator(1 << 20).as_integer_ratio()
+    head, *operands = formula
+    parts = [_fraction(each, symbols) for each in operands]
+    (a, b), (c, d) = parts[0], parts[-1]
+    tops, whole = [top for top, _ in parts], all(bottom == 1 for _, bottom in parts)
+    rules: dict[str, Callable[[], tuple[Dim, Dim]]] = {
+        "+": lambda: functools.reduce(lambda x, y: (x[0] * y[1] + y[0] * x[1], x[1] * y[1]), parts),
+        "*": lambda: functools.reduce(lambda x, y: (x[0] * y[0], x[1] * y[1]), parts),
+        "/": lambda: (a * d, b * c),
+        "//": lambda: (a * d // (b * c), 1),
+        "float": lambda: (a, b),
+        "floor": lambda: (a // b, 1),
+        "trunc": lambda: (a // b, 1),
+        "ceil": lambda: (algebra.ceil_div(a, b), 1),
+    }
+    if whole:
+        rules["%"] = lambda: (a % c, 1)
+        rules["min"] = lambda: (functools.reduce(algebra.minimum, tops), 1)
+        rules["max"] = lambda: (functools.reduce(algebra.maximum, tops), 1)
+        rules["abs"] = lambda: (a if lower(a) >= 0 else algebra.maximum(a, -a), 1)
+    if head == "pow" and d == 1 and isinstance(c, int):
+        top, bottom = (a, b) if c >= 0 else (b, a)
+        return math.prod([top] * abs(c)), math.prod([bottom] * abs(c))  # type: ignore[type-var, return-value]
+    if head not in rules:
+        raise UnsupportedError(f"a size cannot be computed with {head!r}")
+    return rules[head]()
+
+
+def parse_guard(text: str, tensors: Mapping[tuple[Any, ...], Any]) -> Formula:
+    """Reads the like of `L['x'].size()[0] % 2 == 0`, given the inputs by their paths."""
+
+    def path(node: Any) -> tuple[Any, ...]:
+        if isinstance(node, ast.Name):
+            return ()
+        return (*path(node.value), node.attr if isinstance(node, ast.Attribute) else node.slice.value)
+
+    def read(node: Any) -> Formula:
+        match node:
+            case ast.Constant(value=int() | float() as value):
+                return value
+            case ast.Subscript(
+                ast.Call(ast.Attribute(tensor, "size" | "stride" as method)), ast.Constant(axis)
+            ):
+                return of_size(getattr(tensors[path(tensor)], method)(axis))
+            case ast.UnaryOp(ast.USub(), operand):
+                return ("*", -1, read(operand))
+            case ast.BinOp(left, ast.Sub(), right):
+                return ("+", read(left), ("*", -1, read(right)))
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return (_HEADS[type(op).__name__], read(left), read(right))
+            case ast.UnaryOp(op, operand):
+                return (_HEADS[type(op).__name__], read(operand))
+            case ast.BoolOp(op, values):
+                return (_HEADS[type(op).__name__], *map(read, values))
+            case ast.Call(ast.Name(name) | ast.Attribute(attr=name), operands):
+                return (_HEADS[name], *map(read, operands))
+        raise ValueError(node)
+
+    try:
+        return read(ast.parse(text, mode="eval").body)
+    except (AttributeError, LookupError, SyntaxError, ValueError, RecursionError):
+        raise UnsupportedError(f"the program relies on a guard that cannot be checked: {text}") from None
+
+
+def has_floats(formula: Formula) -> bool:
+    if isinstance(formula, tuple):
+        return formula[0] in ("/", "float") or any(map(has_floats, formula[1:]))
+    return isinstance(formula, float)

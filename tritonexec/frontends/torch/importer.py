@@ -1,0 +1,170 @@
+"""An exported program as a graph: its inputs, weights, state and outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from tritonexec.builder import Value
+from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.frontends.torch.aliasing import Alias, Storage
+from tritonexec.frontends.torch.arguments import distinct, input_names
+from tritonexec.frontends.torch.exported import Exported, user_inputs
+from tritonexec.frontends.torch.lowering import Lowering
+from tritonexec.frontends.torch.owners import identity
+from tritonexec.frontends.torch.sizes import SYMBOLIC, GuardedBuilder, Sizes
+from tritonexec.frontends.torch.walking import Walker
+from tritonexec.ir.graph import Constant, Graph, Node, Output, State, Update, with_inputs
+from tritonexec.ir.nests import Nest
+
+
+def import_graph(exported: Exported, device_names: Collection[str]) -> Graph:
+    return _Importer(exported).run(device_names)
+
+
+class _Importer:
+    def __init__(self, exported: Exported) -> None:
+        self.exported, self.program, self.g = exported, exported.program, GuardedBuilder()
+        fakes = [node.meta["val"] for node in user_inputs(self.program) if torch.is_tensor(node.meta["val"])]
+        self.fakes = dict(zip(input_names(exported.calling.parameters), fakes, strict=True))
+        self.sizes = Sizes(self.g, self.fakes, exported.size_names, self.program.range_constraints)
+        self.weights: dict[Hashable, Alias] = {}
+        self.by_name: dict[str, Alias] = {}  # As the program's signature names them.
+        self.sources: dict[Storage, Value] = {}  # What each input and weight held before the run.
+
+    def run(self, device_names: Collection[str]) -> Graph:
+        module, signature = self.program.graph_module, self.program.graph_signature
+        for guard in self.exported.calling.guards:
+            self.sizes.assume(guard)
+        inputs = [self.g.input(name, self.sizes.shape(x), x.dtype) for name, x in self.fakes.items()]
+        unused, arguments = iter(inputs), []
+        for node, spec in zip(module.graph.find_nodes(op="placeholder"), signature.input_specs):
+            fake = node.meta.get("val")
+            if spec.kind != InputKind.USER_INPUT:
+                arguments.append(self._weight(spec, node))
+            else:
+                arguments.append(self._source(next(unused), fake, True) if torch.is_tensor(fake) else fake)
+            self.by_name[spec.target or node.name] = arguments[-1]
+
+        walker = Walker(
+            Lowering(self.sizes, _writes_in_place(module)), self.exported.module_names, device_names
+        )
+        results = list(zip(walker.run(module, arguments), signature.output_specs))
+        walker.finish()
+
+        returned = [each for each, spec in results if spec.kind == OutputKind.USER_OUTPUT]
+        outputs = [self._result(each) for each in returned if isinstance(each, (Alias, *SYMBOLIC))]
+        final = {storage: storage.value for storage in self.sources}
+        final |= {storage: self._result(new) for storage, new in walker.assignments.items()}
+        for each, spec in results:
+            if spec.kind.name.endswith("_MUTATION"):
+                final[self.by_name[spec.target].storage] = self._result(each)
+        updates = [
+            Update(old.node, final[s].node)
+            for s, old in self.sources.items()
+            if final[s].node is not old.node
+        ]
+        names = _output_names(self.exported.calling.result)
+        graph = Graph(
+            tuple(each.node for each in inputs),
+            tuple(Output(name, value.node) for name, value in zip(names, outputs, strict=True)),
+            tuple(updates),
+            dataclasses.replace(self.exported.calling, guards=tuple(self.g.guards)),
+        )
+        self._check_weights(graph)
+        return _with_state(graph)
+
+    def _source(self, value: Value, fake: torch.Tensor, is_input: bool) -> Alias:
+        alias = Alias(fake, Storage(value, outlives_run=True), is_input)
+        self.sources[alias.storage] = value
+        return alias
+
+    def _weight(self, spec: InputSpec, node: fx.Node) -> Alias | None:
+        if not node.users and not _is_functional_target(self.program, spec):
+            return None
+        tensor = self.program.state_dict.get(spec.target, self.program.constants.get(spec.target))
+        if not isinstance(tensor, torch.Tensor):
+            raise UnsupportedError(f"{spec.arg.name!r} is a {spec.kind.name.lower()}, and not a tensor")
+        if tensor.layout != torch.strided or tensor.is_quantized or hasattr(tensor, "__tensor_flatten__"):
+            raise UnsupportedError(f"the weight {spec.target!r} is not a plain, dense tensor")
+        key = identity(tensor)
+        if key not in self.weights:
+            name = self._name(tensor, str(spec.target))
+            if tensor.is_meta:
+                raise GraphError(f"the weight {name!r} is on the meta device, and so has no values")
+            self.weights[key] = self._source(self.g.constant(tensor, name), node.meta["val"], False)
+        return self.weights[key]
+
+    def _name(self, tensor: torch.Tensor, target: str) -> str | None:
+        """Executors share weights by name, so one that torch has only numbered is left to its digest."""
+        if self.exported.module_names is None:
+            return None if "lifted_tensor_" in target or "_tensor_constant" in target else target
+        return self.exported.tensor_names.get(identity(tensor))
+
+    def _result(self, result: Any) -> Value:
+        with self.g.origin("output"):
+            if isinstance(result, Alias):
+                return result.read()
+            number = self.sizes.number(result)
+            return number if isinstance(number, Value) else self.g.full((), number)
+
+    def _check_weights(self, graph: Graph) -> None:
+        used = {node.op: node for node in graph.nodes if isinstance(node.op, Constant)}
+        written = {update.target.op for update in graph.updates} & used.keys()
+        for op in used.keys() - written:
+            if identity(op.tensor) in self.exported.replaced:
+                raise UnsupportedError(
+                    f"the source reads {op.name!r} and then assigns another tensor to it; "
+                    "make it a buffer, with register_buffer, to keep it as state"
+                )
+        by_storage: dict[int, list[Constant]] = {}
+        for op in used:
+            by_storage.setdefault(op.tensor.untyped_storage()._cdata, []).append(op)
+        for op in written:
+            for other in by_storage[op.tensor.untyped_storage()._cdata]:
+                if other is not op and _may_overlap(op.tensor, other.tensor):
+                    raise UnsupportedError(f"{op.name!r} is written, and shares storage with {other.name!r}")
+
+
+def _is_functional_target(program: Any, spec: InputSpec) -> bool:
+    return any(each.target == spec.target for each in program.graph_signature.output_specs if each.target)
+
+
+def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def span(x: torch.Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+        return x.storage_offset() * x.itemsize, (x.storage_offset() + last + 1) * x.itemsize
+
+    return span(a)[0] < span(b)[1] and span(b)[0] < span(a)[1]
+
+
+def _writes_in_place(module: fx.GraphModule) -> bool:
+    graphs = (each.graph.nodes for each in module.modules() if isinstance(each, fx.GraphModule))
+    targets = {node.target for node in itertools.chain.from_iterable(graphs)}
+    return any(isinstance(op, OpOverload) and op._schema.is_mutable for op in targets)
+
+
+def _output_names(result: Nest) -> list[str]:
+    """A result with a key goes by its path; the others are `output_0`, `output_1` and so on."""
+    return distinct(
+        "_".join(map(str, path)) if path and isinstance(path[0], str) else f"output_{position}"
+        for position, path in enumerate(result.paths())
+    )
+
+
+def _with_state(graph: Graph) -> Graph:
+    """Makes state of the weights that are written. It starts from a copy, since the module lives on."""
+    written = {update.target for update in graph.updates if isinstance(update.target.op, Constant)}
+
+    def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node in written and isinstance(node.op, Constant):
+            return node.derive(State(node.op.name, node.op.tensor.clone()))
+        return with_inputs(node, inputs)
+
+    return graph.map(rebuild) if written else graph

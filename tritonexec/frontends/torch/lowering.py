@@ -1,0 +1,226 @@
+"""Lowers one ATen op: by its rule in the table, or else through torch's decomposition of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.node import map_aggregate
+from tritonexec.builder import Value
+from tritonexec.builder.shapes import remap
+from tritonexec.errors import Error, UnsupportedError
+from tritonexec.frontends.torch import table
+from tritonexec.frontends.torch.aliasing import Alias, Storage
+from tritonexec.frontends.torch.decomposition import Decomposer, definition_of, name_of
+from tritonexec.frontends.torch.sizes import SYMBOLIC, DataDependentSize, Sizes
+from tritonexec.frontends.torch.table import Refusal, Rule
+from tritonexec.ir.algebra import at_most, below
+from tritonexec.ir.indices import dense_strides, offset_of
+from tritonexec.ir.types import TensorType
+
+_WITHOUT_EFFECT = ("sym_", "_assert_", "_functional_assert", "_functional_sym", "profiler::", "_linalg_check")
+_MAX_NESTING = 24
+
+
+class Unwanted:
+    """In place of a result that only gradients need, such as attention's log-sum-exp."""
+
+
+class Lowering:
+    def __init__(self, sizes: Sizes, writes_in_place: bool) -> None:
+        self.g, self.sizes = sizes.g, sizes
+        self._writes_in_place = writes_in_place
+        self._decomposing: list[OpOverload] = []
+
+    def lower(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
+        """The aliases of what `op` gives, where `traced` is what it gave on fake tensors."""
+        name = name_of(op)
+        if name.startswith(_WITHOUT_EFFECT):
+            if name == "_assert_scalar":
+                self.sizes.assume_true(args[0])
+            return traced
+        if name in ("item", "_local_scalar_dense"):
+            self.sizes.bind(traced, args[0].read())
+            return traced
+        if name == "copy_":
+            args[0].write(args[0].read().full_like(self._operand(args[1])))
+            return Alias(traced, args[0].storage, args[0].follows_input, args[0], lambda x: x)
+        for each in leaves(traced, torch.Tensor):
+            TensorType(self.sizes.shape(each), each.dtype)
+        rule = self._rule(op, args, traced)
+        if rule is None:
+            return self._decompose(op, args, kwargs, traced)
+        try:
+            return self._apply(op, rule, args, kwargs, traced)
+        except (Refusal, DataDependentSize):
+            raise
+        except (Error, TypeError) as error:  # Arguments that the rule does not cover.
+            try:
+                return self._decompose(op, args, kwargs, traced)
+            except Error:
+                raise UnsupportedError(str(error)) from error
+
+    def fresh(self, value: Value, traced: torch.Tensor, follows_input: bool = True) -> Alias:
+        return Alias(traced, Storage(value), follows_input)
+
+    @property
+    def _tracks_views(self) -> bool:
+        """Where nothing is written, a view is as good as a copy. Any decomposition may write."""
+        return self._writes_in_place or bool(self._decomposing)
+
+    def _rule(self, op: OpOverload, args: Any, traced: Any) -> Rule | None:
+        name = name_of(op)
+        if any(each.is_out for each in op._schema.arguments):
+            return None
+        if name in ("as_strided", "prims::as_strided"):
+            return lambda x, *_, **__: self._strided(x, *args)
+        for key in (f"{name}.{op._overloadname}", name):
+            if key in table.TYPED_RULES:
+                like = self.g.full(self.sizes.shape(traced), 0, traced.dtype)
+                return functools.partial(table.TYPED_RULES[key], like)
+            if key in table.RULES:
+                return table.RULES[key]
+        return None
+
+    def _apply(self, op: OpOverload, rule: Rule, args: Any, kwargs: Any, traced: Any) -> Any:
+        values = map_aggregate(args, self._operand)
+        options = {
+            k: map_aggregate(v, self._operand) for k, v in kwargs.items() if k not in table.IGNORED_OPTIONS
+        }
+        if name_of(op) in table.CONTRACTIONS:
+            values = _with_floats_as(traced.dtype, values)
+        result = rule(*values, **options)
+        if isinstance(result, Value) and _is_narrower(result.dtype, traced.dtype):  # Autocast widened it.
+            result = rule(*_with_floats_as(traced.dtype, values), **options)
+
+        operands = list(leaves((args, kwargs), Alias))
+        is_view = self._tracks_views and self._is_view(op, args, kwargs)
+        follows_input = any(each.follows_input for each in operands)
+
+        def alias(value: Value, fake: torch.Tensor, pick: Callable[[Any], Value]) -> Alias:
+            value = self.sizes.conform(value.to(fake.dtype), fake)
+            if not is_view:
+                return self.fresh(value, fake, follows_input)
+            parent, old = operands[0], next(leaves(values, Value))
+
+            def view(base: Value) -> Value:
+                others = map_aggregate(values, lambda each: base if each is old else each)
+                return self.sizes.conform(pick(rule(*others, **options)), fake)
+
+            return Alias(fake, parent.storage, follows_input, parent, view, (parent.storage.value, value))
+
+        if isinstance(traced, torch.Tensor):
+            return alias(result, traced, lambda whole: whole)
+        aliases = [
+            alias(value, fake, lambda whole, at=at: whole[at])  # type: ignore[misc]
+            for at, (value, fake) in enumerate(zip(result, traced))
+        ]
+        return [*aliases, *[Unwanted] * (len(traced) - len(aliases))]
+
+    def _operand(self, argument: Any) -> Any:
+        if argument is Unwanted:
+            raise Refusal("it uses a result that is only computed for gradients")
+        if isinstance(argument, complex):
+            raise Refusal("complex numbers are not supported")
+        if isinstance(argument, Alias):
+            return argument.read()
+        return self.sizes.number(argument) if isinstance(argument, SYMBOLIC) else argument
+
+    def _is_view(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
+        if name_of(op) not in table.SOMETIMES_VIEWS:
+            return bool(op._schema.returns) and op._schema.returns[0].alias_info is not None
+        source = next(leaves(args, Alias)).traced
+        fakes, options = map_aggregate((args, kwargs), lambda x: x.traced if isinstance(x, Alias) else x)
+        with source.fake_mode, torch.no_grad():  # type: ignore[attr-defined]
+            result = next(leaves(op(*fakes, **options), torch.Tensor))
+        return result.untyped_storage()._cdata == source.untyped_storage()._cdata
+
+    def _decompose(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
+        definition = definition_of(op)
+        if torch.Tag.nondeterministic_seeded in op.tags and not op._can_decompose():
+            raise Refusal("it draws random numbers; pass them in as an input, or call .eval() on the module")
+        if definition is None or self._decomposing.count(op) > 1 or len(self._decomposing) > _MAX_NESTING:
+            raise UnsupportedError(f"it needs {op}" if self._decomposing else "")
+        fakes = [*leaves(traced, FakeTensor), *(each.traced for each in leaves((args, kwargs), Alias))]
+        fake_mode = fakes[0].fake_mode
+
+        def constant(tensor: torch.Tensor) -> Alias:
+            return self.fresh(
+                self.g.constant(tensor), fake_mode.from_tensor(tensor, static_shapes=True), False
+            )
+
+        take_up_guards = self.sizes.watch()
+        self._decomposing.append(op)
+        try:
+            result = Decomposer(fake_mode, self.lower, constant).run(definition, args, kwargs)
+        except Error:
+            raise
+        except Exception as error:
+            raise UnsupportedError(
+                f"torch cannot decompose it: {str(error).partition(chr(10))[0]}"
+            ) from error
+        finally:
+            self._decomposing.pop()
+        take_up_guards()
+        if isinstance(traced, list | tuple):
+            return [self._settled(each, fake) for each, fake in zip(result, traced)]
+        return self._settled(result, traced)
+
+    def _settled(self, result: Any, traced: Any) -> Any:
+        """A decomposition's result, with the type that the op itself has."""
+        if not isinstance(result, Alias) or not isinstance(traced, torch.Tensor):
+            return result if isinstance(traced, torch.Tensor) else traced
+
+        def settle(value: Value) -> Value:
+            return self.sizes.conform(value.to(traced.dtype), traced)
+
+        if result.traced.dtype != traced.dtype or not self._tracks_views:
+            return self.fresh(settle(result.read()), traced, result.follows_input)
+        return Alias(traced, result.storage, result.follows_input, result, settle)
+
+    def _strided(self, x: Value, source: Alias, size: Any, stride: Any, offset: Any = None) -> Value:
+        """A graph's values have no strides, so these are read against those that torch traced.
+
+        A decomposition derives its strides from its operand's, and so means the same in any layout.
+        """
+        fake, dim = source.traced, self.sizes.dim
+        shape, strides, own = (tuple(map(dim, each)) for each in (size, stride, fake.stride()))
+        start = 0 if offset is None else dim(offset) - dim(fake.storage_offset())
+        if shape == x.shape and start == 0 and all(n == 1 or a == b for n, a, b in zip(shape, strides, own)):
+            return x
+        if source.follows_input and not self._decomposing:
+            raise Refusal("its result depends on the strides of the inputs; use unfold, diagonal or a slice")
+        order = sorted(range(x.ndim), key=lambda axis: -_hint(fake.stride(axis)))
+        dense = dense_strides(x.shape, order)
+        is_dense = all(n == 1 or a == b for n, a, b in zip(x.shape, own, dense))
+        last = start + offset_of([n - 1 for n in shape], strides)
+        if 0 not in shape and not (is_dense and at_most(0, start) and below(last, x.numel())):
+            raise Refusal("it may read elements that lie between or beyond those of its operand")
+        memory = x.permute(order).reshape(x.numel())
+        return remap(memory, shape, lambda index: [start + offset_of(index, strides)])
+
+
+def _hint(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint
+
+
+def leaves(nest: Any, kind: type) -> Iterator[Any]:
+    if isinstance(nest, kind):
+        yield nest
+    elif isinstance(nest, list | tuple | dict):
+        for each in nest.values() if isinstance(nest, dict) else nest:
+            yield from leaves(each, kind)
+
+
+def _is_narrower(a: torch.dtype, b: torch.dtype) -> bool:
+    return a.is_floating_point and b.is_floating_point and a.itemsize < b.itemsize
+
+
+def _with_floats_as(dtype: torch.dtype, values: Any) -> Any:
+    return map_aggregate(
+        values, lambda x: x.to(dtype) if isinstance(x, Value) and x.dtype.is_floating_point else x
+    )

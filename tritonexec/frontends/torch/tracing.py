@@ -1,0 +1,181 @@
+"""Exports a function or a module as a flat function of tensors, and explains what goes wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import sys
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.export import Dim
+from tritonexec.errors import Error, GraphError, UnsupportedError
+from tritonexec.frontends.torch.arguments import Arguments, Axes, stand_in
+from tritonexec.frontends.torch.exported import EXPORT_LOCK, Exported, user_inputs
+from tritonexec.frontends.torch.formulas import of_sympy
+from tritonexec.frontends.torch.owners import Owners, Snapshot, identity
+from tritonexec.frontends.torch.sizes import given_names, is_data_dependent
+from tritonexec.ir.calling import Calling
+from tritonexec.ir.guards import Formula
+from tritonexec.ir.nests import Nest
+
+OWN_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+_LIBRARY_FOLDERS = (*OWN_FOLDERS, sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+
+
+class _Flat(nn.Module):
+    """Hides the source's signature and classes from torch.export, which then sees only tensors."""
+
+    def __init__(self, run: Callable[..., Any], modules: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.run = run
+        for position, module in enumerate(modules):
+            self.add_module(f"owner{position}", module)
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.run(tensors)
+
+
+class _Call:
+    """One call of the source, with what was seen of it."""
+
+    def __init__(self, source: Callable[..., Any], arguments: Arguments, snapshot: Snapshot) -> None:
+        self.source, self.arguments, self.snapshot = source, arguments, snapshot
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        leaves, count = iter(tensors), self.arguments.positional
+        values = {name: nest.build(leaves) for name, nest in self.arguments.parameters}
+        before = {name: _fingerprint(value) for name, value in values.items()}
+        items = list(values.items())
+        result = self.source(*(value for _, value in items[:count]), **dict(items[count:]))
+        for name, value in items:
+            if before[name] and _fingerprint(value) != before[name]:
+                raise UnsupportedError(
+                    f"the source puts other tensors into its argument {name!r}, which a compiled graph "
+                    "cannot do: write into the tensors that are there, or return the new ones"
+                )
+        self.replaced = self.snapshot.replaced_tensors()
+        results: list[Any] = []
+        self.result = Nest.of(result, results)
+        return tuple(results)
+
+
+def _fingerprint(value: Any) -> list[int]:
+    leaves: list[Any] = []
+    Nest.of(value, leaves)
+    return list(map(id, leaves))
+
+
+def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
+    source = getattr(source, "_orig_mod", source)  # What torch.compile wrapped.
+    if not callable(source) or isinstance(source, type):
+        raise GraphError(f"{source!r} is not a function or an instance of a module")
+    arguments = Arguments.bind(source, example_inputs)
+    names, axes = arguments.names, arguments.dynamic_axes(dynamic_shapes)
+    _check_examples(arguments, axes)
+    with EXPORT_LOCK:
+        owners = Owners.of(source)
+        _check_weights(owners)
+        devices = _devices(owners, arguments.examples)
+        tensors = tuple(map(stand_in, arguments.examples, names, devices))
+        with owners.preserved() as snapshot, _branches() as guards, _explained(names), torch.no_grad():
+            call = _Call(source, arguments, snapshot)
+            flat = _Flat(call.__call__, list(owners.modules.values()))
+            shapes = (tuple(axes),) if any(axes) else None
+            program = torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
+    return Exported(
+        program,
+        Calling(arguments.parameters, call.result, tuple(guards)),
+        given_names([node.meta["val"] for node in user_inputs(program)], axes),
+        {identity(x): name for name, x in reversed(owners.tensors.items()) if x.layout == torch.strided},
+        {f"owner{position}": name for position, name in enumerate(owners.modules)},
+        frozenset(map(identity, call.replaced)),
+    )
+
+
+def _check_examples(arguments: Arguments, axes: Sequence[Axes]) -> None:
+    for name, example, dynamic in zip(arguments.names, arguments.examples, axes):
+        for axis, dim in dynamic.items():
+            if (size := example.shape[axis]) < 2:
+                problem = (
+                    f"axis {axis} of {name!r} has size {size} in the example, and torch.export fixes any "
+                    "size of 0 or 1. Give an example of size 2 or more; the result then serves size 1 too"
+                )
+                if isinstance(dim, Dim) or dim.type != Dim.AUTO.type:
+                    raise GraphError(problem)
+                warnings.warn(f"a dimension will not be dynamic: {problem}", stacklevel=2)
+
+
+def _check_weights(owners: Owners) -> None:
+    for name, tensor in owners.tensors.items():
+        if nn.parameter.is_lazy(tensor):
+            raise GraphError(f"{name!r} is a lazy parameter with no shape yet: run the module once first")
+
+
+def _devices(owners: Owners, examples: Sequence[Any]) -> list[torch.device]:
+    """Where each example must seem to be for the source to run: with the weights, or all together."""
+    own = [getattr(each, "device", None) for each in examples]
+    weights = [x.device for x in owners.tensors.values() if x.ndim]
+    given = [each for each in own if isinstance(each, torch.device) and each.type not in ("cpu", "meta")]
+    usual = next(itertools.chain(weights, given), torch.device("cpu"))
+    return [each if isinstance(each, torch.device) and each in weights else usual for each in own]
+
+
+@contextlib.contextmanager
+def _branches() -> Iterator[list[Formula]]:
+    """Collects the tests of sizes that the user's own code branches on.
+
+    Torch assumes that a dynamic size is at least 2, so it settles `if n == 1` with no guard, and then
+    accepts 1 all the same. Libraries that support export are written for that; other code may not be.
+    """
+    guards: list[Formula] = []
+    decide = torch.SymBool.__bool__
+
+    def recording(condition: torch.SymBool) -> bool:
+        outcome = decide(condition)
+        if not sys._getframe(1).f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+            expression = condition.node.expr
+            if expression.free_symbols and not is_data_dependent(expression):
+                guards.append(of_sympy(expression if outcome else ~expression))
+        return outcome
+
+    with mock.patch.object(torch.SymBool, "__bool__", recording):
+        yield guards
+
+
+@contextlib.contextmanager
+def _explained(names: Sequence[str]) -> Iterator[None]:
+    """Turns torch.export's failures into errors that speak of the user's inputs and code."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")  # Recurrent layers.
+            yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        text = re.split(r"\n+(?:For more information|The error above occurred)", str(error))[0].strip()
+        text = re.sub(r"(?:L|inputs)\['tensors'\]\[(\d+)\]", lambda found: names[int(found[1])], text)
+        text = re.sub(r"For more information, run with \S+", "", text)
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [
+            f for f in frames if not f.filename.startswith(OWN_FOLDERS) and "contextlib" not in f.filename
+        ]
+        where = f"\n  at {theirs[-1].filename}:{theirs[-1].lineno}: {theirs[-1].line}" if theirs else ""
+        if re.search("DataDependent|DynamicOutputShape", type(error).__name__):
+            raise UnsupportedError(
+                "the source takes a branch or a shape from the values in a tensor, which a compiled graph "
+                f"cannot do; use torch.where or torch.cond{where}"
+            ) from error
+        if "Constraints violated" in text or "ConstraintViolation" in type(error).__name__:
+            raise GraphError(f"the source does not hold for all of dynamic_shapes. {text}") from error
+        raise GraphError(
+            f"torch.export cannot trace the source: {type(error).__name__}: {text}{where}"
+        ) from error
