@@ -1,0 +1,357 @@
+"""Values, the builder that makes them, and the registry of the ops that are written on top of both."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy
+import torch
+
+from tritonexec.builder.arguments import broadcast_shapes
+from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.ir.expr import Dim, Index, Symbol, variables_of
+from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, Output, State, Stored, Update
+from tritonexec.ir.types import TensorType
+from tritonexec.primitives import Expand, Full, Reshape
+from tritonexec.primitives.checks import require
+
+if TYPE_CHECKING:
+    from tritonexec.ir.calling import Calling
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+OPS: dict[str, Callable[..., Any]] = {}
+
+
+def op(function: F) -> F:
+    """Registers a composite under its name, less any trailing underscore that avoids a builtin's."""
+    name = function.__name__.rstrip("_")
+
+    @functools.wraps(function)
+    def composite(*args: Any, **kwargs: Any) -> Any:
+        g = builder_of(*args, *kwargs.values())
+        if g._origin is not None and not any(isinstance(each, _FOREIGN) for each in args):
+            return function(*args, **kwargs)
+        with g.origin(name):
+            return function(*map(g._adopt, args), **{key: g._adopt(each) for key, each in kwargs.items()})
+
+    OPS[name] = composite
+    return cast(F, composite)
+
+
+def alias(function: Callable[..., Any], *names: str) -> None:
+    """Registers torch's other names for an op."""
+    OPS.update(dict.fromkeys(names, function))
+
+
+@functools.cache
+def takes_builder(function: Callable[..., Any]) -> bool:
+    """Whether an op makes a value from nothing, as `arange` does, and so is handed the builder."""
+    return next(iter(inspect.signature(function).parameters.values())).annotation == "GraphBuilder"
+
+
+def builder_of(*arguments: Any) -> GraphBuilder:
+    for argument in arguments:
+        for each in argument if isinstance(argument, list | tuple) else [argument]:
+            if isinstance(each, Value | GraphBuilder):
+                return each.builder if isinstance(each, Value) else each
+    raise GraphError("an op needs at least one operand that is a value of the graph")
+
+
+_FOREIGN = (torch.Tensor, numpy.ndarray, numpy.generic)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
+    return (lambda x, other: OPS[name](other, x)) if reflected else (lambda *operands: OPS[name](*operands))
+
+
+class Value:
+    """A tensor in a graph under construction. It has Python's operators, and each op as a method."""
+
+    __slots__ = ("builder", "node")
+    __array_ufunc__ = None  # Makes NumPy leave `array + value` to us.
+
+    def __init__(self, builder: GraphBuilder, node: Node) -> None:
+        self.builder, self.node = builder, node
+
+    @property
+    def shape(self) -> Index:
+        return self.node.type.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.node.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.node.type.rank
+
+    @property
+    def T(self) -> Value:
+        return self.permute(*reversed(range(self.ndim)))
+
+    @property
+    def mT(self) -> Value:
+        return self.transpose(-2, -1)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def numel(self) -> Dim:
+        return self.node.type.numel
+
+    def where(self, condition: Value, other: Any) -> Value:
+        """As in torch, the method takes the condition second; `g.where` takes it first."""
+        return OPS["where"](condition, self, other)
+
+    def named(self, name: str) -> Value:
+        """The same value under a name of your choice, which errors and `debug_get_output` go by."""
+        return self.builder._rename(self, name)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in OPS or takes_builder(OPS[name]):
+            raise AttributeError(f"a graph's value has no op or attribute {name!r}")
+        return functools.partial(OPS[name], self)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *OPS]
+
+    def __bool__(self) -> bool:
+        raise GraphError(f"{self} has no truth value until the graph runs; choose with `where`")
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter(self.unbind())
+
+    def __repr__(self) -> str:
+        return f"<{self.node.origin.name}: {self.node.type}>"
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("bitwise_left_shift"), _operator("bitwise_left_shift", True)
+    __rshift__, __rrshift__ = _operator("bitwise_right_shift"), _operator("bitwise_right_shift", True)
+    __neg__, __pos__ = _operator("neg"), _operator("positive")
+    __abs__, __invert__ = _operator("abs"), _operator("bitwise_not")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __getitem__ = _operator("getitem")
+
+
+class GraphBuilder:
+    """Builds a graph op by op. Each op is a method here too, as torch's functions are: `g.cat([a, b])`."""
+
+    def __init__(self) -> None:
+        self._inputs: dict[str, Node] = {}
+        self._stored: dict[str, Node] = {}
+        self._symbols: dict[str, Symbol] = {}
+        self._updates: dict[Node, Node] = {}
+        self._names: set[str] = set()
+        self._repeats: Counter[str] = Counter()
+        self._origin: Origin | None = None
+        self._device: str | None = None
+
+    def dim(self, name: str, min: int | None = None, max: float | None = None) -> Symbol:
+        """A size that may change between calls: from 1 up, unless `min` and `max` say otherwise."""
+        require(isinstance(name, str) and name, f"{name!r} is no name for a size")
+        known = self._symbols.get(name, Symbol(name, 1))
+        lo, hi = known.lo if min is None else min, known.hi if max is None else max
+        valid = type(lo) is int and (type(hi) is int or hi == math.inf) and 0 <= lo <= hi
+        require(valid, f"the size {name!r} cannot range from {lo!r} to {hi!r}")
+        symbol = Symbol(name, lo, hi)
+        require(
+            self._symbols.setdefault(name, symbol) is symbol, f"the size {name!r} already has other bounds"
+        )
+        return symbol
+
+    def input(self, name: str, shape: Sequence[Dim | str], dtype: torch.dtype = torch.float32) -> Value:
+        """A string in `shape` names a size that may change between calls."""
+        require(isinstance(name, str), f"{name!r} is no name for an input")
+        require(name not in self._inputs, f"there are two inputs named {name!r}")
+        with _blame(Origin(name, "input")):
+            require(isinstance(shape, list | tuple), f"{shape!r} is not a shape: give a sequence of sizes")
+            require(isinstance(dtype, torch.dtype), f"{dtype!r} is not a torch dtype")
+            sizes = tuple(self.dim(size) if isinstance(size, str) else self._adopt(size) for size in shape)
+            declared = Input(name, TensorType(sizes, dtype))
+            for symbol in variables_of(Symbol, *sizes):
+                self.dim(symbol.name, symbol.lo, symbol.hi)
+        self._inputs[name] = self._source(declared)
+        return Value(self, self._inputs[name])
+
+    def constant(self, tensor: Any, name: str | None = None) -> Value:
+        """A weight, which is not copied. Executors share weights by name, so the default is a digest."""
+        tensor = torch.as_tensor(tensor).detach()
+        if name is not None:
+            return self._store(Constant(name, tensor))
+        name = f"constant_{_digest(tensor)}"
+        return (
+            Value(self, self._stored[name]) if name in self._stored else self._store(Constant(name, tensor))
+        )
+
+    def state(self, name: str, tensor: Any) -> Value:
+        """A buffer that starts as `tensor`, and keeps what `update` gives it from one run to the next."""
+        return self._store(State(name, torch.as_tensor(tensor).detach()))
+
+    def update(self, target: Value, value: Value) -> None:
+        """Makes a state or an input hold `value` after each run. Within a run it has its old value."""
+        old, new = self._node(target), self._node(value)
+        require(isinstance(old.op, State | Input), f"only a state or an input can be updated, not {target}")
+        require(old.type == new.type, f"{target} cannot be updated with {value}")
+        require(old not in self._updates, f"{target} is updated twice")
+        self._updates[old] = new
+
+    @contextmanager
+    def on(self, device: str | None) -> Iterator[None]:
+        """Puts what is built inside on a virtual device, which `devices=` maps to a real one."""
+        require(device is None or isinstance(device, str), f"{device!r} is no name for a device")
+        outer, self._device = self._device, device
+        try:
+            yield
+        finally:
+            self._device = outer
+
+    def build(self, /, *outputs: Value, **named: Value) -> Graph:
+        """The graph of these outputs. Those without a keyword are `output_0`, `output_1` and so on."""
+        return self.graph([*((f"output_{i}", each) for i, each in enumerate(outputs)), *named.items()])
+
+    def graph(self, outputs: Sequence[tuple[str, Value]], calling: Calling | None = None) -> Graph:
+        require(outputs or self._updates or calling, "a graph needs an output or an update")
+        return Graph(
+            tuple(self._inputs.values()),
+            tuple(Output(name, self._node(value)) for name, value in outputs),
+            tuple(Update(target, value) for target, value in self._updates.items()),
+            calling,
+        )
+
+    def emit(self, op: Op, *values: Value) -> Value:
+        origin = self._origin or self._new_origin(type(op).__name__.lower())
+        return Value(self, Node.make(op, [self._node(each) for each in values], origin, self._device))
+
+    @contextmanager
+    def origin(self, op: str, name: str | None = None) -> Iterator[None]:
+        """Names all the nodes emitted inside, and the errors raised there. The outermost use decides."""
+        if self._origin is not None:
+            yield
+            return
+        self._origin = self._new_origin(op, name)
+        try:
+            with _blame(self._origin):
+                yield
+        finally:
+            self._origin = None
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in OPS:
+            raise AttributeError(f"GraphBuilder has no op or attribute {name!r}")
+        if takes_builder(OPS[name]):
+            return functools.partial(OPS[name], self)
+        return lambda *args, **kwargs: OPS[name](*map(self._adopt, args), **kwargs)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *OPS]
+
+    def _new_origin(self, op: str, name: str | None = None) -> Origin:
+        unique = wanted = name or op
+        while unique in self._names:
+            self._repeats[wanted] += 1
+            unique = f"{wanted}_{self._repeats[wanted]}"
+        self._names.add(unique)
+        return Origin(unique, op)
+
+    def _source(self, op: Input | Stored) -> Node:
+        origin = self._new_origin(type(op).__name__.lower(), op.name)
+        with _blame(origin):
+            return Node.make(op, [], origin, self._device)
+
+    def _store(self, op: Stored) -> Value:
+        require(isinstance(op.name, str), f"{op.name!r} is no name for a weight")
+        require(op.name not in self._stored, f"there are two constants or states named {op.name!r}")
+        self._stored[op.name] = self._source(op)
+        return Value(self, self._stored[op.name])
+
+    def _node(self, value: Value) -> Node:
+        if not isinstance(value, Value):
+            raise GraphError(f"expected a value of the graph, and got {type(value).__name__}")
+        if value.builder is not self:
+            raise GraphError(f"{value} belongs to another builder")
+        return value.node
+
+    def _adopt(self, argument: Any) -> Any:
+        """Tensors and arrays among an op's arguments become constants, and NumPy's numbers Python's."""
+        if isinstance(argument, list | tuple) and any(isinstance(each, _FOREIGN) for each in argument):
+            return tuple(map(self._adopt, argument))
+        if isinstance(argument, numpy.generic):
+            return argument.item()
+        return self.constant(argument) if isinstance(argument, _FOREIGN) else argument
+
+    def _rename(self, value: Value, name: str) -> Value:
+        require(isinstance(name, str) and name, f"{name!r} is no name for a value")
+        old = value.node.origin
+        if name == old.name:
+            return value
+        require(name not in self._names, f"there is already a value named {name!r}")
+        if isinstance(value.node.op, Input | Stored):
+            return Value(self, Node.make(Reshape(value.shape), [value.node], self._new_origin("view", name)))
+        origin, renamed, stack = self._new_origin(old.op, name), {}, [value.node]
+        while stack:
+            node = stack[-1]
+            if pending := [each for each in node.inputs if each.origin == old and each not in renamed]:
+                stack += pending
+            elif stack.pop() not in renamed:
+                inputs = tuple(renamed.get(each, each) for each in node.inputs)
+                renamed[node] = dataclasses.replace(node, inputs=inputs, origin=origin)
+        return Value(self, renamed[value.node])
+
+
+def broadcast(*values: Value) -> list[Value]:
+    shape = broadcast_shapes(*(each.shape for each in values))
+    return [stretch(each, shape) for each in values]
+
+
+def stretch(x: Value, shape: Index) -> Value:
+    """`x` repeated along new leading axes and axes of size 1, so that it has `shape`."""
+    if x.shape == shape:
+        return x
+    fits = x.ndim <= len(shape) and all(old in (1, new) for old, new in zip(x.shape[::-1], shape[::-1]))
+    require(fits, f"cannot expand {list(x.shape)} to {list(shape)}")
+    if isinstance(x.node.op, Full):
+        return x.builder.emit(Full(TensorType(shape, x.dtype), x.node.op.value))
+    if x.ndim < len(shape):
+        x = x.builder.emit(Reshape((1,) * (len(shape) - x.ndim) + x.shape), x)
+    return x if x.shape == shape else x.builder.emit(Expand(shape), x)
+
+
+@contextmanager
+def _blame(origin: Origin) -> Iterator[None]:
+    try:
+        yield
+    except (GraphError, UnsupportedError) as error:
+        if not str(error).startswith("node "):
+            error.args = (f"node {origin.name!r} ({origin.op}): {error}",)
+        raise
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten())
+    digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
+    digest.update(dense.view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
