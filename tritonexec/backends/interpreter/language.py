@@ -1,0 +1,150 @@
+"""Makes `triton.language` compute values for as long as a launch lasts, and puts it back afterwards."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.language.semantic import TritonSemantic
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from tritonexec.backends.interpreter import reductions
+from tritonexec.backends.interpreter.builder import Builder
+from tritonexec.backends.interpreter.memory import KernelError
+
+BUILDER = Builder()
+SEMANTIC = TritonSemantic(BUILDER)
+
+_ABSENT = object()
+
+
+@contextmanager
+def interpreting() -> Iterator[None]:
+    originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in _patches()]
+    try:
+        for owner, name, replacement in _patches():
+            setattr(owner, name, replacement)
+        yield
+    finally:
+        for owner, name, original in originals:
+            if original is not _ABSENT:
+                setattr(owner, name, original)
+            elif name in vars(owner):
+                delattr(owner, name)
+
+
+@cache
+def _patches() -> list[tuple[Any, str, Any]]:
+    from tritonexec.backends.interpreter.rewriting import call_library_function
+
+    patches: dict[tuple[Any, str], Any] = {}
+    descriptors = (tl.core.tensor_descriptor_base, tl.core.tensor_descriptor)
+    for owner in (tl, tl.core, tl.math, tl.tensor, *descriptors):
+        for name, member in vars(owner).items():
+            if builtin := _builtin(member):
+                patches[owner, name] = _bound(builtin)
+            elif owner is tl.tensor and isinstance(member, JITFunction | InterpretedFunction):
+                patches[owner, name] = _method(member)
+    for name, member in vars(cuda_libdevice).items():
+        if builtin := _builtin(member):
+            patches[libdevice, name] = patches[cuda_libdevice, name] = _library_function(name, builtin)
+    # Triton imports this package twice, as two objects.
+    for cuda in {tl.extra.cuda, sys.modules["triton.language.extra.cuda"]}:
+        patches[cuda, "gdc_wait"] = patches[cuda, "gdc_launch_dependents"] = lambda: None
+    for owner in (tl, tl.core):
+        patches |= {(owner, name): replacement for name, replacement in _REPLACEMENTS.items()}
+    for owner in (JITFunction, InterpretedFunction):
+        patches[owner, "__call__"] = call_library_function
+    for owner in (tl.dtype, tl.block_type, tl.pointer_type):
+        patches[owner, "to_ir"] = lambda dtype, builder: dtype
+    patches[tl.tensor, "reduce"], patches[tl.tensor, "associative_scan"] = reductions.reduce, reductions.scan
+    patches[tl.tensor, "T"] = property(lambda x: SEMANTIC.permute(x, (1, 0)))
+    patches[tl.tensor, "__repr__"] = lambda x: repr(x.handle.data)
+    # Triton's own interpreter can leave a `__bool__` behind, with which `other=0` reads as no `other`.
+    patches[tl.tensor, "__bool__"] = lambda x: True
+    return [(owner, name, replacement) for (owner, name), replacement in patches.items()]
+
+
+def _builtin(member: Any) -> Any:
+    """The function under a builtin of the language, also if Triton's own interpreter left it wrapped."""
+    if not callable(member):
+        return None
+    while "member" in (getattr(member, "__kwdefaults__", None) or ()):
+        member = member.__kwdefaults__["member"]
+    return getattr(member, "__wrapped__", member) if tl.core.is_builtin(member) else None
+
+
+def _bound(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, _semantic=None, **kwargs: builtin(*args, _semantic=SEMANTIC, **kwargs)
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+def _library_function(name: str, builtin: Callable[..., Any]) -> Callable[..., Any]:
+    """Goes through CUDA's own wrapper, so that it takes the types that the compiler takes."""
+
+    def call(*operands: Any) -> Any:
+        BUILDER.create_extern_elementwise = lambda library, path, symbol, handles, dtype, is_pure: (
+            BUILDER.call_library(name, handles, dtype)
+        )
+        try:
+            return builtin(*operands, _semantic=SEMANTIC)
+        finally:
+            del BUILDER.create_extern_elementwise
+
+    return call
+
+
+def loop(*bounds: Any, step: Any = 1, **hints: Any) -> Iterator[tl.tensor]:
+    """`range` in a kernel: its variable is a tensor, as wide as the widest bound."""
+    start, stop, step = (0, *bounds, step) if len(bounds) == 1 else (*bounds, step)[:3]
+    typed = [SEMANTIC.to_tensor(bound) for bound in (start, stop, step)]
+    dtype = SEMANTIC.integer_promote_impl(typed[0].dtype, typed[1].dtype)
+    dtype = SEMANTIC.integer_promote_impl(dtype, typed[2].dtype)
+    for value in range(*(bound.handle.data.item() for bound in typed)):
+        yield SEMANTIC.scalar_constant(value, dtype)
+
+
+def _static_range(*bounds: Any, step: Any = 1) -> range:
+    return range(*((0, *bounds, step) if len(bounds) == 1 else (*bounds, step)[:3]))
+
+
+def _static_assert(condition: Any, msg: str = "", **_: Any) -> None:
+    if not condition:
+        raise KernelError(f"a static assertion failed: {msg}")
+
+
+def _multiple_of(input: Any, values: Any, **_: Any) -> Any:
+    """The promise is about the first of each run of consecutive values, along each axis."""
+    if not (BUILDER.strict and isinstance(input, tl.tensor)):
+        return input
+    data = input.handle.data.astype(np.int64)
+    step = max(input.dtype.element_ty.primitive_bitwidth // 8, 1) if input.dtype.is_ptr() else 1
+    for axis, factor in enumerate(values if isinstance(values, list | tuple | tl.tuple) else [values]):
+        starts = np.diff(data, axis=axis, prepend=data.take([0], axis)) != step
+        if (data[starts] % int(factor)).any():
+            raise KernelError(f"a value that is promised to be a multiple of {int(factor)} is not")
+    return input
+
+
+_REPLACEMENTS: dict[str, Any] = {
+    "range": loop,
+    "static_range": _static_range,
+    "static_assert": _static_assert,
+    "static_print": print,
+    "multiple_of": _multiple_of,
+    "max_contiguous": lambda input, values, **_: input,
+    "max_constancy": lambda input, values, **_: input,
+    "reduce": reductions.reduce,
+    "associative_scan": reductions.scan,
+}

@@ -1,0 +1,151 @@
+"""A GPU's arithmetic on NumPy arrays: its types, conversions and mathematical library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+import triton.language as tl
+
+_DTYPES: dict[str, np.dtype] = {
+    "int1": np.dtype(bool),
+    **{f"{sign}int{bits}": np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{f"fp{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "fp8e4nv": np.dtype(ml_dtypes.float8_e4m3fn),
+    "fp8e5": np.dtype(ml_dtypes.float8_e5m2),
+}
+
+
+def numpy_dtype(dtype: tl.dtype) -> np.dtype:
+    scalar = dtype.scalar
+    return np.dtype(np.uint64) if scalar.is_ptr() else _DTYPES[scalar.name]
+
+
+def poison(dtype: tl.dtype) -> np.ndarray:
+    """A value that spoils whatever is computed from it."""
+    kind = numpy_dtype(dtype)
+    return np.array(np.nan if dtype.is_floating() else np.iinfo(kind).max - 1).astype(kind)
+
+
+def convert(values: np.ndarray, source: tl.dtype, target: tl.dtype) -> np.ndarray:
+    kind = numpy_dtype(target)
+    if source.is_floating() and target.is_int():
+        return _saturate(values, kind)
+    if target.is_fp8():
+        largest = float(ml_dtypes.finfo(kind).max)
+        values = np.clip(values.astype(np.float64), -largest, largest)
+    return values.astype(kind)
+
+
+def convert_towards_zero(values: np.ndarray, source: tl.dtype, target: tl.dtype) -> np.ndarray:
+    nearest = convert(values, source, target)
+    overshot = np.abs(nearest.astype(np.float64)) > np.abs(values.astype(np.float64))
+    return (nearest.view(f"u{nearest.itemsize}") - overshot).view(nearest.dtype)
+
+
+def _saturate(values: np.ndarray, kind: np.dtype) -> np.ndarray:
+    """A GPU clamps to the range of a register, which has 16 bits at least, and turns NaN into zero."""
+    register = np.dtype(f"{kind.kind}{max(kind.itemsize, 2)}")
+    limits, wide = np.iinfo(register), values.astype(np.float64)
+    result = wide.astype(register)
+    result[wide >= float(limits.max)] = limits.max
+    result[wide <= float(limits.min)] = limits.min
+    result[np.isnan(wide)] = 0
+    return result.astype(kind, copy=False)
+
+
+def truncating_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a - np.fmod(a, b)) // b if (a < 0).any() or (b < 0).any() else a // b
+
+
+def fused_multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    wide = np.longdouble if c.dtype == np.float64 else np.float64
+    return (a.astype(wide) * b.astype(wide) + c.astype(wide)).astype(c.dtype)
+
+
+def matmul(a: np.ndarray, b: np.ndarray, accumulator: np.ndarray, tf32: bool) -> np.ndarray:
+    if tf32 and a.dtype == np.float32:  # Tensor cores ignore the last 13 bits.
+        a, b = ((x.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32) for x in (a, b))
+    is_integer = accumulator.dtype.kind == "i"
+    wide = np.float64 if is_integer or a.dtype == np.float64 else np.float32
+    # NumPy hands only dense floats to BLAS.
+    product = np.ascontiguousarray(a, wide) @ np.ascontiguousarray(b, wide)
+    if is_integer:
+        product = product.astype(np.int64)
+    product += accumulator
+    return product.astype(accumulator.dtype, copy=False)
+
+
+def _in_torch(function: Callable[..., torch.Tensor]) -> Callable[..., np.ndarray]:
+    return lambda *arrays: function(*(torch.from_numpy(array.copy()) for array in arrays)).numpy()
+
+
+def _round_half_away(x: np.ndarray) -> np.ndarray:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def _fast_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """It multiplies by a reciprocal, and one that would be denormal is zero."""
+    return np.where(np.abs(b) > 2.0**126, a * np.copysign(0, b), a / b)
+
+
+_NAMED_AS_IN_TORCH = (
+    *(
+        "acos",
+        "acosh",
+        "asin",
+        "asinh",
+        "atan",
+        "atan2",
+        "atanh",
+        "cos",
+        "cosh",
+        "sin",
+        "sinh",
+        "tan",
+        "tanh",
+    ),
+    *("erf", "erfc", "erfinv", "exp", "exp2", "expm1", "lgamma", "log", "log10", "log1p", "log2", "rsqrt"),
+)
+_NAMED_AS_IN_NUMPY = (
+    *("abs", "cbrt", "ceil", "copysign", "floor", "fmod", "hypot", "isinf", "isnan", "ldexp", "nextafter"),
+    *("rint", "signbit", "sqrt", "trunc"),
+)
+
+# By their names in `triton.language.extra.libdevice`.
+LIBDEVICE: dict[str, Callable[..., Any]] = {
+    **{name: _in_torch(getattr(torch, name)) for name in _NAMED_AS_IN_TORCH},
+    **{name: getattr(np, name) for name in _NAMED_AS_IN_NUMPY},
+    **{f"fast_{name}f": _in_torch(getattr(torch, name)) for name in ("cos", "exp", "log", "sin", "tanh")},
+    "add_rn": np.add,
+    "sub_rn": np.subtract,
+    "mul_rn": np.multiply,
+    "div_rn": np.divide,
+    "rcp_rn": np.reciprocal,
+    "sqrt_rn": np.sqrt,
+    "rsqrt_rn": _in_torch(torch.rsqrt),
+    "fma": fused_multiply_add,
+    "fma_rn": fused_multiply_add,
+    "fast_dividef": _fast_divide,
+    "fast_log2f": np.log2,
+    "fast_powf": np.power,
+    "pow": np.power,
+    "exp10": lambda x: np.power(10.0, x),
+    "erfcx": _in_torch(torch.special.erfcx),
+    "normcdf": _in_torch(torch.special.ndtr),
+    "normcdfinv": _in_torch(torch.special.ndtri),
+    "cyl_bessel_i0": _in_torch(torch.special.i0),
+    "cyl_bessel_i1": _in_torch(torch.special.i1),
+    "finitef": np.isfinite,
+    "isfinited": np.isfinite,
+    "nearbyint": np.rint,
+    "llrint": np.rint,
+    "round": _round_half_away,
+    "llround": _round_half_away,
+    "saturatef": lambda x: np.fmin(np.fmax(x, 0), 1),
+}
