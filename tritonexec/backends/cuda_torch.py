@@ -1,0 +1,108 @@
+"""Tensors and streams, as torch provides them. The runtime moves and allocates memory only through here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from tritonexec.errors import BindingError
+
+# torch never returns pinned memory to the system, so larger uploads wait for the stream instead.
+STAGING_LIMIT = 64 << 20
+
+INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def start() -> None:
+    torch.cuda.init()
+
+
+def stream_getter() -> Callable[[int], int]:
+    """The function from a GPU's index to its current stream's handle, at 2% of the public call's cost."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def stall(index: int, cycles: int) -> None:
+    """Keeps the current stream busy for a while."""
+    with torch.cuda.device(index):
+        torch.cuda._sleep(cycles)
+
+
+def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test, in one C call, that as many distinct tensors have these types, devices, shapes and strides."""
+    from torch._C._dynamo.guards import TensorGuards
+
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def torch_name(device: str) -> str:
+    """torch has one host, where a plan may have `cpu` and `cpu:1`."""
+    return "cpu" if device.startswith("cpu") else device
+
+
+def device_of(tensor: torch.Tensor) -> str:
+    return "cpu" if tensor.is_cpu else str(tensor.device)
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    return tensor.is_pinned()
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: str) -> Callable[[], torch.Tensor]:
+    return functools.partial(torch.empty, shape, dtype=dtype, device=torch.device(torch_name(device)))
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: str) -> torch.Tensor:
+    """A tensor that can be updated later, in inference mode or out of it."""
+    with torch.inference_mode(False):
+        return allocator(shape, dtype, device)()
+
+
+def pinned(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def fill_bytes(tensor: torch.Tensor, ones: bool) -> None:
+    """Clears every bit, or sets it, which makes a float NaN and an integer -1."""
+    with torch.inference_mode():
+        if tensor.dtype == torch.bool:
+            tensor.fill_(ones)
+        else:
+            tensor.detach().view(INTEGERS_BY_SIZE[tensor.itemsize]).fill_(-ones)
+
+
+def copy(target: torch.Tensor, source: torch.Tensor, wait: bool = True) -> None:
+    """Copies in the order of the current streams. A source on the host may be edited once this returns.
+
+    A target on the host is complete on return, unless it is pinned and `wait` is false.
+    """
+    with torch.inference_mode():
+        if target.is_cpu != source.is_cpu and torch.cuda.is_current_stream_capturing():
+            raise BindingError("a tensor cannot be copied to or from the host inside a CUDA graph capture")
+        if source.is_cpu and not target.is_cpu and source.nbytes <= STAGING_LIMIT:
+            # torch's allocator holds the pinned block back until the GPU has read it.
+            target.copy_(pinned(source.shape, source.dtype).copy_(source), non_blocking=True)
+        else:
+            target.copy_(source, non_blocking=not wait)
+
+
+def upload(source: torch.Tensor, device: str) -> torch.Tensor:
+    """A dense copy that is complete on return, and is no part of a capture that the caller has begun."""
+    target = torch.device(torch_name(device))
+    with torch.inference_mode(False):
+        if target.type == "cpu":
+            return source.to(target, copy=True, memory_format=torch.contiguous_format)
+        with torch.cuda.device(target):
+            capturing = torch.cuda.is_current_stream_capturing()
+            stream = torch.cuda.Stream() if capturing else torch.cuda.current_stream()
+            with torch.cuda.stream(stream):
+                result = source.to(target, copy=True, memory_format=torch.contiguous_format)
+            stream.synchronize()
+            return result

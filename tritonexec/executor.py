@@ -1,0 +1,80 @@
+"""The executor that users get: the runtime's calls, and those that need files or the compiler."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tritonexec.errors import BindingError
+from tritonexec.runtime.executor import BaseExecutor
+from tritonexec.runtime.tensors import adopt, to_numpy
+
+if TYPE_CHECKING:
+    from tritonexec.program import Program
+
+Params = bytes | bytearray | memoryview | Mapping[str, Any] | str | os.PathLike[str]
+
+
+class Executor(BaseExecutor):
+    """Runs a compiled program on your tensors. `tx.compile` and `tx.load` make one.
+
+    Call it like the source, or bind tensors once and `run` it.
+    """
+
+    program: Program
+
+    def __init__(self, program: Program, share: Executor | None = None) -> None:
+        super().__init__(program, share)
+
+    def load_params(self, params: Params) -> None:
+        """Sets inputs from a TVM params blob, a dict, or the path of a blob or a safetensors file.
+
+        Names that the graph does not have are skipped.
+        """
+        from tritonexec.formats.params import read_params
+
+        values = read_params(params)
+        with self._lock:
+            self._bindings.set_inputs(
+                {name: values[name] for name in self._known(values)}, are_parameters=True
+            )
+
+    def share_params(self, other: Executor, params: Params | Iterable[str]) -> None:
+        """Uses `other`'s storage for the inputs that `params` names."""
+        from tritonexec.formats.params import read_params
+
+        if not isinstance(other, Executor):
+            raise BindingError(f"expected an executor to share with, but {type(other).__name__} came")
+        names = params if isinstance(params, list | tuple | set) else read_params(params)
+        tensors: dict[Any, Any] = {name: other.get_input(name) for name in self._known(names)}
+        with self._lock:
+            self._storage.join()
+            self._bindings.bind_inputs(tensors, are_parameters=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the program, with its weights and its first state, to one file that `tx.load` opens."""
+        self.program.save(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The program, the current state, and the inputs that were set. Zero-copy bindings stay behind."""
+        with self._lock:
+            state = {name: to_numpy(tensor) for name, tensor in self.state.items()}
+            inputs = [
+                (position, to_numpy(slot.given.tensor), slot.is_parameter)
+                for position, slot in enumerate(self._bindings.inputs)
+                if slot is not None and (slot.key is None or slot.is_parameter)
+            ]
+        return type(self), (self.program,), (state, inputs)
+
+    def __setstate__(self, saved: tuple[dict[str, Any], list[tuple[int, Any, bool]]]) -> None:
+        state, inputs = saved
+        self._set_state({name: adopt(value, f"state {name!r}").tensor for name, value in state.items()})
+        for position, value, is_parameter in inputs:
+            self._bindings.set_inputs({position: value}, is_parameter)
+
+    def __repr__(self) -> str:
+        return f"<Executor of {self.program!r}>"
+
+    def _known(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self._inputs.find(name) is not None]

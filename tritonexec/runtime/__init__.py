@@ -1,0 +1,1 @@
+"""Binds tensors to plans and runs them. It knows nothing of the compiler."""

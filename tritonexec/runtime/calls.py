@@ -1,0 +1,143 @@
+"""Calls, which bring their own tensors and leave the bindings alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tritonexec.backends import cuda_torch
+from tritonexec.errors import BindingError
+from tritonexec.runtime.engine import MAX_INSTANCES, Engine
+from tritonexec.runtime.instance import Instance
+from tritonexec.runtime.names import Names
+from tritonexec.runtime.tensors import Given, adopt
+
+MAX_ROUTES = 2 * MAX_INSTANCES  # With `out` and without.
+
+
+@dataclass(slots=True)
+class Route:
+    """What served a call whose tensors were all used where they lay. It serves any others like them."""
+
+    instance: Instance
+    allocators: Sequence[Callable[[], torch.Tensor]]
+    count: int
+    guard: Callable[..., bool]
+
+
+class Calls:
+    """The general way through a call. `BaseExecutor.__call__` is the short way, along a known route."""
+
+    def __init__(self, engine: Engine, inputs: Names, outputs: Names) -> None:
+        self._engine, self._inputs, self._outputs = engine, inputs, outputs
+        self._routes: dict[Hashable, Route] = {}
+        self.last: Route | None = None
+
+    def by_position(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The graph's inputs in order, from arguments given by position and by name."""
+        names = self._inputs
+        if len(args) > len(names):
+            raise BindingError(f"expected {len(names)} inputs, {names}, but {len(args)} came")
+        given = dict(enumerate(args))
+        for name, value in kwargs.items():
+            if (position := names.position(name)) in given:
+                raise BindingError(f"{names.labels[position]} came twice")
+            given[position] = value
+        if missing := [label for position, label in enumerate(names.labels) if position not in given]:
+            raise BindingError(f"missing {', '.join(missing)}; the inputs are {names}")
+        return [given[position] for position in range(len(names))]
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        calling = self._engine.program.calling
+        return self.by_position(args, kwargs) if calling is None else calling.flatten(args, kwargs)
+
+    def find(self, given: Sequence[Any]) -> Route | None:
+        route = self._routes.get(_signature(given))
+        if route is not None and route is self.last:  # Its guard is stricter, about grad mode for one.
+            route.guard = cuda_torch.guard(given)
+        self.last = route
+        return route
+
+    def run(self, args: Sequence[Any], out: Sequence[Any] | None) -> tuple[Instance, list[torch.Tensor]]:
+        engine, storage = self._engine, self._engine.storage
+        storage.join()
+        inputs = [self._input(position, value) for position, value in enumerate(args)]
+        outputs = [self._output(*each) for each in enumerate(out or [None] * len(self._outputs))]
+        sized = engine.size([each.tensor for each in inputs])
+        placed = [_on_device(each, port.device) for each, port in zip(inputs, sized.program.inputs)]
+        instance = engine.instance_for(sized, placed, outputs)
+        allocators = [
+            cuda_torch.allocator(shape, port.type.dtype, port.device)
+            for shape, port in zip(sized.output_shapes, sized.program.outputs)
+        ]
+        results = [
+            allocate() if each is None else _result(each) for each, allocate in zip(outputs, allocators)
+        ]
+        tensors = (*placed, *results, *storage.states.values())
+        instance.insist(tensors)
+        borrowed = [
+            each.tensor for each in (*inputs, *outputs) if each and not isinstance(each.value, torch.Tensor)
+        ]
+        if instance.launch(tensors):
+            storage.pin(*instance.resources, *borrowed)
+        storage.retire(*borrowed)  # Another library's allocator knows nothing of torch's stream.
+
+        copied = [at for at, each in enumerate(inputs) if each.obstacle or placed[at] is not each.tensor]
+        for position in copied:
+            if sized.program.inputs[position].mutated:
+                inputs[position].assign(placed[position])
+        if not copied and not engine.program.value_inputs:
+            self._remember((*args, *(out or ())), instance, allocators)
+        return instance, results
+
+    def _input(self, position: int, value: Any) -> Given:
+        port = self._engine.program.inputs[position]
+        given = adopt(value, self._inputs.labels[position], port.type.dtype)
+        given.check_type(port)
+        if port.mutated:
+            given.check_writable()
+        return given
+
+    def _output(self, position: int, value: Any) -> Given | None:
+        if value is None:
+            return None
+        given = adopt(value, self._outputs.labels[position])
+        given.check_in_place()
+        given.check_writable()
+        return given
+
+    def _remember(
+        self, given: Sequence[Any], instance: Instance, allocators: Sequence[Callable[[], torch.Tensor]]
+    ) -> None:
+        if (signature := _signature(given)) is not None:
+            if len(self._routes) >= MAX_ROUTES:
+                del self._routes[next(iter(self._routes))]
+            route = Route(instance, allocators, len(given), cuda_torch.guard(given))
+            self.last = self._routes[signature] = route
+
+
+def _signature(given: Sequence[Any]) -> Hashable:
+    try:
+        return tuple(
+            [
+                (each.is_neg(), each.shape, each.stride(), each.dtype, each.device, type(each))
+                for each in given
+            ]
+        )
+    except (AttributeError, RuntimeError):  # Not all are strided torch tensors.
+        return None
+
+
+def _on_device(given: Given, device: str) -> torch.Tensor:
+    if given.lies_on(device):
+        return given.tensor
+    tensor = cuda_torch.empty(given.tensor.shape, given.tensor.dtype, device)
+    cuda_torch.copy(tensor, given.tensor)
+    return tensor
+
+
+def _result(given: Given) -> torch.Tensor:
+    return given.value if isinstance(given.value, torch.Tensor) else given.tensor

@@ -1,0 +1,87 @@
+"""Where a tensor's elements lie in memory, and whether any of them coincide."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from tritonexec.plan import ALIGNMENT, Layout
+
+DENSE = Layout()
+MAX_WORK = 1 << 20  # Deciding overlap is NP-complete. Past this many candidates, assume that there is some.
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    """Tensors whose elements lie alike get equal layouts, whatever strides they keep for axes of size 1."""
+    if tensor.numel() == 0:
+        return DENSE
+    aligned = tensor.data_ptr() % ALIGNMENT == 0
+    if tensor.is_contiguous():
+        return DENSE if aligned else Layout(None, False)
+    strides, dense = list(tensor.stride()), 1
+    for axis in reversed(range(tensor.ndim)):
+        if tensor.shape[axis] == 1:
+            strides[axis] = dense
+        dense = max(dense, strides[axis] * tensor.shape[axis])
+    return Layout(tuple(strides), aligned)
+
+
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The count of elements from the first to just past the last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+
+
+def extent_of(tensor: torch.Tensor) -> int:
+    """The same in bytes."""
+    if tensor.is_contiguous():
+        return tensor.numel() * tensor.itemsize
+    return span_of(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def raw_array(
+    address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int, owner: object = None
+) -> np.ndarray[Any, Any]:
+    """An array of integers at `address`, with strides in bytes, which keeps `owner` alive."""
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": f"<i{itemsize}",
+        "shape": tuple(shape),
+        "strides": tuple(strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """False only where no byte belongs to both, as with the even and odd columns of one matrix."""
+    return _may_share(_addresses(a), _addresses(b))
+
+
+def overlaps_itself(tensor: torch.Tensor | np.ndarray[Any, Any]) -> bool:
+    if isinstance(tensor, torch.Tensor):
+        if tensor.is_contiguous():
+            return False
+        tensor = _addresses(tensor)
+    # Two elements that coincide can be shifted until one has index 0 on the first axis where they differ.
+    for _ in range(tensor.ndim if tensor.size else 0):
+        if _may_share(tensor[:1], tensor[1:]):
+            return True
+        tensor = tensor[0, ...]
+    return False
+
+
+def _addresses(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """An array for NumPy to reason about. It is never read, so it may stand for memory on a GPU."""
+    strides = [stride * tensor.itemsize for stride in tensor.stride()]
+    return raw_array(tensor.data_ptr(), tensor.shape, strides, tensor.itemsize)
+
+
+def _may_share(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=MAX_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

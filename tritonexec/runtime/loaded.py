@@ -1,0 +1,129 @@
+"""A plan made ready for one executor, at any sizes: its weights uploaded and its kernels loaded."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+
+import torch
+
+from tritonexec.backends.cuda import slot_value
+from tritonexec.backends.cuda_graph import Call, Chain, Replay
+from tritonexec.errors import Error
+from tritonexec.ir.algebra import evaluate
+from tritonexec.ir.expr import Dim, Expr
+from tritonexec.plan import Buffer, Launch, Plan, Role, Step
+from tritonexec.runtime.compiled import Compiled
+from tritonexec.runtime.overlap import Hazards, Owner
+from tritonexec.runtime.storage import Storage
+
+MAX_CHAINS = 64  # A plan has one for each stretch of GPU work and each set of empty launches in it.
+
+
+class LoadedPlan:
+    """A run's tensors are its inputs, its outputs and the states, in that order."""
+
+    def __init__(self, plan: Plan, program: Compiled, storage: Storage) -> None:
+        self.plan, self._storage = plan, storage
+        tensors: dict[Owner, str] = {
+            **{(Role.INPUT, i): f"input {port.name!r}" for i, port in enumerate(program.inputs)},
+            **{(Role.OUTPUT, i): f"output {port.name!r}" for i, port in enumerate(program.outputs)},
+            **{(Role.STATE, name): f"state {name!r}" for name in storage.states},
+        }
+        self.positions = {owner: position for position, owner in enumerate(tensors)}
+        self.hazards = Hazards(plan, self.positions, list(tensors.values()))
+        self.weights = {
+            (buffer.key, buffer.device): storage.weights.get(str(buffer.key), tensor, buffer.device)
+            for buffer, tensor in plan.constants.items()
+        }
+        self._flags = storage.faults.tensor(plan.faults) if plan.faults else torch.empty(0, device="cpu")
+
+        # The values of all GPU launches, each in a slot; the first slots are the tensors' addresses.
+        self._values = [0] * len(tensors)
+        self._slots: dict[Hashable, int] = {}
+        self._sized: list[tuple[int, Expr, str]] = []
+        self._in_arena: list[tuple[int, str, int]] = []
+        self.calls = {
+            position: self._call(step)
+            for position, step in enumerate(plan.steps)
+            if isinstance(step, Launch) and step.device in storage.queues
+        }
+        # Neighbouring launches on one GPU form a stretch; any other step stands alone.
+        self.stretches = [
+            list(group) for _, group in itertools.groupby(range(len(plan.steps)), self._stretch)
+        ]
+        self._chains: dict[tuple[int, ...], Chain] = {}
+        self._spare: dict[Chain, Replay] = {}
+
+    def fixed_tensor(self, buffer: Buffer) -> torch.Tensor:
+        """A weight or a fault flag."""
+        if buffer.role is Role.FAULT:
+            return self._flags[int(buffer.key)]
+        return self.weights[buffer.key, buffer.device].tensor
+
+    def values(self, sizes: Mapping[str, int]) -> list[int]:
+        """What the slots hold at these sizes, with the arenas where they are now."""
+        values = self._values.copy()
+        for slot, dim, kind in self._sized:
+            values[slot] = slot_value(evaluate(dim, sizes), kind)
+        bases = {device: arena.data_ptr() for device, arena in self._storage.arenas.items()}
+        for slot, device, offset in self._in_arena:
+            values[slot] = bases.get(device, 0) + offset
+        return values
+
+    def replay(self, stretch: Sequence[int], values: Sequence[int]) -> Replay | None:
+        """The launches at these positions, less those with an empty grid; None if that leaves nothing."""
+        active = tuple(at for at in stretch if min(map(values.__getitem__, self.calls[at].grid)) > 0)
+        if not active:
+            return None
+        if active not in self._chains:
+            if len(self._chains) >= MAX_CHAINS + len(self.stretches):
+                self._spare.pop(self._chains.pop(next(iter(self._chains))), None)
+            queue = self._storage.queues[self.plan.steps[active[0]].device]
+            self._chains[active] = Chain([self.calls[at] for at in active], queue, len(self.positions))
+        chain = self._chains[active]
+        if (spare := self._spare.pop(chain, None)) is None:
+            return Replay(chain, values)
+        spare.resize(values)
+        return spare
+
+    def recycle(self, replay: Replay) -> None:
+        """Takes back a replay that nobody uses: patching it is cheaper than making another."""
+        if replay.chain in self._chains.values():
+            self._spare[replay.chain] = replay
+
+    def _stretch(self, position: int) -> Hashable:
+        step: Step = self.plan.steps[position]
+        return step.device if position in self.calls else position
+
+    def _call(self, launch: Launch) -> Call:
+        if launch.binary is None:
+            raise Error(f"the kernel {launch.name} was not compiled for {launch.device}")
+        kinds = [parameter.type for parameter in launch.code.parameters]
+        arguments = [self._slot(*each) for each in zip(launch.arguments, kinds, strict=True)]
+        hidden = [self._slot(launch.scratch or 0, "i64"), self._slot(0, "i64")]
+        kernel = self._storage.queues[launch.device].gpu.kernel(launch.binary)
+        grid = tuple(self._slot(size, "i64") for size in launch.grid)
+        return Call(kernel, (*arguments, *hidden), grid, launch.code.dependent)
+
+    def _slot(self, value: Buffer | Dim | float, kind: str) -> int:
+        key: Hashable
+        if isinstance(value, Buffer):
+            if (value.role, value.key) in self.positions:
+                return self.positions[value.role, value.key]
+            key = (value.role, value.key, value.device)
+        elif isinstance(value, Expr):
+            kind = "i64" if kind.startswith("i") else kind
+            key = (value, kind)
+        else:
+            key = value = slot_value(value, kind)
+        if key not in self._slots:
+            slot = self._slots[key] = len(self._values)
+            self._values.append(value if isinstance(value, int) else 0)
+            if isinstance(value, Expr):
+                self._sized.append((slot, value, kind))
+            elif isinstance(value, Buffer) and value.role is Role.ARENA:
+                self._in_arena.append((slot, value.device, self.plan.offsets[value]))
+            elif isinstance(value, Buffer):
+                self._values[slot] = self.fixed_tensor(value).data_ptr()
+        return self._slots[key]

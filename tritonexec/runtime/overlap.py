@@ -1,0 +1,80 @@
+"""Decides whether a plan gives the out-of-place result on tensors that share memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from tritonexec.errors import BindingError
+from tritonexec.plan import Launch, Plan, Role
+from tritonexec.runtime.layouts import layout_of, share_elements
+
+Owner = tuple[Role, int | str]
+
+
+def meeting(
+    pointers: Sequence[int], extents: Sequence[int], written: Sequence[bool]
+) -> Iterator[tuple[int, int]]:
+    """The pairs of tensors whose ranges of bytes meet, where at least one is written."""
+    reaching: list[int] = []
+    for position in sorted(range(len(pointers)), key=pointers.__getitem__):
+        if extents[position]:
+            reaching = [other for other in reaching if pointers[other] + extents[other] > pointers[position]]
+            yield from ((other, position) for other in reaching if written[other] or written[position])
+            reaching.append(position)
+
+
+class Hazards:
+    """When a plan reads and writes each of a run's tensors, which `positions` numbers."""
+
+    def __init__(self, plan: Plan, positions: Mapping[Owner, int], labels: Sequence[str]) -> None:
+        self._plan, self._positions, self._labels = plan, positions, labels
+        self._last_read: dict[int, int] = {}
+        self._first_write: dict[int, int] = {}
+        self._devices: dict[int, set[str]] = defaultdict(set)
+        for time, step in enumerate(plan.steps):
+            for buffer in step.reads:
+                if (position := positions.get((buffer.role, buffer.key))) is not None:
+                    self._last_read[position] = time
+                    self._devices[position].add(buffer.device)
+            for buffer in step.writes:
+                if (position := positions.get((buffer.role, buffer.key))) is not None:
+                    self._first_write.setdefault(position, time)
+                    self._devices[position].add(buffer.device)
+        # A state must keep its value even where this plan only reads it.
+        self._kept = {position for (role, _), position in positions.items() if role is Role.STATE}
+        self.written = [position in self._first_write for position in range(len(labels))]
+
+    def check(self, tensors: Sequence[torch.Tensor], pointers: Sequence[int], extents: Sequence[int]) -> None:
+        for pair in meeting(pointers, extents, self.written):
+            read, written = pair if self.written[pair[1]] else reversed(pair)
+            if self.written[read] or read in self._kept:
+                problem = "each must keep its own value"
+            elif not self._is_read_in_time(read, written, tensors):
+                problem = "the first would be read after the second is written"
+            else:
+                continue
+            if share_elements(tensors[read], tensors[written]):
+                names = f"{self._labels[read]} and {self._labels[written]}"
+                raise BindingError(f"{names} overlap in memory, but {problem}: expected separate tensors")
+
+    def _is_read_in_time(self, read: int, written: int, tensors: Sequence[torch.Tensor]) -> bool:
+        last_read, first_write = self._last_read.get(read, -1), self._first_write[written]
+        if len(self._devices[read] | self._devices[written]) > 1:  # Devices do not keep step with each other.
+            return False
+        if last_read != first_write:
+            return last_read < first_write
+        step = self._plan.steps[first_write]
+        if not isinstance(step, Launch) or not _coincide(tensors[read], tensors[written]):
+            return False
+        reads = [each for each in step.reads if self._positions.get((each.role, each.key)) == read]
+        writes = [each for each in step.writes if self._positions.get((each.role, each.key)) == written]
+        return all((a, b) in step.in_place for a in reads for b in writes)
+
+
+def _coincide(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.data_ptr(), a.dtype, a.numel()) != (b.data_ptr(), b.dtype, b.numel()):
+        return False
+    return layout_of(a) == layout_of(b) and (a.is_contiguous() or a.shape == b.shape)

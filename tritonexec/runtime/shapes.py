@@ -1,0 +1,76 @@
+"""Finds the values of a graph's size symbols in the shapes of its inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tritonexec.errors import BindingError
+from tritonexec.ir.algebra import evaluate
+from tritonexec.ir.expr import Dim, Expr, Variable, terms, variables
+from tritonexec.plan import Port
+
+Shape = tuple[int, ...]
+
+
+def concrete(dims: Sequence[Dim], sizes: Mapping[str, int]) -> Shape:
+    return tuple(dim if isinstance(dim, int) else evaluate(dim, sizes) for dim in dims)
+
+
+def solve_sizes(ports: Sequence[Port], shapes: Sequence[Shape], complete: bool = True) -> dict[str, int]:
+    """The value of each symbol. Unless the inputs are `complete`, some symbols may be left open."""
+    pending: list[tuple[Expr, int, str]] = []
+    for port, shape in zip(ports, shapes, strict=True):
+        dims = port.type.shape
+        if len(shape) != len(dims) or any(a != b for a, b in zip(shape, dims) if isinstance(b, int)):
+            raise BindingError(f"input {port.name!r}: expected shape {list(dims)}, but {list(shape)} came")
+        pending += [
+            (dim, size, f"axis {axis} of input {port.name!r}")
+            for axis, (dim, size) in enumerate(zip(dims, shape))
+            if isinstance(dim, Expr)
+        ]
+    # Plain symbols go first, so that a disagreement is blamed on the expression and not on the symbol.
+    pending.sort(key=lambda each: not isinstance(each[0], Variable))
+    sizes: dict[str, int] = {}
+    sources: dict[str, str] = {}
+    while pending:
+        later = [each for each in pending if not _settle(*each, sizes, sources)]
+        if len(later) == len(pending):
+            if complete:
+                dim, _, place = later[0]
+                raise BindingError(f"{place} is {dim}, and no input's shape gives the sizes in that")
+            break
+        pending = later
+    return sizes
+
+
+def _settle(dim: Expr, size: int, place: str, sizes: dict[str, int], sources: dict[str, str]) -> bool:
+    """Checks `dim == size`, or solves it for its one open symbol. False if neither is possible yet."""
+    unknown = [symbol for symbol in dim.variables if symbol.name not in sizes]
+    if not unknown:
+        if (expected := evaluate(dim, sizes)) != size:
+            names = sorted(symbol.name for symbol in dim.variables)
+            reasons = ", ".join(f"{name} = {sizes[name]} from {sources[name]}" for name in names)
+            raise BindingError(f"{place} is {dim}: expected {expected}, but {size} came ({reasons})")
+        return True
+    symbol = unknown[0]
+    if len(unknown) > 1 or not _is_linear(dim, symbol):
+        return False
+    offset = evaluate(dim, {**sizes, symbol.name: 0})
+    slope = evaluate(dim, {**sizes, symbol.name: 1}) - offset
+    if slope == 0:
+        return False
+    value, rest = divmod(size - offset, slope)
+    if rest:
+        raise BindingError(f"{place} is {dim}, but {size} came, which no whole {symbol} gives")
+    if not symbol.lo <= value <= symbol.hi:
+        allowed = f"at least {symbol.lo}" if symbol.hi == math.inf else f"from {symbol.lo} to {symbol.hi}"
+        raise BindingError(f"{place} is {dim}: expected {symbol} {allowed}, but {symbol} = {value} came")
+    sizes[symbol.name], sources[symbol.name] = value, place
+    return True
+
+
+def _is_linear(dim: Expr, symbol: Variable) -> bool:
+    return all(
+        [atom for atom in monomial if symbol in variables(atom)] in ([], [symbol]) for monomial in terms(dim)
+    )

@@ -1,0 +1,101 @@
+"""Runs the steps that the host drives: interpreted kernels, torch's share of a plan, and copies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from tritonexec.backends import cuda_torch
+from tritonexec.backends.cuda import Event
+from tritonexec.ir.algebra import evaluate
+from tritonexec.ir.expr import Expr
+from tritonexec.plan import Buffer, Copy, HostCall, Launch, Role, Step
+from tritonexec.runtime.layouts import span_of
+from tritonexec.runtime.loaded import LoadedPlan
+from tritonexec.runtime.overlap import Owner
+from tritonexec.runtime.shapes import concrete
+from tritonexec.runtime.storage import Storage
+
+
+class Stepper:
+    """One run. A download goes to pinned memory, and is waited for only when a step needs its result."""
+
+    def __init__(
+        self, loaded: LoadedPlan, sizes: Mapping[str, int], storage: Storage, tensors: Sequence[torch.Tensor]
+    ) -> None:
+        self._loaded, self._sizes, self._storage, self._tensors = loaded, sizes, storage, tensors
+        self._downloads: dict[Owner, tuple[Event, torch.Tensor, torch.Tensor]] = {}
+
+    def run(self, step: Step) -> None:
+        if self._downloads:
+            for buffer in (*step.reads, *step.writes):
+                self._finish_download((buffer.role, buffer.key))
+        if isinstance(step, Launch):
+            self._interpret(step)
+        elif isinstance(step, Copy):
+            self._copy(step.reads[0], step.writes[0])
+        elif isinstance(step, HostCall):
+            self._call(step)
+
+    def finish(self) -> None:
+        for owner in list(self._downloads):
+            self._finish_download(owner)
+
+    def view(self, buffer: Buffer) -> torch.Tensor:
+        shape, strides = concrete(buffer.type.shape, self._sizes), concrete(buffer.strides, self._sizes)
+        position = self._loaded.positions.get((buffer.role, buffer.key))
+        if position is not None:
+            base = self._tensors[position].detach()
+        elif buffer.role is not Role.ARENA:
+            base = self._loaded.fixed_tensor(buffer)
+        elif span := span_of(shape, strides):
+            start, dtype = self._loaded.plan.offsets[buffer], buffer.type.dtype
+            base = self._storage.arenas[buffer.device][start : start + span * dtype.itemsize].view(dtype)
+        else:
+            base = cuda_torch.empty((0,), buffer.type.dtype, buffer.device)
+        return base.as_strided(shape, strides)
+
+    def _interpret(self, launch: Launch) -> None:
+        from tritonexec.backends.interpreter import interpret  # A GPU deployment never imports Triton.
+
+        grid = concrete(launch.grid, self._sizes)
+        if min(grid) > 0:
+            interpret(launch.code, grid, [self._argument(each) for each in launch.arguments])
+
+    def _argument(self, value: Buffer | Expr | float) -> torch.Tensor | float:
+        if isinstance(value, Buffer):
+            view = self.view(value)
+            return view.as_strided((span_of(view.shape, view.stride()),), (1,))
+        return evaluate(value, self._sizes) if isinstance(value, Expr) else value
+
+    def _call(self, step: HostCall) -> None:
+        with torch.inference_mode():
+            results = step.function([self.view(buffer) for buffer in step.reads], self._sizes)
+            targets = [self.view(buffer) for buffer in step.writes]
+            # A result may be a view of a tensor that this step also updates.
+            written = {target.untyped_storage().data_ptr() for target in targets}
+            results = [
+                each.clone() if each.untyped_storage().data_ptr() in written else each for each in results
+            ]
+            for target, result in zip(targets, results, strict=True):
+                target.copy_(result)
+
+    def _copy(self, read: Buffer, written: Buffer) -> None:
+        source, target, queues = self.view(read), self.view(written), self._storage.queues
+        if not target.numel():
+            return
+        if read.device in queues and written.device not in queues:
+            gpu, staged = queues[read.device].gpu, cuda_torch.pinned(source.shape, source.dtype)
+            cuda_torch.copy(staged, source, wait=False)
+            arrived = Event(gpu)
+            arrived.record(gpu.current_stream())
+            self._downloads[written.role, written.key] = arrived, staged, target
+        else:
+            cuda_torch.copy(target, source)
+
+    def _finish_download(self, owner: Owner) -> None:
+        if owner in self._downloads:
+            arrived, staged, target = self._downloads.pop(owner)
+            arrived.wait()
+            cuda_torch.copy(target, staged)

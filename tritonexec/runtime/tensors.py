@@ -1,0 +1,165 @@
+"""Turns what callers pass into torch tensors, and checks those against the graph's ports."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from tritonexec.backends import cuda_torch
+from tritonexec.errors import BindingError
+from tritonexec.ir.types import DTYPES, dtype_name
+from tritonexec.plan import Port
+from tritonexec.runtime.dlpack import from_dlpack
+from tritonexec.runtime.layouts import extent_of, overlaps_itself, raw_array
+
+NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    dtype: np.dtype(ml_dtypes.bfloat16 if dtype == torch.bfloat16 else dtype_name(dtype)) for dtype in DTYPES
+}
+TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Given:
+    """A caller's value, with a torch tensor that holds its elements."""
+
+    label: str  # Such as "input 'x'".
+    value: Any
+    tensor: torch.Tensor  # Never the caller's own object, whose shape and storage the caller may change.
+    obstacle: str = ""  # Why `tensor` is a copy, if it is one.
+    read_only: bool = False
+
+    def check_type(self, port: Port) -> None:
+        """Checks the dtype, the rank and the sizes that are the same in every call."""
+        expected, shape = port.type.shape, self.tensor.shape
+        fits = len(shape) == len(expected) and all(
+            size == dim for size, dim in zip(shape, expected) if isinstance(dim, int)
+        )
+        if not fits or self.tensor.dtype != port.type.dtype:
+            raise BindingError(f"{self.label}: expected {port.type}, but {describe(self.tensor)} came")
+
+    def check_exactly(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        if self.tensor.shape != tuple(shape) or self.tensor.dtype != dtype:
+            expected = f"{dtype_name(dtype)}{list(shape)}"
+            raise BindingError(f"{self.label}: expected {expected}, but {describe(self.tensor)} came")
+
+    def lies_on(self, device: str) -> bool:
+        return cuda_torch.device_of(self.tensor) == cuda_torch.torch_name(device)
+
+    def check_device(self, device: str) -> None:
+        if not self.lies_on(device):
+            came = cuda_torch.device_of(self.tensor)
+            raise BindingError(f"{self.label}: expected a tensor on {device}, but one on {came} came")
+
+    def check_in_place(self) -> None:
+        if self.obstacle:
+            raise BindingError(f"{self.label} cannot be used without a copy, because it {self.obstacle}")
+
+    def check_writable(self) -> None:
+        if self.read_only:
+            raise BindingError(f"{self.label} is written, but a read-only value came")
+        is_array = isinstance(self.value, np.ndarray)
+        if overlaps_itself(self.value if is_array else self.tensor):
+            raise BindingError(
+                f"{self.label} is written, but it overlaps itself: expected distinct elements, and shape "
+                f"{list(self.tensor.shape)} came with strides {list(self.tensor.stride())}"
+            )
+
+    def assign(self, source: torch.Tensor) -> None:
+        """Writes `source` into the caller's value."""
+        if not self.obstacle:
+            cuda_torch.copy(self.tensor, source)
+        elif isinstance(self.value, torch.Tensor):
+            cuda_torch.copy(self.value, source)
+        else:
+            self.value[...] = to_numpy(source)
+
+
+def describe(tensor: torch.Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """A copy on the host."""
+    array = np.empty(tensor.shape, NUMPY_DTYPES[tensor.dtype])
+    cuda_torch.copy(_from_numpy(array, "", None).tensor, tensor)
+    return array
+
+
+def adopt(value: Any, label: str, dtype: torch.dtype | None = None, cast: bool = False) -> Given:
+    """`dtype` is what a Python number becomes, and with `cast` also what a NumPy array does."""
+    if isinstance(value, torch.Tensor):
+        return _from_torch(value, label)
+    if isinstance(value, np.ndarray | np.generic):
+        return _from_numpy(value, label, dtype if cast else None)
+    if isinstance(value, int | float) and dtype is not None:
+        return _from_number(value, label, dtype)
+    if not hasattr(value, "__dlpack__"):
+        expected = "a torch tensor, a NumPy array or a DLPack producer"
+        raise BindingError(f"{label}: expected {expected}, but {type(value).__name__} came")
+    try:
+        tensor, backwards, read_only = from_dlpack(value)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise BindingError(f"{label} could not be read through DLPack: {error}") from error
+    if backwards:
+        return Given(label, value, tensor.flip(backwards), "has negative strides", read_only=True)
+    return Given(label, value, tensor, read_only=read_only)
+
+
+def _from_torch(value: torch.Tensor, label: str) -> Given:
+    if value.layout != torch.strided or value.is_nested or not (value.is_cpu or value.is_cuda):
+        kind = "nested" if value.is_nested else str(value.layout).removeprefix("torch.")
+        raise BindingError(
+            f"{label}: expected a strided tensor with data, but a {kind} one on {value.device} came"
+        )
+    tensor = value.detach()
+    if extent := extent_of(tensor):
+        try:
+            end = tensor.storage_offset() * tensor.itemsize + extent
+            has_data = tensor.data_ptr() != 0 and end <= tensor.untyped_storage().nbytes()
+        except RuntimeError:  # A subclass that only wraps other tensors.
+            has_data = False
+        if not has_data:
+            raise BindingError(f"{label}: its storage does not hold the elements of {describe(tensor)}")
+    if tensor.is_neg():
+        return Given(label, value, tensor.resolve_neg(), "is negated lazily")
+    return Given(label, value, tensor)
+
+
+def _from_numpy(value: Any, label: str, cast_to: torch.dtype | None) -> Given:
+    array = np.asarray(value)
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    if cast_to is not None and (native in TORCH_DTYPES or native.kind == "f"):
+        native = NUMPY_DTYPES[cast_to]
+    if native not in TORCH_DTYPES:
+        raise BindingError(f"{label}: an array of {array.dtype} came, which no graph takes")
+    steps = [stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides)]
+    obstacle = ""
+    if native != array.dtype:
+        obstacle = "has another dtype or byte order"
+    elif min(steps, default=0) < 0:
+        obstacle = "has negative strides"
+    elif any(each % native.itemsize for each in (array.ctypes.data, *steps)):
+        obstacle = "is not aligned to its element size"
+    read_only = not array.flags.writeable or not isinstance(value, np.ndarray)
+    if obstacle:
+        array = array.astype(native, order="C")
+        steps = list(array.strides)
+    # As plain integers and without its read-only flag, since torch knows neither that nor NumPy's bfloat16.
+    plain = raw_array(array.ctypes.data, array.shape, steps, native.itemsize, owner=array)
+    return Given(label, value, torch.from_numpy(plain).view(TORCH_DTYPES[native]), obstacle, read_only)
+
+
+def _from_number(value: float, label: str, dtype: torch.dtype) -> Given:
+    try:
+        tensor = torch.tensor(value, dtype=dtype, device="cpu")
+        fits = dtype.is_floating_point or tensor.item() == value
+    except (OverflowError, RuntimeError, ValueError):
+        fits = False
+    if not fits:
+        raise BindingError(f"{label}: expected {dtype_name(dtype)}, but the number {value} came")
+    return Given(label, value, tensor, "is a Python number", read_only=True)

@@ -1,0 +1,52 @@
+"""The weights on each device, shared by all the plans and executors of a model."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+
+from tritonexec.backends import cuda_torch
+from tritonexec.plan import ALIGNMENT
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    source: torch.Tensor  # As a plan has it.
+    tensor: torch.Tensor  # On the device: the source itself, where that already lies there.
+
+
+class Weights:
+    """Finds a weight by its name, and then by its bits: two models may use one name for different things.
+
+    A weight stays on its device for as long as someone holds it.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], weakref.WeakSet[Weight]] = defaultdict(weakref.WeakSet)
+        self._lock = threading.Lock()
+
+    def get(self, name: str, source: torch.Tensor, device: str) -> Weight:
+        source, device = source.detach(), cuda_torch.torch_name(device)
+        with self._lock:
+            namesakes = self._known[name, device]
+            weight = next((each for each in namesakes if _same_bits(each.source, source)), None)
+            if weight is None:
+                in_place = cuda_torch.device_of(source) == device and source.is_contiguous()
+                in_place = in_place and source.data_ptr() % ALIGNMENT == 0
+                weight = Weight(source, source if in_place else cuda_torch.upload(source, device))
+                namesakes.add(weight)
+            return weight
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    if (a.device, a.data_ptr(), a.stride()) == (b.device, b.data_ptr(), b.stride()):
+        return True
+    # As integers, which tell -0.0 from 0.0 and find a NaN equal to itself.
+    integers = cuda_torch.INTEGERS_BY_SIZE[a.itemsize]
+    return torch.equal(a.view(integers), b.view(integers).to(a.device))
