@@ -24,7 +24,9 @@ Built = tuple[nn.Module, Callable[[], Inputs]]
 @dataclass(frozen=True)
 class Workload:
     make: Callable[[bool], Built]  # Takes `small`, and builds on the default device.
-    is_model: bool = False  # If not, it moves each input and output once, at best as fast as a copy.
+    is_model: bool = False
+    has_state: bool = False
+    memory_bound: bool = False  # At best it moves its inputs, outputs and matrices once, as fast as a copy.
     max_launches: int | None = None
     speedup: float | None = None  # The target against the fastest peer.
     copy_share: float | None = None  # The target as a share of a copy's bandwidth.
@@ -177,11 +179,11 @@ def _decode(small: bool) -> Built:
 
 
 def _streaming(make: Callable[[bool], Built]) -> Workload:
-    return Workload(make, max_launches=1, copy_share=0.95)
+    return Workload(make, memory_bound=True, max_launches=1, copy_share=0.95)
 
 
-def _model(make: Callable[[bool], Built], max_launches: int, speedup: float) -> Workload:
-    return Workload(make, is_model=True, max_launches=max_launches, speedup=speedup)
+def _model(make: Callable[[bool], Built], max_launches: int, speedup: float, **traits: Any) -> Workload:
+    return Workload(make, is_model=True, max_launches=max_launches, speedup=speedup, **traits)
 
 
 WORKLOADS = {
@@ -194,7 +196,7 @@ WORKLOADS = {
     "preprocess": _streaming(_preprocess),
     "rope": _streaming(_rope),
     "add_layer_norm": _streaming(_add_layer_norm),
-    "softmax_wide": Workload(_softmax_wide, speedup=1.2),
+    "softmax_wide": Workload(_softmax_wide, memory_bound=True, speedup=1.2),
     "minilm_1x128": _model(
         partial(_bert, 1, hidden_size=384, num_hidden_layers=6, intermediate_size=1536), 45, 2.0
     ),
@@ -204,5 +206,5 @@ WORKLOADS = {
     "vit_1": _model(_vit, 88, 1.8),
     "resnet50_1": _model(partial(_resnet, 1), 58, 1.8),
     "resnet50_32": _model(partial(_resnet, 32), 58, 1.35),
-    "decode_1b": _model(_decode, 6 * LlamaConfig.layers + 3, 1.35),
+    "decode_1b": _model(_decode, 6 * LlamaConfig.layers + 3, 1.35, has_state=True, memory_bound=True),
 }

@@ -1,0 +1,178 @@
+"""The report: records with the machine they came from, their ratios, and tables of them."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tritonexec as tx
+from bench.runners import RUNNERS
+from bench.worker import Record
+from bench.workloads import WORKLOADS
+
+VERSION = 1
+BOUND_RUN_US = 3.5  # The target for the smallest graph.
+
+Report = dict[str, Any]
+
+
+def make_report(records: Sequence[Record], device: str | None, small: bool, seconds: float) -> Report:
+    machine = {
+        "gpu": torch.cuda.get_device_name() if device == "cuda" else None,
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "triton": metadata.version("triton"),
+        "tritonexec": tx.__version__,
+    }
+    rated = [_rated(each, records) for each in records]
+    return {"version": VERSION, "machine": machine, "small": small, "seconds": seconds, "records": rated}
+
+
+def read_report(path: Path) -> Report:
+    report = json.loads(path.read_bytes())
+    if not isinstance(report, dict) or report.get("version") != VERSION:
+        raise ValueError(f"it is no benchmark report of version {VERSION}")
+    return report
+
+
+def is_peer(record: Record) -> bool:
+    names = record.get("runners", [record.get("runner")])
+    return all(name in RUNNERS and RUNNERS[name].is_peer for name in names)
+
+
+def went_wrong(record: Record) -> bool:
+    return "failure" in record or record.get("correct") is False
+
+
+def _rated(record: Record, records: Sequence[Record]) -> Record:
+    """Adds the ratio to the fastest peer that gave the right answer, and the share of a copy's bandwidth."""
+    record = dict(record)
+    if "us" not in record or went_wrong(record):
+        return record
+    rivals = (
+        each for each in records if all(each.get(key) == record.get(key) for key in ("study", "workload"))
+    )
+    peers = [each for each in rivals if is_peer(each) and "us" in each and not went_wrong(each)]
+    if peers:
+        best = min(peers, key=lambda each: each["us"])
+        record |= {"speedup": best["us"] / record["us"], "best_peer": best["runner"]}
+    if "bytes_moved" in record:
+        record["copy_share"] = record["bytes_moved"] / (record["us"] * 1e-6) / record["copy_bytes_per_s"]
+    if "static_us" in record:
+        record["of_static"] = record["us"] / record["static_us"]
+    return record
+
+
+def missed_targets(record: Record) -> Iterator[str]:
+    """The targets, all set for an H100, that our own record of a full-size workload falls short of."""
+    if record["study"] not in ("compare", "offline") or is_peer(record) or "launches" not in record:
+        return
+    spec, is_timed = WORKLOADS[record["workload"]], record["study"] == "compare"
+    slack = 1.15 if record.get("runner") == "tritonexec" else 1  # The ratios are targets for `tune=True`.
+    if spec.max_launches and record["launches"] > spec.max_launches:
+        yield f"{spec.max_launches} launches"
+    if record["arena_bytes"] > 1.1 * record["live_bytes"]:
+        yield "arena within 10% of live"
+    if spec.speedup and record.get("speedup", spec.speedup) * slack < spec.speedup:
+        yield f"{spec.speedup / slack:.2f}x"
+    if spec.copy_share and record.get("copy_share", 1) < spec.copy_share:
+        yield f"{spec.copy_share:.0%} of copy"
+    if is_timed and spec.call_us and record["out_us"] > spec.call_us:
+        yield f"{spec.call_us} µs with out="
+    if is_timed and record["workload"] == "add_sub_4" and record["bound_us"] > BOUND_RUN_US:
+        yield f"{BOUND_RUN_US} µs bound"
+
+
+def _mebibytes(count: int) -> str:
+    return f"{count / 2**20:.1f}"
+
+
+_TENTHS, _TIMES = "{:.1f}".format, "{:.2f}x".format
+
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    **{key: (key, str) for key in ("workload", "runner", "nodes", "length", "lengths", "plans", "tool")},
+    "us": ("µs", _TENTHS),
+    "speedup": ("vs best peer", _TIMES),
+    "copy_share": ("of copy", "{:.0%}".format),
+    "out_us": ("out= µs", _TENTHS),
+    "bound_us": ("run() µs", _TENTHS),
+    "static_us": ("static µs", _TENTHS),
+    "of_static": ("of static", _TIMES),
+    "new_size_us": ("new size µs", _TENTHS),
+    "launches": ("launches", str),
+    "arena_bytes": ("arena MiB", _mebibytes),
+    "live_bytes": ("live MiB", _mebibytes),
+    "peak_bytes": ("peak MiB", _mebibytes),
+    "compile_s": ("compile s", _TENTHS),
+    "compile_cpu_s": ("CPU s", _TENTHS),
+    **{key: (key, str) for key in ("replays", "differing", "summary")},
+    **{f"{kind}_growth_bytes": (f"{kind} +MiB", _mebibytes) for kind in ("tensor", "driver", "host")},
+    "error": ("error", "{:.0e}".format),
+    "note": ("", str),
+}
+
+_TITLES = {
+    "compare": "Time of a call",
+    "offline": "Plans for sm_90; the times are the host's share of a call, without the driver's",
+    "against_static": "A dynamic plan of BERT against a static one",
+    "stream": "BERT on a stream of mixed lengths",
+    "sweep": "BERT at every length",
+    "scaling": "Compile time by the size of the graph",
+    "soak": "Replays with changing bindings",
+    "sanitize": "compute-sanitizer on small models",
+}
+
+
+def _note(record: Record, small: bool) -> str:
+    if "failure" in record:
+        return f"FAILED: {record['failure']}"
+    if record.get("correct") is False:
+        return "WRONG"
+    if "skipped" in record:
+        return f"not measured: {record['skipped']}"
+    missed = [] if small else list(missed_targets(record))
+    return f"misses {', '.join(missed)}" if missed else ""
+
+
+def _table(records: Sequence[Record]) -> str:
+    """A Markdown table, aligned so that it reads as plain text too."""
+    columns = []
+    for key, (heading, show) in _COLUMNS.items():
+        cells = [show(each[key]).replace("|", "\\|") if key in each else "" for each in records]
+        if any(cells):
+            width = max(3, *map(len, [heading, *cells]))
+            pad, rule = (
+                (str.ljust, "-") if any(isinstance(r.get(key), str) for r in records) else (str.rjust, ":")
+            )
+            columns.append([pad(cell, width) for cell in (heading, rule.rjust(width, "-"), *cells)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns))
+
+
+def describe_machine(report: Report) -> str:
+    machine = report["machine"]
+    sizes = ", small configurations" if report["small"] else ""
+    versions = ", ".join(f"{name} {machine[name]}" for name in ("torch", "triton"))
+    return f"{machine['gpu'] or 'No GPU'}, {machine['cores']} cores, {versions}{sizes}"
+
+
+def format_report(report: Report) -> str:
+    order = {name: position for position, name in enumerate(WORKLOADS)}
+    sections = [f"{describe_machine(report)}. Measured in {report['seconds']:.0f} s."]
+    for study, title in _TITLES.items():
+        records = [
+            {"runner": ", ".join(each.get("runners", [])), **each, "note": _note(each, report["small"])}
+            for each in report["records"]
+            if each["study"] == study
+        ]
+        if records:
+            records.sort(key=lambda each: (order.get(each.get("workload"), 0), not is_peer(each)))
+            sections.append(f"{title}\n\n{_table(records)}")
+    return "\n\n".join(sections)
