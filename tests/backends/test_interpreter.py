@@ -33,10 +33,7 @@ def strict(monkeypatch):
 def test_libdevice(name, dtype):
     function, values = FUNCTIONS[name], torch.tensor(SPECIAL, dtype=dtype)
     operands = [values] if function.arity == 1 else torch.cartesian_prod(values, values).T.contiguous()
-    if name == "fmod":  # Eager's vectorised float32 fmod overflows on a denormal divisor.
-        expected = torch.fmod(*operands.double()).to(dtype)
-    else:
-        expected = function.reference(*operands)
+    expected = function.reference(*(x.double() for x in operands)).to(dtype)
     assert_close(apply(function.on_float.format("a", "b"), *operands), expected, equal_nan=True)
 
 

@@ -1,0 +1,43 @@
+"""The GPU architectures that kernels can be compiled for."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from tritonexec.errors import UnsupportedError
+from tritonexec.options import Target
+
+KIB = 1024
+
+# Each with the processor count of its usual model, and the shared memory that one program may ask for.
+_ARCHITECTURES = {
+    80: Target(80, 108, 163 * KIB),  # A100
+    86: Target(86, 72, 99 * KIB),  # A10
+    87: Target(87, 16, 163 * KIB),  # Jetson Orin
+    89: Target(89, 142, 99 * KIB),  # L40S
+    90: Target(90, 132, 227 * KIB),  # H100
+    100: Target(100, 148, 227 * KIB),  # B200
+    103: Target(103, 148, 227 * KIB),  # B300
+    120: Target(120, 188, 99 * KIB),  # RTX PRO 6000
+    121: Target(121, 48, 99 * KIB),  # GB10
+}
+
+
+def parse_target(name: str) -> Target:
+    """The architecture that `name` spells, as in `"sm_90"`."""
+    match = re.fullmatch(r"sm_?(\d{2,3})a?", name.strip().lower())
+    if not match or int(match[1]) not in _ARCHITECTURES:
+        known = ", ".join(f"sm_{capability}" for capability in _ARCHITECTURES)
+        raise UnsupportedError(f"{name!r} is not a supported target; these are: {known}")
+    return _ARCHITECTURES[int(match[1])]
+
+
+def target_of(device: str) -> Target:
+    """The architecture and figures of a GPU that is present."""
+    gpu = torch.cuda.get_device_properties(device)
+    capability = 10 * gpu.major + gpu.minor
+    if capability < min(_ARCHITECTURES):
+        raise UnsupportedError(f"{device} ({gpu.name}) is sm_{capability}, but sm_80 or later is needed")
+    return Target(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.name)
