@@ -137,6 +137,8 @@ PRODUCTS = [
     case("baddbmm", normal(3, 1, 2), x, normal(3, 7, 2), alpha=0.3),
     case("linear", x, normal(7)),
     case("einsum", "ii", normal(4, 4)),
+    case("einsum", "ij->i", integers(0, 100, 2, 9, dtype=torch.int8)),
+    case("addmv", integers(-9, 9, 4), integers(-9, 9, 4, 5), integers(-9, 9, 5), alpha=2.5),
     case("einsum", "...ii->...i", normal(2, 4, 4)),
     case("einsum", "bA", normal(2, 4)),
     case("einsum", "i,j", normal(2), normal(3)),

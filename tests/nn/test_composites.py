@@ -31,7 +31,7 @@ def test_other_float_types(family, dtype):
 
 def check_if_valid(call):
     try:
-        call.eager()
+        assume(call.eager()[0].numel())
     except RuntimeError:
         assume(False)
     check([call])

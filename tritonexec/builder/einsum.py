@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tritonexec.builder.core import Value, op
 from tritonexec.builder.linalg import multiply
+from tritonexec.builder.promotion import promote_types
 from tritonexec.builder.shapes import remap
 from tritonexec.ir.expr import Dim
 from tritonexec.ir.indices import product
@@ -36,7 +37,8 @@ class _Term:
 
     def summed_to(self, wanted: set[str]) -> _Term:
         axes = [axis for axis, label in enumerate(self.labels) if label not in wanted]
-        value = self.value.sum(axes, dtype=self.value.dtype) if axes else self.value
+        is_trivial = all(self.value.shape[axis] == 1 for axis in axes)  # A real sum widens integers.
+        value = self.value.squeeze(axes) if is_trivial else self.value.sum(axes)
         return _Term(value, [label for label in self.labels if label in wanted])
 
 
@@ -98,6 +100,7 @@ def _contract(a: _Term, b: _Term, wanted: set[str]) -> _Term:
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     axes = [[label] for label in batch]
-    result = multiply(a.arranged(*axes, rows, inner), b.arranged(*axes, inner, columns))
+    dtype = promote_types(a.value.dtype, b.value.dtype)
+    result = multiply(a.arranged(*axes, rows, inner).to(dtype), b.arranged(*axes, inner, columns).to(dtype))
     shape = (*result.shape[:-2], *(a.sizes[label] for label in rows), *(b.sizes[label] for label in columns))
     return _Term(result.reshape(shape), batch + rows + columns)

@@ -110,6 +110,8 @@ def _true_positions(mask: Value) -> list[Value]:
 
 @op
 def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    if 0 in index.shape:  # torch lets an empty index have any rank.
+        return x.builder.full(index.shape, 0, x.dtype)
     return _read(_with_an_axis(x), _elements(x, dim, index)).reshape(index.shape)
 
 
@@ -137,9 +139,15 @@ def take_along_dim(x: Value, indices: Value, dim: int | None = None) -> Value:
 
 @op
 def embedding(
-    x: Value, weight: Value, padding_idx: int | None = None, max_norm: float | None = None
+    x: Value,
+    weight: Value,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Value:
-    """The rows of `weight` at the indices `x`. `padding_idx` matters only to gradients."""
+    """The rows of `weight` at the indices `x`. The other arguments are for training."""
     if max_norm is not None:
         raise UnsupportedError("an embedding with max_norm rewrites its weight as it runs")
     require(weight.ndim == 2, f"{weight.node.type} is no table of embeddings")

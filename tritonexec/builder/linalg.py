@@ -32,6 +32,8 @@ def _multiply_add(addend: Value, a: Value, b: Value, beta: float = 1, alpha: flo
     """`beta * addend + alpha * (a @ b)`, rounded once. With `beta` 0, NaN in the addend is not seen."""
     dtype, wide = a.dtype, compute_dtype(a.dtype)
     require(addend.dtype == dtype, f"cannot add {addend.node.type} to a product of {a.node.type}")
+    if not dtype.is_floating_point:
+        alpha, beta = int(alpha), int(beta)
     if alpha == beta == 1 and b.ndim > 1 and all(size == 1 for size in addend.shape[:-1]):
         return multiply(a, b, addend.flatten())
     result = multiply(a, b, dtype=wide)
