@@ -1,0 +1,1 @@
+"""The files that tritonexec reads and writes."""

@@ -1,0 +1,100 @@
+"""Reads JSON however an editor saved it (UTF-8, 16 or 32, a byte-order mark, CRLF), and writes files whole."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import stat
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from tritonexec.errors import Error, GraphError
+
+MAX_BYTES = 1 << 30
+MAX_DEPTH = 200
+
+
+def read_bytes(path: str | os.PathLike[str], count: int | None = None) -> bytes:
+    """The first `count` bytes of a file, or all of one that is within the limit."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+            raise GraphError(f"{path} is {kind}, not a file")
+        if count is None and status.st_size > MAX_BYTES:
+            raise GraphError(f"{path} has {status.st_size} bytes, and the limit for JSON is {MAX_BYTES}")
+        with open(path, "rb") as file:
+            return file.read(count)
+    except (OSError, ValueError) as error:
+        raise GraphError(f"cannot read {str(path)[:300]}: {getattr(error, 'strerror', error)}") from None
+
+
+@contextmanager
+def write_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is complete. A failure leaves what was there."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise Error(f"cannot write {path}: it is a folder or a device")
+    draft = target.parent / f".{target.name[:100]}.{secrets.token_hex(6)}"
+    try:
+        with open(draft, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def looks_like_json(head: bytes) -> bool:
+    return head.decode(json.detect_encoding(head), errors="ignore").lstrip().startswith(("{", "["))
+
+
+def read_json(source: str | bytes | os.PathLike[str]) -> Any:
+    """Parses text, bytes or a file. A string is text if it opens with a bracket, and else a path."""
+    is_text = isinstance(source, str) and source.lstrip("\ufeff \t\r\n")[:1] in ("{", "[", "")
+    if isinstance(source, bytes) or (isinstance(source, str) and is_text):
+        return _parse(source, "the text")
+    return _parse(read_bytes(source), os.fspath(source))
+
+
+def _parse(content: str | bytes, name: str) -> Any:
+    try:
+        text = content if isinstance(content, str) else content.decode(json.detect_encoding(content))
+        data = json.loads(text.lstrip("\ufeff"), object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        raise GraphError(f"{name} is not Unicode text at byte {error.start}: save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise GraphError(f"{name} is not valid JSON at {place}: {error.msg}") from None
+    except ValueError as error:
+        raise GraphError(f"{name} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise GraphError(f"{name} nests deeper than the limit of {MAX_DEPTH}") from None
+    if _nests_too_deep(data):
+        raise GraphError(f"{name} nests deeper than the limit of {MAX_DEPTH}")
+    return data
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise ValueError(
+            f"an object has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice"
+        )
+    return found
+
+
+def _nests_too_deep(data: Any) -> bool:
+    level = [data] if isinstance(data, list | dict) else []
+    for _ in range(MAX_DEPTH):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        level = [child for child in children if isinstance(child, list | dict)]
+    return bool(level)

@@ -1,0 +1,89 @@
+"""A source in, a graph out. Each frontend is imported only when its kind of source comes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tritonexec.errors import GraphError
+from tritonexec.formats.container import is_container
+from tritonexec.formats.graph_json import graph_from_json
+from tritonexec.formats.text import looks_like_json, read_bytes, read_json
+from tritonexec.ir.family import GraphFamily
+from tritonexec.ir.graph import Graph
+
+
+def load_graph(
+    path: str | os.PathLike[str], custom_ops: Mapping[str, Any] | Iterable[Any] | None = None
+) -> Graph | GraphFamily:
+    """Reads a `.json`, `.onnx` or `.pt2` file. `custom_ops` are those that a JSON graph names."""
+    return _load(path, custom_ops, ())
+
+
+def to_graph(
+    source: Any, example_inputs: Any = None, dynamic_shapes: Any = None, device_names: Collection[str] = ()
+) -> Graph | GraphFamily:
+    is_path = isinstance(source, str | os.PathLike)
+    is_onnx = type(source).__name__ == "ModelProto"
+    if is_path or is_onnx or isinstance(source, Graph | GraphFamily):
+        if dynamic_shapes is not None:
+            raise GraphError("dynamic_shapes is for functions and modules: this source has its own shapes")
+        return _load(source, None, device_names) if is_path else _from_onnx(source) if is_onnx else source
+    if type(source).__name__ == "GraphBuilder":
+        raise GraphError("a GraphBuilder is not a graph yet: call its build(), with the outputs")
+    if not callable(source) and type(source).__name__ != "ExportedProgram":
+        raise GraphError(
+            f"cannot compile a {type(source).__name__}: a source is a Graph, a function, a module, "
+            "an ExportedProgram, an ONNX model, or the path of a .json, .onnx or .pt2 file"
+        )
+    from tritonexec.frontends.torch import from_torch
+
+    return from_torch(source, example_inputs, dynamic_shapes, device_names)
+
+
+def _load(path: Any, custom_ops: Any, device_names: Collection[str]) -> Graph | GraphFamily:
+    if not isinstance(path, str | os.PathLike):
+        raise GraphError(f"expected the path of a graph file, and got a {type(path).__name__}")
+    kind = _kind_of(Path(path))
+    if kind == ".onnx":
+        return _from_onnx(path)
+    if kind == ".pt2":
+        from tritonexec.frontends.torch import load_pt2
+
+        return load_pt2(path, device_names)
+    data = read_json(Path(path))
+    named = custom_ops if isinstance(custom_ops, Mapping) else {each.name: each for each in custom_ops or ()}
+    try:
+        return graph_from_json(data, custom_ops=named)
+    except GraphError as error:
+        raise GraphError(f"{path}: {error}") from None
+
+
+def _from_onnx(source: Any) -> Graph | GraphFamily:
+    from tritonexec.frontends.onnx import from_onnx
+
+    return from_onnx(source)
+
+
+def _kind_of(path: Path) -> str:
+    """The usual suffix of the file's format. What the file starts with counts for more than its name."""
+    head = read_bytes(path, 512)
+    if not head:
+        raise GraphError(f"{path} is empty")
+    if head.startswith(b"version https://git-lfs"):
+        raise GraphError(f"{path} is a Git LFS pointer, not the model: fetch it with `git lfs pull`")
+    if is_container(path):
+        raise GraphError(f"{path} is a saved program, not a graph: open it with tritonexec.load")
+    if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        raise GraphError(f"{path} is a web page, not the model: download the raw file")
+    if head.startswith(b"PK\x03\x04") and path.suffix.lower() != ".onnx":
+        return ".pt2"
+    if looks_like_json(head) and path.suffix.lower() != ".onnx":
+        return ".json"
+    if path.suffix.lower() in (".json", ".onnx", ".pt2"):
+        return path.suffix.lower()
+    if head.startswith(b"\x08"):  # An ONNX model's first field, its IR version.
+        return ".onnx"
+    raise GraphError(f"{path} is not a graph file: tritonexec reads its own JSON, ONNX and .pt2 files")
