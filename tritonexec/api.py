@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tritonexec.buckets import representatives
+from tritonexec.buckets import buckets_among
 from tritonexec.devices import (
     Device,
+    check_virtual,
     default_device,
     gpu_count,
     interpreter_tiles,
@@ -164,10 +165,9 @@ def _program(
 
     graph = to_graph(source, example_inputs, dynamic_shapes, tuple(options.devices))
     known = set() if isinstance(graph, GraphFamily) else {node.device for node in graph.nodes if node.device}
-    submodules = dict(source.named_modules()) if isinstance(source, torch.nn.Module) else {}
-    if unknown := [name for name in options.devices if name not in known and name not in submodules]:
-        there = sorted(known | {name for name in submodules if name and "." not in name})
-        raise Error(f"devices names {unknown}, but the source's virtual devices are {there}")
+    if isinstance(source, torch.nn.Module):  # A submodule such as dropout leaves no node.
+        known |= {name for name, _ in source.named_modules(remove_duplicate=False) if name}
+    check_virtual(options.devices, known)
     if isinstance(graph, GraphFamily):
         return Program(graph, options)
     example = example_sizes(graph, source, example_inputs)
@@ -189,7 +189,7 @@ def _with_state(graph: Graph, names: Collection[str]) -> Graph:
 def _all_sizes(program: Program) -> SizeChoices:
     if program.family or any(symbol.hi == math.inf for symbol in program.symbols):
         return {}
-    sizes = {s.name: representatives(range(min(max(s.lo, 1), s.hi), s.hi + 1)) for s in program.symbols}
+    sizes = {s.name: buckets_among(s, range(min(max(s.lo, 1), s.hi), s.hi + 1)) for s in program.symbols}
     return sizes if math.prod(map(len, sizes.values())) <= MAX_UNASKED_PLANS else {}
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
+from tritonexec.errors import Error
 from tritonexec.ir.algebra import evaluate, substitute
 from tritonexec.ir.expr import Dim, Index, Symbol, variables_of
 from tritonexec.ir.indices import dense_strides
@@ -39,15 +41,17 @@ def narrow(symbol: Symbol, size: int) -> Dim:
     return lo if lo == hi else Symbol(symbol.name, lo, hi)
 
 
-def representatives(sizes: Iterable[int]) -> list[int]:
-    """The largest of `sizes` in each bucket that they touch."""
-    if isinstance(sizes, range) and sizes.step == 1:
-        tops, size = [], sizes.start
-        while size < sizes.stop:
-            tops.append(min(bucket_of(size)[1], sizes.stop - 1))
-            size = tops[-1] + 1
-        return tops
-    return list({bucket_of(size): size for size in sorted(sizes)}.values())
+def buckets_among(symbol: Symbol, wanted: int | Iterable[int]) -> list[int]:
+    """One size for each bucket that the `wanted` sizes touch."""
+    if isinstance(wanted, range) and wanted.step == 1 and wanted:
+        sizes = [wanted.start]
+        while sizes[-1] < wanted[-1]:
+            sizes.append(min(bucket_of(sizes[-1])[1] + 1, wanted[-1]))
+    else:
+        sizes = list(wanted) if isinstance(wanted, Iterable) else [wanted]
+    if not sizes or not all(isinstance(size, Integral) and symbol.lo <= size <= symbol.hi for size in sizes):
+        raise Error(f"the size {symbol} takes integers from {symbol.lo} to {symbol.hi}, but {wanted!r} came")
+    return list({bucket_of(size): size for size in map(int, sizes)}.values())
 
 
 def variant_for(

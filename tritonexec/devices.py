@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 import torch
 
@@ -42,7 +42,7 @@ def real_device(device: object, must_exist: bool = True) -> str:
     kind, index = match[1], int(match[2] or 0)
     if kind == "cpu":
         return f"cpu:{index}" if index else "cpu"
-    if must_exist and index >= gpu_count():
+    if must_exist and not exists(f"cuda:{index}"):
         present = ", ".join(f"cuda:{each}" for each in range(gpu_count()))
         here = f"this machine has {present}" if present else 'torch finds no GPU here; "cpu" needs none'
         raise Error(f"the device {str(device)!r} does not exist: {here}")
@@ -55,6 +55,16 @@ def real_devices(devices: object, must_exist: bool = True) -> dict[str, str]:
     if not isinstance(devices, Mapping) or not all(isinstance(name, str) for name in devices):
         raise Error(f"devices must map the names of virtual devices to real ones, but {devices!r} came")
     return {name: real_device(device, must_exist) for name, device in devices.items()}
+
+
+def check_virtual(named: Iterable[str], present: Set[str]) -> None:
+    if unknown := [name for name in named if name not in present]:
+        outermost = sorted(name for name in present if name.rpartition(".")[0] not in present)
+        raise Error(f"devices names {unknown}, but the source's virtual devices are {outermost}")
+
+
+def exists(device: str) -> bool:
+    return is_host(device) or int(device.partition(":")[2]) < gpu_count()
 
 
 def gpu_count() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tritonexec.buckets import Variant, representatives, variant_for
+from tritonexec.buckets import Variant, buckets_among, variant_for
 from tritonexec.errors import BindingError, Error
 from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Graph, Input, State
@@ -77,7 +78,7 @@ class Program:
             return plans[-1]
         if self.family:
             raise Error(f"there is no plan before the first call: {self.family}")
-        return self._dense_plan(self._usual_sizes())
+        return self._dense_plan(self.usual_sizes())
 
     def plan_for(self, sizes: Sizes, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Plan:
         """The plan for a call at `sizes` on tensors with these layouts. It is compiled if need be."""
@@ -94,6 +95,17 @@ class Program:
             self.calling.check_sizes(sizes)
         for rule in self.prepared.rules:
             rule.check(sizes)
+
+    def usual_sizes(self, given: Sizes | None = None) -> dict[str, int]:
+        """`given`, completed from the example, and then by small round sizes that the graph takes."""
+        self._check_names(given or {})
+        known = {**self.example, **(given or {})}
+        for guess in (2, 1, *(1 << power for power in range(2, 12)), 2):
+            sizes = {s.name: known.get(s.name, max(s.lo, min(guess, s.hi))) for s in self.symbols}
+            with contextlib.suppress(BindingError):
+                self.check_sizes(sizes)
+                break
+        return sizes
 
     def prebuild(self, sizes: SizeChoices | None = None) -> None:
         """Builds the plans for dense tensors at `sizes`, as in `{"batch": 1, "length": range(1, 513)}`.
@@ -158,39 +170,18 @@ class Program:
         graph = with_sizes(self.graph, dict(variant.sizes))
         return compile_plan(graph, self.options, variant.inputs, variant.outputs)
 
-    def _usual_sizes(self) -> dict[str, int]:
-        """The example's sizes. With no example, the smallest round ones that the graph takes."""
-        for guess in (2, 1, *(1 << power for power in range(2, 12))):
-            sizes = {s.name: self.example.get(s.name, max(s.lo, min(guess, s.hi))) for s in self.symbols}
-            try:
-                self.check_sizes(sizes)
-            except BindingError:
-                continue
-            break
-        return sizes
+    def _check_names(self, sizes: object) -> None:
+        names = [symbol.name for symbol in self.symbols]
+        if not isinstance(sizes, Mapping) or not set(sizes) <= set(names):
+            raise Error(f"the program's dynamic sizes are {names}, but {sizes!r} came")
 
     def _choices(self, sizes: SizeChoices) -> dict[str, list[int]]:
         """For each symbol, one size in each of the buckets asked for."""
-        symbols = {symbol.name: symbol for symbol in self.symbols}
-        if not isinstance(sizes, Mapping) or not set(sizes) <= set(symbols):
-            raise Error(
-                f"sizes must map some of the program's sizes, {list(symbols)}, to values, not {sizes!r}"
-            )
-        choices = {name: [size] for name, size in self._usual_sizes().items()}
-        for name, wanted in sizes.items():
-            values = (
-                wanted
-                if isinstance(wanted, range)
-                else list(wanted)
-                if isinstance(wanted, Iterable)
-                else [wanted]
-            )
-            lo, hi = symbols[name].lo, symbols[name].hi
-            checked = [*values[:1], *values[-1:]] if isinstance(values, range) else values
-            if not checked or not all(isinstance(each, int) and lo <= each <= hi for each in checked):
-                raise Error(f"the size {name} takes integers from {lo} to {hi}, but {wanted!r} came")
-            choices[name] = representatives(values)
-        return choices
+        self._check_names(sizes)
+        usual = self.usual_sizes()
+        return {
+            each.name: buckets_among(each, sizes.get(each.name, usual[each.name])) for each in self.symbols
+        }
 
 
 def _signature_of(family: GraphFamily) -> Prepared:

@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from tritonexec.errors import BindingError
 from tritonexec.ir import guards
 from tritonexec.ir.algebra import at_most
-from tritonexec.ir.expr import Binary, Dim, FloorDiv, Max, Min, Mod, Sum, Variable
+from tritonexec.ir.expr import Dim
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.primitives import Pad, Reshape, Slice, TopK
-
-_OPERATORS: dict[type, str] = {FloorDiv: "//", Mod: "%", Min: "min", Max: "max"}
 
 
 @dataclass(frozen=True)
@@ -45,30 +43,15 @@ def _conditions(node: Node) -> Iterator[guards.Formula]:
     for size in (*shape, *op.before, *op.after) if isinstance(op, Pad) else shape:
         yield from _ordered(0, size)
     if isinstance(op, Reshape) and node.type.numel != node.inputs[0].type.numel:
-        yield ("==", _formula(node.inputs[0].type.numel), _formula(node.type.numel))
+        yield ("==", guards.of_dim(node.inputs[0].type.numel), guards.of_dim(node.type.numel))
     elif isinstance(op, TopK):
         yield from _ordered(op.k, node.inputs[0].type.shape[-1])
     elif isinstance(op, Slice) and op.length != 0:
         first, last = (op.start, op.start + (op.length - 1) * op.step)[:: 1 if op.step > 0 else -1]
         for inside in (*_ordered(0, first), *_ordered(last + 1, node.inputs[0].type.shape[op.axis])):
-            yield inside if at_most(1, op.length) else ("or", inside, ("==", _formula(op.length), 0))
+            yield inside if at_most(1, op.length) else ("or", inside, ("==", guards.of_dim(op.length), 0))
 
 
 def _ordered(small: Dim, large: Dim) -> Iterator[guards.Formula]:
     if not at_most(small, large):
-        yield ("<=", _formula(small), _formula(large))
-
-
-def _formula(x: Dim) -> guards.Formula:
-    if isinstance(x, Variable):
-        return x.name
-    if isinstance(x, Binary):
-        return (_OPERATORS[type(x)], _formula(x.left), _formula(x.right))
-    if isinstance(x, Sum):
-        products = [
-            [*map(_formula, atoms), *([] if atoms and scale == 1 else [scale])] for atoms, scale in x.args
-        ]
-        addends = [factors[0] if len(factors) == 1 else ("*", *factors) for factors in products]
-        return addends[0] if len(addends) == 1 else ("+", *addends)
-    assert isinstance(x, int)
-    return x
+        yield ("<=", guards.of_dim(small), guards.of_dim(large))

@@ -39,7 +39,7 @@ def outline_host_runs(graph: Graph) -> Graph:
             results[run].append(node)
 
     new: dict[Node, Node] = {}
-    serial = 0
+    sizes, serial = tuple((symbol.name, symbol) for symbol in graph.symbols), 0
     for node in sorted(graph.nodes, key=lambda node: (levels[node], node in runs)):
         if node not in runs:
             new[node] = dataclasses.replace(node, inputs=tuple(new[each] for each in node.inputs))
@@ -48,7 +48,7 @@ def outline_host_runs(graph: Graph) -> Graph:
             function = HostProgram(piece, serial)
             types, inputs = tuple(each.type for each in leaving), [new[each] for each in operands]
             for position, each in enumerate(leaving):
-                new[each] = each.derive(OnHost(function, types, result=position), *inputs)
+                new[each] = each.derive(OnHost(function, types, sizes, result=position), *inputs)
             serial += 1
 
     return dataclasses.replace(

@@ -66,9 +66,7 @@ def _repeatable(graph: Graph) -> set[Node]:
     fixed: set[Node] = set()
     views: set[Node] = set()
     for node in graph.nodes:
-        if isinstance(node.op, Constant | Full | Iota):
-            fixed.add(node)
-        elif isinstance(node.op, View) and node.inputs[0] in fixed:
+        if isinstance(node.op, Constant | Full | Iota | View) and fixed.issuperset(node.inputs):
             fixed.add(node)
         elif isinstance(node.op, View) and at_most(node.inputs[0].type.numel, node.type.numel):
             views.add(node)

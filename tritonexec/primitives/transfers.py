@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from tritonexec.ir.expr import Dim
 from tritonexec.ir.graph import Graph, Origin
 from tritonexec.ir.sizes import with_sizes
 from tritonexec.ir.types import TensorType
 from tritonexec.lru import LruCache
 from tritonexec.plan import Buffer, Copy, HostCall, Step
+from tritonexec.primitives.checks import static
 from tritonexec.primitives.opaque import Opaque
 from tritonexec.primitives.reference import evaluate
 
@@ -66,9 +68,15 @@ class OnHost(Opaque):
 
     function: HostProgram
     types: tuple[TensorType, ...]
+    sizes: tuple[tuple[str, Dim], ...] = field(
+        repr=False
+    )  # The whole graph's symbols, until they have values.
 
     def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return self.types
+
+    def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
+        return self.function(operands, {name: static([size])[0] for name, size in self.sizes})[self.result]
 
     def step(self, operands: Buffers, results: Buffers, device: str, origins: tuple[Origin, ...]) -> Step:
         return HostCall(

@@ -1,0 +1,5 @@
+import sys
+
+from tritonexec.cli import main
+
+sys.exit(main())

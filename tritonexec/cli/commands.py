@@ -1,0 +1,158 @@
+"""The commands. Each takes the parsed arguments, prints, and returns the exit status."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tritonexec.cli import bench as timing
+from tritonexec.cli.explanation import explanation, explanation_text
+from tritonexec.cli.sources import build_program, open_executor
+from tritonexec.cli.tensors import check_output_path, inputs_for, save_outputs
+from tritonexec.errors import Error
+from tritonexec.executor import Executor
+from tritonexec.ir.types import dtype_name
+from tritonexec.plan import Layout
+from tritonexec.primitives.transfers import is_host
+from tritonexec.runtime.shapes import solve_sizes
+
+_SHOWN_VALUES = 16
+
+
+def run(arguments: Namespace) -> int:
+    ex, _ = _ready(arguments)
+    if arguments.output:
+        check_output_path(arguments.output, ex.get_num_outputs())
+    ex.run()
+    ex.synchronize()
+    outputs = {
+        name: ex.get_output(position).to("cpu", copy=True)
+        for position, name in enumerate(ex.get_output_info()[0])
+    }
+    if arguments.output:
+        save_outputs(arguments.output, outputs)
+    summaries = [_summary(name, tensor) for name, tensor in outputs.items()]
+    text = "\n".join(map(_summary_line, summaries))
+    return _print(arguments, {"device": ex.program.options.device, "outputs": summaries}, text)
+
+
+def explain(arguments: Namespace) -> int:
+    if arguments.target and arguments.device:
+        raise Error("give --target or --device, not both")
+    program = build_program(arguments, {}) if arguments.target else open_executor(arguments).program
+    if program.family or arguments.input or arguments.input_dims or arguments.size:
+        inputs = inputs_for(program, arguments)
+        program = program.specialised(inputs)
+        sizes = solve_sizes(program.inputs, [tuple(x.shape) for x in inputs])
+        program.plan_for(sizes, [Layout()] * len(inputs), [Layout()] * len(program.outputs))
+    data = explanation(program, program.plan)
+    return _print(arguments, data, explanation_text(data, arguments.kernels, arguments.ptx))
+
+
+def profile(arguments: Namespace) -> int:
+    endings = {".trace.json": "trace", ".json": "json", ".csv": "csv", ".html": "html"}
+    by_name = next((kind for end, kind in endings.items() if (arguments.output or "").endswith(end)), "table")
+    kind = arguments.format or ("json" if arguments.json else by_name)
+    report = _ready(arguments)[0].profile()
+    text = getattr(report, "chrome_trace" if kind == "trace" else kind)()
+    if arguments.output:
+        Path(arguments.output).write_text(text, encoding="utf-8")
+    else:
+        print(text)
+    return 0
+
+
+def check(arguments: Namespace) -> int:
+    report = _ready(arguments)[0].check()
+    _print(arguments, {"ok": bool(report.ok), "report": str(report)}, str(report))
+    return 0 if report.ok else 1
+
+
+def bench(arguments: Namespace) -> int:
+    ex, inputs = _ready(arguments)
+    timings = timing.measure(ex, inputs, arguments.warmup, arguments.iter)
+    device = ex.program.options.device
+    hardware = "Triton's interpreter" if is_host(device) else torch.cuda.get_device_name(device)
+    shapes = {port.name: list(x.shape) for port, x in zip(ex.program.inputs, inputs)}
+    data = {"source": arguments.source, "device": device, "hardware": hardware, "inputs": shapes}
+    data |= {"launches": len(ex.plan.launches), "warmup": arguments.warmup, "iterations": arguments.iter}
+    heading = (
+        f"{arguments.source} on {device} ({hardware}); launches a call: {data['launches']}\n"
+        f"inputs: {', '.join(f'{name} {shape}' for name, shape in shapes.items())}\n"
+        f"{arguments.iter} timed calls, after {arguments.warmup} to warm up\n"
+    )
+    return _print(arguments, data | timings, f"{heading}\n{timing.table(timings)}")
+
+
+def build(arguments: Namespace) -> int:
+    path = Path(arguments.output or Path(arguments.source).with_suffix(".tx").name)
+    if path.exists() and path.samefile(arguments.source):
+        raise Error(f"the output, {path}, is the source; name another with --output")
+    has_inputs = arguments.input or arguments.input_dims
+    program = build_program(arguments, {} if has_inputs else dict(arguments.size) or None)
+    if has_inputs:
+        shapes = [tuple(x.shape) for x in inputs_for(program, arguments)]
+        program.prebuild(solve_sizes(program.inputs, shapes))
+    elif not program.plans:
+        program.prebuild()
+    program.save(path)
+    data = {"output": str(path), "target": arguments.target, "bytes": path.stat().st_size}
+    data["plans"] = len(program.plans)
+    text = f"wrote {path} for {arguments.target}: {data['bytes']:,} bytes; plans: {data['plans']}"
+    return _print(arguments, data, text)
+
+
+COMMANDS: dict[str, Callable[[Namespace], int]] = {
+    each.__name__: each for each in (run, explain, profile, check, bench, build)
+}
+
+
+def _ready(arguments: Namespace) -> tuple[Executor, Sequence[torch.Tensor]]:
+    """An executor whose inputs are set."""
+    ex = open_executor(arguments)
+    inputs = inputs_for(ex.program, arguments)
+    for position, tensor in enumerate(inputs):
+        ex.set_input(position, tensor)
+    return ex, inputs
+
+
+def _summary(name: str, tensor: torch.Tensor) -> dict[str, Any]:
+    summary: dict[str, Any] = {"name": name, "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+    if tensor.numel() <= _SHOWN_VALUES:
+        return summary | {"values": tensor.flatten().tolist()}
+    wide = tensor.double()
+    return summary | {"min": wide.min().item(), "mean": wide.mean().item(), "max": wide.max().item()}
+
+
+def _summary_line(summary: dict[str, Any]) -> str:
+    def number(value: float) -> str:
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    if "values" in summary:
+        figures = f"= [{', '.join(map(number, summary['values']))}]"
+    else:
+        figures = ", ".join(f"{key} {number(summary[key])}" for key in ("min", "mean", "max"))
+    return f"{summary['name']}: {summary['dtype']}{summary['shape']} {figures}"
+
+
+def _print(arguments: Namespace, data: dict[str, Any], text: str) -> int:
+    text = json.dumps(_strict(data), indent=2) if arguments.json else text
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return 0
+
+
+def _strict(data: Any) -> Any:
+    """JSON has no NaN or infinity, so those become strings."""
+    if isinstance(data, dict):
+        return {key: _strict(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_strict(value) for value in data]
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data

@@ -1,0 +1,130 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tritonexec import __version__
+
+PROFILE_FORMATS = ("table", "csv", "json", "trace", "html")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"tritonexec: error: {message} (see `{self.prog} --help`)\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tritonexec", description="Runs graphs as fused Triton kernels.")
+    parser.add_argument("--version", action="version", version=f"tritonexec {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
+
+    def command(name: str, summary: str, runs: bool = True) -> Callable[..., Any]:
+        each = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        each.add_argument("source", help="a .json, .onnx or .pt2 file, or a saved program")
+        each.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        each.add_argument("--traceback", action="store_true", help="show where an error was raised")
+        _add_inputs(each.add_argument_group("inputs (random unless files are given)").add_argument)
+        _add_compilation(each.add_argument_group("compilation").add_argument, runs)
+        return each.add_argument
+
+    add = command("run", "run a graph once and show or save its outputs")
+    add("-o", "--output", metavar="FILE", help="write the outputs to a .npy, .npz or .safetensors file")
+
+    add = command("explain", "show the optimised graph, its kernels and its memory")
+    add("--target", metavar="sm_NN", help="explain the plan for this GPU, which need not be here")
+    add("--kernels", action="store_true", help="also print each kernel's Triton source")
+    add("--ptx", action="store_true", help="also print each kernel's PTX")
+
+    add = command("profile", "time each kernel and copy")
+    add("--format", choices=PROFILE_FORMATS, help="the default follows the output's name, or is a table")
+    add("-o", "--output", metavar="FILE", help="write to a file, such as report.html or run.trace.json")
+
+    command("check", "compare a run with the unfused reference, op by op")
+
+    add = command("bench", "measure latency and calls a second, with and without transfers")
+    add("--warmup", type=_at_least(0), default=10, metavar="N", help="calls before timing (default 10)")
+    add("--iter", type=_at_least(1), default=100, metavar="N", help="timed calls (default 100)")
+
+    add = command("build", "compile for a GPU, which need not be here, and save one file", runs=False)
+    add("-o", "--output", metavar="FILE", help="the default is the source's name with .tx, in this folder")
+    add("--target", default="sm_90", metavar="sm_NN", help="the GPU's architecture (default sm_90)")
+    return parser
+
+
+def _add_inputs(add: Callable[..., Any]) -> None:
+    add(
+        "-i",
+        "--input",
+        "--inputs",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="a .npy file for one input, or a .npz or .safetensors file of several; may be repeated",
+    )
+    add("--input-dims", type=_shapes, metavar="DIMS", help='the shapes in order, as in "1,3,224,224;1,10"')
+    add("--input-type", type=_words, metavar="TYPE", help='one dtype for all, or one each: "float32;int64"')
+    add(
+        "--size",
+        type=_size,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="a dynamic size, as in length=128; `build` also takes 1,8 and 1:512; may be repeated",
+    )
+    add("--seed", type=_at_least(0), default=0, metavar="N", help="for the random inputs (default 0)")
+
+
+def _add_compilation(add: Callable[..., Any], runs: bool) -> None:
+    if runs:
+        add("--device", help="cuda[:n], or cpu for Triton's interpreter (default: cuda if there is one)")
+    add("--devices", type=_pairs, metavar="MAP", help="virtual devices, as in front=cuda:0,back=cpu")
+    add("--precision", choices=("tf32", "float16", "bfloat16"), help="trade accuracy for speed inside")
+    add("--tune", action="store_true", help="time candidate kernels on the GPU and cache the winners")
+    add("--dump", metavar="FOLDER", help="write the graph after each pass")
+    add(
+        "--custom-ops",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or .py file that defines the graph's custom ops; may be repeated",
+    )
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not an integer from {least} up")
+        return int(text)
+
+    return count
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in re.split("[;,]", text.strip(";"))]
+
+
+def _shapes(text: str) -> list[tuple[int, ...]]:
+    """An empty shape, as in `;3`, is a scalar's."""
+    shapes = text.replace(" ", "").split(";")
+    return [tuple(map(_at_least(0), re.split("[,x]", shape))) if shape else () for shape in shapes]
+
+
+def _pairs(text: str) -> dict[str, str]:
+    pairs = [word.rpartition("=") for word in _words(text)]
+    if not all(name and value for name, _, value in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form name=device,name=device")
+    return {name: value for name, _, value in pairs}
+
+
+def _size(text: str) -> tuple[str, range | list[int]]:
+    name, _, values = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form name=128")
+    if ":" in values:
+        first, last = map(_at_least(0), values.split(":", 1))
+        return name, range(first, last + 1)
+    return name, [_at_least(0)(each) for each in values.split(",")]

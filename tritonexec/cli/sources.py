@@ -1,0 +1,70 @@
+"""Opens the source that a command names: a graph file to compile, or a saved program."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from argparse import Namespace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tritonexec import api
+from tritonexec.errors import Error
+from tritonexec.executor import Executor
+from tritonexec.formats.container import is_container
+from tritonexec.frontends import load_graph
+from tritonexec.program import Program, SizeChoices
+
+
+def open_executor(arguments: Namespace) -> Executor:
+    if _is_saved(arguments):
+        return api.load(
+            arguments.source, arguments.device, devices=arguments.devices, custom_ops=_custom_ops(arguments)
+        )
+    return api.compile(_source(arguments), device=arguments.device, **_choices(arguments))
+
+
+def build_program(arguments: Namespace, sizes: SizeChoices | None) -> Program:
+    if _is_saved(arguments):
+        raise Error(f"{arguments.source} is already built; compile for a target from the graph's own file")
+    return api.build(_source(arguments), target=arguments.target, sizes=sizes, **_choices(arguments))
+
+
+def _is_saved(arguments: Namespace) -> bool:
+    if Path(arguments.source).suffix != ".tx" and not is_container(arguments.source):
+        return False
+    if arguments.precision or arguments.tune or arguments.dump:
+        raise Error(f"{arguments.source} is a saved program: --precision, --tune and --dump apply to `build`")
+    return True
+
+
+def _choices(arguments: Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("precision", "tune", "devices", "dump")}
+
+
+def _source(arguments: Namespace) -> Any:
+    if ops := _custom_ops(arguments):
+        return load_graph(arguments.source, custom_ops=ops)
+    return arguments.source
+
+
+def _custom_ops(arguments: Namespace) -> dict[str, Any]:
+    if not arguments.custom_ops:
+        return {}
+    from tritonexec.custom import CustomOp
+
+    found = [value for name in arguments.custom_ops for value in vars(_module(name)).values()]
+    return {each.name: each for each in found if isinstance(each, CustomOp)}
+
+
+def _module(name: str) -> ModuleType:
+    """A module as `python -m` would find it, or a file."""
+    folder = Path(name).resolve().parent if name.endswith(".py") else Path.cwd()
+    sys.path.insert(0, str(folder))
+    try:
+        return importlib.import_module(Path(name).stem if name.endswith(".py") else name)
+    except ImportError as error:
+        raise Error(f"cannot import the custom ops of {name}: {error}") from None
+    finally:
+        sys.path.remove(str(folder))
