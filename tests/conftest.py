@@ -1,3 +1,12 @@
+import os
+import tempfile
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("TRITONEXEC_CHECK_MEMORY", "1")
+if "TRITONEXEC_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="tritonexec-tests-")
+    os.environ["TRITONEXEC_CACHE_DIR"] = _cache.name
+
 import pytest
 import torch
 from hypothesis import settings

@@ -78,7 +78,6 @@ class Code:
     num_stages: int = 1
     dependent: bool = False  # Launched with programmatic dependent launch: it waits in `gdc_wait`.
     contract: bool = True  # Whether a multiply and an add may become one fused multiply-add.
-    function: Any = None  # A user's own `@triton.jit` function, which runs in place of `source`.
 
 
 @dataclass(frozen=True)

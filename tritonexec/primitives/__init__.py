@@ -1,5 +1,6 @@
 """The primitive ops: each with its type rule, its meaning in torch, and its scalar or index rule."""
 
+from tritonexec.primitives.bits import Bitcast
 from tritonexec.primitives.contractions import Attention, Matmul
 from tritonexec.primitives.indexing import Gather, Scatter
 from tritonexec.primitives.opaque import Opaque
@@ -11,6 +12,7 @@ from tritonexec.primitives.views import Concat, Expand, Pad, Permute, Remap, Res
 __all__ = [
     "FUNCTIONS",
     "Attention",
+    "Bitcast",
     "Cast",
     "Concat",
     "Expand",

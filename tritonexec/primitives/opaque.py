@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-from tritonexec.ir.graph import Op
+from tritonexec.ir.graph import Op, Origin
 from tritonexec.ir.types import TensorType
 
 
@@ -18,8 +19,15 @@ class Opaque(Op):
 
     result: int = field(default=0, kw_only=True)
 
+    # Whether the step sees only addresses, so that a reshaped buffer can stand in for an operand or a result.
+    takes_pointers: ClassVar[bool] = False
+
     def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         raise NotImplementedError
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.result_types(*operands)[self.result]
+
+    def step(self, operands: Any, results: Any, device: str, origins: tuple[Origin, ...]) -> Any:
+        """The plan's step that runs this op on these buffers."""
+        raise NotImplementedError

@@ -162,6 +162,20 @@ class Remap(View):
 
 
 @dataclass(frozen=True)
+class Packed(View):
+    """The operand itself, stored dense and row-major for the kernel that reads it."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+    def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
+        return operands[0]
+
+    def source_index(self, index: Index, source: Index) -> Index:
+        return index
+
+
+@dataclass(frozen=True)
 class Pad(Op):
     """Surrounds the first operand with the second, which has rank 0. No amount is negative."""
 

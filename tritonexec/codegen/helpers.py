@@ -1,0 +1,54 @@
+"""Small Triton functions that a kernel's source includes when it calls them."""
+
+from __future__ import annotations
+
+import re
+
+_SOURCE = """
+def tx_divide(a, b):
+    if a.dtype == tl.float32:  # Triton's `/` is approximate there.
+        a, b = tl.broadcast(a, b)
+        return tl.div_rn(a, b)
+    else:
+        return a / b
+
+def tx_integer_power(base, exponent):
+    base, exponent = tl.broadcast(base, exponent)
+    result, square = base * 0 + 1, base
+    for bit in range(exponent.dtype.primitive_bitwidth):
+        result = tl.where((exponent >> tl.cast(bit, exponent.dtype)) & 1 != 0, result * square, result)
+        square *= square
+    return tl.where((exponent < 0) & (tl.abs(base) != 1), base * 0, result)
+
+def tx_shift_left(x, bits):
+    return tl.where((bits >= 0) & (bits < x.dtype.primitive_bitwidth), x << bits, x * 0)
+
+def tx_shift_right(x, bits):
+    last: tl.constexpr = x.dtype.primitive_bitwidth - 1
+    return tl.where((bits >= 0) & (bits <= last), x >> bits, x >> last >> 1)
+
+def tx_floor_div(a, b):
+    return a // b - (a % b < 0).to(a.dtype)
+
+def tx_mod(a, b):
+    return tl.where(a % b < 0, a % b + b, a % b)
+
+def tx_max(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+def tx_min(a, b):
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+def tx_prod(a, b):
+    return a * b
+
+def tx_prefetch(pointers):
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+"""
+
+_NAME = re.compile(r"\btx_\w+")
+_HELPERS = {_NAME.findall(text)[0]: text.strip() for text in _SOURCE.split("\n\n")}
+
+
+def helpers_for(body: str) -> list[str]:
+    return [f"@triton.jit\n{_HELPERS[name]}" for name in dict.fromkeys(_NAME.findall(body))]

@@ -1,0 +1,195 @@
+"""The template for kernels with no inner loop.
+
+Where all traffic runs along one axis, a program takes a flat run of elements: the blocks are (x,). Where
+loads and stores disagree, it takes a tile that is long enough for both: the blocks are (y, x).
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tritonexec.codegen.domain import Domain, fastest_axis, find_domain, merge, reach, stride
+from tritonexec.codegen.emitter import Emitter
+from tritonexec.codegen.settings import MAX_BLOCK, Pointer, Tiles, count, covering, divides, within
+from tritonexec.codegen.writer import Term, broadcast, shape_text
+from tritonexec.fusion.kernel import Kernel, Load, Store
+from tritonexec.fusion.layout import step_along
+from tritonexec.ir.algebra import ceil_div, substitute
+from tritonexec.ir.expr import Dim, Var, upper, variables
+from tritonexec.ir.indices import product, unflatten
+from tritonexec.options import Target
+
+_TILE = ("Y", "X")
+_MIN_TILED = 1 << 10  # Below this many elements, every access hits the cache anyway.
+_MIN_TWO_PATHS = 1 << 16
+_MAX_INTERLEAVED = 8
+
+
+@dataclass(frozen=True)
+class _Loops:
+    """The kernel's axes as `values` of one or two tiled variables, and of `outer`, which has one value a program."""
+
+    values: dict[Var, Dim]
+    outer: Var
+    y: Var | None
+    x: Var
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(kernel: Kernel) -> _Loops:
+    offsets = [store.offset for store in kernel.stores] + [load.offset for load in kernel.loads]
+    scatters = any(store.lookups for store in kernel.stores)
+    domain = (
+        find_domain(kernel.axes, offsets)
+        if not scatters
+        else Domain(kernel.axes, {v: v for v in kernel.axes}, ())
+    )
+    axes, other = list(domain.axes), _rival_axis(domain)
+    if other is None:
+        x, values = merge("x", axes)
+        return _Loops(domain.replaced([x], values).values, Var("outer", 1), None, x)
+    long, short = sorted([other, axes[-1]], key=lambda var: upper(var.extent) <= _MAX_INTERLEAVED)
+    rest = [var for var in axes if var not in (long, short)]
+    folded = rest if upper(long.extent * short.extent) < _MIN_TILED // 4 else []
+    (outer, outer_values), (y, y_values) = merge("outer", rest[len(folded) :]), merge("y", [*folded, long])
+    x, x_values = merge("x", [short])
+    return _Loops(domain.replaced([], outer_values | y_values | x_values).values, outer, y, x)
+
+
+def _rival_axis(domain: Domain) -> Var | None:
+    """The axis that a large share of the traffic runs along, if that is not the first store's."""
+    total = upper(product([var.extent for var in domain.axes]))
+    if len(domain.axes) < 2 or total < _MIN_TILED:
+        return None
+    for offset in domain.offsets:
+        fastest = fastest_axis(offset, domain.axes)
+        jumps = abs(step_along(offset, domain.axes[-1])) > 1
+        if fastest not in (None, domain.axes[-1]) and jumps and 8 * reach(offset, domain.axes) >= total:
+            return fastest
+    return None
+
+
+def interpreter_tiles(kernel: Kernel) -> Tiles:
+    loops, budget = _loops(kernel), MAX_BLOCK if len(kernel.body) < 16 else MAX_BLOCK // 8
+    if loops.y is None:
+        return Tiles((covering(loops.x.extent, most=budget),))
+    x = covering(loops.x.extent, most=budget // covering(loops.y.extent, most=256))
+    return Tiles((covering(loops.y.extent, most=budget // x), x))
+
+
+def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
+    loops, total = _loops(kernel), upper(product([var.extent for var in kernel.axes]))
+    accesses: list[Load | Store] = [*kernel.loads, *kernel.stores]
+    sizes = [
+        pointers[each.slot].dtype.itemsize
+        for each in accesses
+        if 8 * reach(each.offset, kernel.axes) >= total
+    ]
+    vector = 16 // min(sizes, default=4)  # Elements, for 128 bits of the narrowest type.
+    if loops.y is None:
+        plenty = total >= 4 * 1024 * target.processors and len(kernel.body) < 64
+        first = max(128 * vector, 1024 if plenty else 0)
+        options = [(first, 4), (2 * first, 4), (2 * first, 8), (4 * first, 8), (128 * vector, 4)]
+        blocks = [(covering(loops.x.extent, most=block), warps) for block, warps in options]
+        return [Tiles((block,), min(warps, within(block // (32 * vector)))) for block, warps in blocks]
+    area = 4096 if total >= 4096 * target.processors and len(kernel.body) < 64 else 256 * min(vector, 8)
+    candidates = []
+    for elements, side, warps in [
+        (area, 64, 4),
+        (area, 64, 8),
+        (area, 32, 4),
+        (area, 128, 4),
+        (2 * area, 128, 8),
+    ]:
+        x = covering(loops.x.extent, most=max(side, elements // covering(loops.y.extent, most=elements)))
+        candidates.append(Tiles((covering(loops.y.extent, most=max(elements // x, 1)), x), warps))
+    return candidates
+
+
+class PointwiseEmitter(Emitter):
+    def emit(self, tiles: Tiles) -> Dim:
+        self.loops = loops = _loops(self.kernel)
+        self.replace(loops.values)
+        return self._emit_flat(*tiles.blocks) if loops.y is None else self._emit_tiled(loops.y, *tiles.blocks)
+
+    def _emit_flat(self, block: int) -> Dim:
+        x, self.constants["X"] = self.loops.x, block
+        program = self.program(ceil_div(x.extent, block))
+        if upper(x.extent) < _MIN_TWO_PATHS or divides(16, x.extent) or len(self.body) > 128:
+            self.tile(x, f"{self.index(program)} * X", ("X",))
+            self.wait_for_previous_kernel(range(len(self.body)))
+            self._stores(("X",))
+        else:  # A ragged mask would cost every block its vector accesses, so only the last one gets it.
+            self.wait_for_previous_kernel()
+            for header in (f"if {self.index(program)} < {self.index(x.extent // block)}:", "else:"):
+                with self.scope(header):
+                    self.tile(x, f"{self.index(program)} * X", ("X",), masked=header == "else:")
+                    self._stores(("X",))
+        return program.extent
+
+    def _emit_tiled(self, y: Var, y_block: int, x_block: int) -> Dim:
+        self.constants |= {"Y": y_block, "X": x_block}
+        outer, x = self.loops.outer, self.loops.x
+        counts = outer.extent, ceil_div(y.extent, y_block), ceil_div(x.extent, x_block)
+        program = self.program(product(counts))
+        self.outer_value, self.y_tile, x_tile = unflatten(program, counts)
+        self.replace(
+            {var: substitute(value, {outer: self.outer_value}) for var, value in self.loops.values.items()}
+        )
+        self.tile(y, self.y_tile * y_block, ("Y", "1"))
+        self.tile(x, x_tile * x_block, ("1", "X"))
+        self.wait_for_previous_kernel(range(len(self.body)))
+        self._stores(_TILE)
+        return program.extent
+
+    def _stores(self, tile: tuple[str, ...]) -> None:
+        stores = self.kernel.stores
+        for store in stores:  # All loads come first, so that an output may be one of the inputs.
+            for ref in (store.value, *store.lookups):
+                self.value(ref)
+        patterns = {(store.offset, self.pointers[store.slot].dtype.itemsize) for store in stores}
+        if len(patterns) > 1 and self.kernel.in_place_slots():  # Threads may not store what they loaded.
+            self.line("tl.debug_barrier()")
+        for store in stores:
+            self.store(store, tile)
+
+    # A short x that alternates along y, like the channels of a pixel, is too short for a vector. The tile
+    # is one run in memory though, so it is accessed flat and rearranged in the program.
+
+    def read(self, load: Load) -> Term:
+        if load.guards or load.operands or (run := self._flat_run(load.slot, load.offset)) is None:
+            return super().read(load)
+        address, mask, width = run
+        flat = Term(f"tl.load({address}{f', {mask}, 0' if mask else ''})")
+        if width != self.constants["X"]:
+            flat = self.let("v", flat.text)
+            flat = Term(f"tl.gather({flat}, tl.arange(0, Y * X) // X * {width} + tl.arange(0, Y * X) % X, 0)")
+        return self.let("v", f"tl.reshape({flat}, {shape_text(_TILE)})", _TILE)
+
+    def write(self, store: Store, value: Term, conditions: Sequence[Term], extent: Term) -> None:
+        if conditions or (run := self._flat_run(store.slot, store.offset)) is None:
+            return super().write(store, value, conditions, extent)
+        address, mask, width = run
+        flat = self.let("v", f"tl.reshape({broadcast(value, _TILE)}, (Y * X,))")
+        if width != self.constants["X"]:
+            source = f"(tl.arange(0, Y * X) // {width} * X + tl.arange(0, Y * X) % {width}) % (Y * X)"
+            flat = self.let("v", f"tl.gather({flat}, {source}, 0)")
+        self.line(f"tl.store({address}, {flat}{f', {mask}' if mask else ''})")
+
+    def _flat_run(self, slot: int, offset: Dim) -> tuple[str, Term | None, int] | None:
+        y, x, offset = self.loops.y, self.loops.x, self.resolve(offset)
+        width = x.extent
+        if y is None or not isinstance(width, int) or width > min(_MAX_INTERLEAVED, self.constants["X"]):
+            return None
+        if (stride(offset, y), stride(offset, x)) != (width, 1) or {x, y} & variables(offset - y * width - x):
+            return None
+        rows = self.constants["Y"]
+        lanes, skipped = self.lanes(("Y * X",)), self.y_tile * rows * width
+        limits = [f"({lanes} < {rows * width})"] * (width != self.constants["X"])
+        if not divides(rows, y.extent) and count(y.extent, rows):
+            limits.append(f"({lanes} < {self.index(y.extent * width - skipped)})")
+        start = self.index(offset - y * width - x + skipped)
+        mask = self.let("mask", " & ".join(limits)) if limits else None
+        return f"{self.pointer(slot)} + {start.operand} + {lanes}", mask, width

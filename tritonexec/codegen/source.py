@@ -1,0 +1,104 @@
+"""Picks a kernel's template, and wraps what it emits into a module."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tritonexec.codegen import attention, matmul, pointwise, reduction, spelling
+from tritonexec.codegen.emitter import Emitter
+from tritonexec.codegen.helpers import helpers_for
+from tritonexec.codegen.settings import Pointer, Tiles
+from tritonexec.fusion.kernel import Apply, Convert, Kernel, Template
+from tritonexec.ir.expr import Dim, Symbol
+from tritonexec.ir.types import HALVES
+from tritonexec.options import Target
+from tritonexec.plan import Code, Parameter
+
+_TEMPLATES: dict[Template, tuple[Any, Any]] = {
+    Template.POINTWISE: (pointwise, pointwise.PointwiseEmitter),
+    Template.REDUCTION: (reduction, reduction.ReductionEmitter),
+    Template.MATMUL: (matmul, matmul.MatmulEmitter),
+    Template.ATTENTION: (attention, attention.AttentionEmitter),
+}
+_IMPORTS = {
+    "libdevice.": "from triton.language.extra import libdevice",
+    "gdc_wait(": "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait",
+}
+_OPS_IN_NAME = 4
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The kernel's parameters are its slots, in order, and then `sizes`."""
+
+    code: Code
+    sizes: tuple[Symbol, ...]
+    programs: Dim
+
+
+def candidates(kernel: Kernel, pointers: Sequence[Pointer], target: Target | None) -> list[Tiles]:
+    """Ways to run `kernel`, the likeliest first. With no target, the one that suits the interpreter."""
+    template, _ = _TEMPLATES[kernel.template]
+    if target is None:
+        return [template.interpreter_tiles(kernel)]
+    return list(dict.fromkeys(template.gpu_tiles(kernel, pointers, target)))
+
+
+def generate(kernel: Kernel, pointers: Sequence[Pointer], tiles: Tiles, dependent: bool = False) -> Generated:
+    for wide in (False, True):
+        emitter = _TEMPLATES[kernel.template][1](kernel, pointers, wide, dependent)
+        programs = emitter.emit(tiles)
+        if not emitter.needs_wide:
+            break
+    ops = list(
+        dict.fromkeys(re.sub(r"[^A-Za-z0-9]+", "_", op).strip("_")[:40] or "op" for op in kernel.source_ops)
+    )
+    name = "_".join([kernel.template.value, *ops[:_OPS_IN_NAME]])
+    parameters = [
+        *(
+            Parameter(n, spelling.pointer_type(p.dtype), p.aligned)
+            for n, p in zip(emitter.pointer_names, pointers)
+        ),
+        *(Parameter(size, "i64" if wide else "i32") for size in emitter.sizes.values()),
+    ]
+    code = Code(
+        name,
+        _module(name, ops, parameters, emitter),
+        tuple(parameters),
+        tuple(emitter.constants.items()),
+        tiles.num_warps,
+        tiles.num_stages,
+        dependent,
+        contract=not _rounds_a_product(kernel),
+    )
+    return Generated(code, tuple(emitter.sizes), programs)
+
+
+def _module(name: str, ops: Sequence[str], parameters: Sequence[Parameter], emitter: Emitter) -> str:
+    signature = [
+        *(each.name for each in parameters),
+        *(f"{block}: tl.constexpr" for block in emitter.constants),
+    ]
+    body = "\n".join(emitter.lines)
+    functions = "\n\n\n".join(
+        [*helpers_for(body), f"@triton.jit\ndef {name}({', '.join(signature)}):\n{body}"]
+    )
+    imports = [
+        "import triton",
+        "import triton.language as tl",
+        *(v for k, v in _IMPORTS.items() if k in functions),
+    ]
+    return "\n".join([f"# {', '.join(ops)}", *imports, "", "", functions, ""])
+
+
+def _rounds_a_product(kernel: Kernel) -> bool:
+    """LLVM narrows such a product to a half multiply, which could then fuse with an add and skip its rounding."""
+    rounded = (
+        kernel.body[each.operands[0]]
+        for each in kernel.body
+        if isinstance(each, Convert) and each.dtype in HALVES
+    )
+    return any(isinstance(each, Apply) and each.function == "mul" for each in rounded)

@@ -1,0 +1,240 @@
+"""Gives each stored value its buffer, and builds each group's kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tritonexec.fusion.coalesce import coalesce, is_dense
+from tritonexec.fusion.demand import stored_values
+from tritonexec.fusion.groups import Group, Grouping
+from tritonexec.fusion.kernel import Guards, Kernel, Load, Store, Template
+from tritonexec.fusion.layout import preferred_strides
+from tritonexec.fusion.lower import Lowering
+from tritonexec.fusion.roles import is_fixed, under_rearranging, under_reshapes
+from tritonexec.fusion.tasks import KernelTask, Move, OpaqueTask, Task
+from tritonexec.ir.algebra import maximum
+from tritonexec.ir.expr import Index, Var
+from tritonexec.ir.graph import Constant, Graph, Input, Node, State, Stored
+from tritonexec.ir.indices import Condition, dense_strides, less, loop_index, offset_of, product, unflatten
+from tritonexec.ir.types import TensorType
+from tritonexec.plan import Buffer, Layout, Role
+from tritonexec.primitives import Full, Opaque, Reshape, Scatter, View
+
+
+@dataclass(frozen=True)
+class Fused:
+    tasks: list[Task]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    constants: dict[Buffer, torch.Tensor]
+    faults: tuple[str, ...]
+
+
+def fuse(graph: Graph, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Fused:
+    """Takes a placed and legalised graph, and the layouts of the user's tensors."""
+    return _Assembly(graph, inputs, outputs).run()
+
+
+def _buffer(role: Role, key: int | str, node: Node, layout: Layout, name: str | None = None) -> Buffer:
+    assert node.device is not None
+    strides = dense_strides(node.type.shape) if layout.strides is None else layout.strides
+    return Buffer(role, key, node.type, strides, node.device, layout.aligned, name or node.origin.name)
+
+
+class _Assembly:
+    def __init__(self, graph: Graph, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> None:
+        self.graph, self.grouping = graph, Grouping(graph)
+        self.serial = itertools.count()
+        self.flags: dict[Node, Buffer] = {}
+        self.dense_copies: dict[Node, Buffer] = {}  # Of the operands of opaque steps.
+        self.memory = {
+            node: _buffer(Role.INPUT, position, node, layout)
+            for position, (node, layout) in enumerate(zip(graph.inputs, inputs, strict=True))
+        }
+        for node in graph.nodes:
+            if isinstance(node.op, Stored):
+                role = Role.STATE if isinstance(node.op, State) else Role.CONSTANT
+                self.memory[node] = _buffer(role, node.op.name, node, Layout(), node.op.name)
+        self.outputs = tuple(
+            _buffer(Role.OUTPUT, position, output.node, layout, output.name)
+            for position, (output, layout) in enumerate(zip(graph.outputs, outputs, strict=True))
+        )
+        self.updated = {self.memory[update.target] for update in graph.updates}
+
+    def run(self) -> Fused:
+        final_moves = self._group()
+        tasks: list[Task] = []
+        for group, values in reversed(stored_values(self.grouping).items()):
+            tasks += (
+                self._opaque_tasks(group) if group.template is None else self._kernel_tasks(group, values)
+            )
+        tasks += [
+            self._move(node, source or self.memory[node], target) for node, source, target in final_moves
+        ]
+        tasks = [_copy_kernel(task) if isinstance(task, Move) else task for task in coalesce(tasks)]
+        read = {buffer for task in tasks for buffer in task.buffers}
+        constants = {self.memory[n]: n.op.tensor for n in self.graph.nodes if isinstance(n.op, Constant)}
+        return Fused(
+            tasks,
+            tuple(self.memory[node] for node in self.graph.inputs),
+            self.outputs,
+            {buffer: tensor for buffer, tensor in constants.items() if buffer in read},
+            tuple(f"an index is out of range in {n.origin.name!r} ({n.origin.op})" for n in self.flags),
+        )
+
+    def _group(self) -> list[tuple[Node, Buffer | None, Buffer]]:
+        """Places every node, and returns the moves that end a run: outputs first, then updates."""
+        destinations = defaultdict(list)
+        for output, buffer in zip(self.graph.outputs, self.outputs):
+            destinations[output.node].append(buffer)
+        for update in self.graph.updates:
+            if update.value is not update.target:
+                destinations[update.value].append(self.memory[update.target])
+        moves: list[tuple[Node, Buffer | None, Buffer]] = []
+        for node in self.graph.nodes:
+            if isinstance(node.op, Opaque):
+                for operand in node.inputs:
+                    self._prepare_operand(operand)
+            self.grouping.place(node)
+            for buffer in destinations[node] if node.type.numel != 0 else ():
+                if isinstance((base := under_reshapes(node)).op, Opaque | Scatter):
+                    moves.append((base, None, buffer))
+                elif buffer.role is Role.OUTPUT:
+                    self.grouping.sink(node, buffer)
+                else:  # Others may still read the old value, so the new one waits in a temporary.
+                    moves.append((node, temporary := self._temporary(node, buffer.strides), buffer))
+                    self.grouping.sink(node, temporary)
+        return sorted(moves, key=lambda move: move[2].role is not Role.OUTPUT)
+
+    def _prepare_operand(self, node: Node) -> None:
+        if node not in self.dense_copies and not is_fixed(under_reshapes(node)):
+            self.dense_copies[node] = self._temporary(node)
+            if node.type.numel != 0:
+                self.grouping.sink(node, self.dense_copies[node])
+
+    def _temporary(self, node: Node, strides: Index | None = None) -> Buffer:
+        """An arena buffer with these strides, unless they leave gaps."""
+        buffer = _buffer(Role.ARENA, next(self.serial), node, Layout(strides))
+        return buffer if buffer.span == node.type.numel else _buffer(Role.ARENA, buffer.key, node, Layout())
+
+    def _flag(self, node: Node) -> Buffer:
+        assert node.device is not None
+        flag = Buffer(
+            Role.FAULT, len(self.flags), TensorType((), torch.int32), (), node.device, False, "fault"
+        )
+        return self.flags.setdefault(node, flag)
+
+    @staticmethod
+    def _move(node: Node, source: Buffer, target: Buffer) -> Move:
+        return Move((source, target), target.device, (node.origin,))
+
+    def _opaque_tasks(self, group: Group) -> list[Task]:
+        first = group.anchors[0]
+        assert isinstance(first.op, Opaque) and first.device is not None
+        tasks: list[Task] = []
+        operands = []
+        for node in first.inputs:
+            operands.append(self.dense_copies.get(node) or self._temporary(node))
+            if node not in self.dense_copies and node.type.numel != 0:
+                tasks.append(self._move(node, self.memory[under_reshapes(node)], operands[-1]))
+        results = [
+            Buffer(
+                Role.ARENA,
+                next(self.serial),
+                each,
+                dense_strides(each.shape),
+                first.device,
+                name=first.origin.name,
+            )
+            for each in first.op.result_types(*(node.type for node in first.inputs))
+        ]
+        for node in group.anchors:
+            self.memory[node] = results[node.op.result]  # type: ignore[attr-defined]
+        buffers = (*operands, *results)
+        types = tuple(buffer.type for buffer in buffers)
+        return [*tasks, OpaqueTask(buffers, first.device, (first.origin,), first.op, types, len(operands))]
+
+    def _kernel_tasks(self, group: Group, values: list[Node]) -> list[Task]:
+        assert group.template is not None and group.device is not None
+        scatters = [root for root in group.roots if isinstance(root.op, Scatter)]
+        written = dict(reversed(group.sinks))  # Later kernels read a value from its first sink.
+        fresh = [
+            (node, self._temporary(node, preferred_strides(node, group, self.memory)))
+            for node in values
+            if node not in written
+        ]
+        if group.template is Template.POINTWISE:
+            _lay_out_roots(group, [node for node, _ in group.sinks + fresh] + scatters)
+        lowering = Lowering(group, self.memory, self._flag)
+        stores = [lowering.store(node, buffer, *_locate(node, group)) for node, buffer in group.sinks + fresh]
+        tasks: list[Task] = []
+        for node in scatters:
+            base = self.memory[node.inputs[0]]
+            written[node] = self._temporary(
+                node,
+                base.strides if base in self.updated or is_dense(base) or base.role is Role.ARENA else None,
+            )
+            tasks.append(self._move(node, base, written[node]))
+            stores.append(lowering.scatter(node, written[node], *_locate(node.inputs[1], group)))
+        self.memory |= {
+            node: buffer for node, buffer in (written | dict(fresh)).items() if node not in self.memory
+        }
+        origins = tuple(dict.fromkeys(n.origin for n in lowering.nodes if not isinstance(n.op, Full | Input)))
+        source_ops = tuple(dict.fromkeys(origin.op for origin in origins)) or ("copy",)
+        kernel = Kernel(
+            group.template, group.axes, group.inner, tuple(lowering.body), tuple(stores), source_ops
+        )
+        return [*tasks, KernelTask(tuple(lowering.slots), group.device, origins, kernel)]
+
+
+def _lay_out_roots(group: Group, roots: list[Node]) -> None:
+    """Loops over the first root's shape; or, if their sizes differ, over as many elements as the largest has."""
+    shapes = [
+        under_rearranging(each.inputs[1] if isinstance(each.op, Scatter) else each).type.shape
+        for each in roots
+    ]
+    counts = list(dict.fromkeys(map(product, shapes)))
+    largest = counts[0]
+    for count in counts:
+        largest = maximum(largest, count)
+    group.shape = shapes[0] if len(counts) == 1 else (largest,)
+    group.index = loop_index(group.shape)
+    group.axes = tuple(i for i in group.index if isinstance(i, Var))
+
+
+def _locate(node: Node, group: Group) -> tuple[Index, Guards]:
+    """The element of `node` that a point of the group's loops computes, and where there is one."""
+    if node in group.members:
+        return group.members[node], ()
+    views = []
+    while node is not under_rearranging(node):
+        views.append(node)
+        (node,) = node.inputs
+    guards: Guards = ()
+    if node.type.numel == product(group.shape):
+        index = Reshape(node.type.shape).result_index(group.index, group.shape)
+    else:
+        (position,) = group.index
+        index = unflatten(position, node.type.shape)
+        guards = (inside,) if isinstance(inside := less(position, node.type.numel), Condition) else ()
+    for view in reversed(views):
+        assert isinstance(view.op, View)
+        index = view.op.result_index(index, view.inputs[0].type.shape)  # type: ignore[assignment]
+    return index, guards
+
+
+def _copy_kernel(move: Move) -> KernelTask:
+    source, target = move.buffers
+    index = loop_index(target.type.shape)
+    source_index = Reshape(target.type.shape).source_index(index, source.type.shape)
+    load = Load(source.type.dtype, (), 0, offset_of(source_index, source.strides))
+    axes = tuple(i for i in index if isinstance(i, Var))
+    kernel = Kernel(
+        Template.POINTWISE, axes, (), (load,), (Store(1, offset_of(index, target.strides), 0),), ("copy",)
+    )
+    return KernelTask(move.buffers, move.device, move.origins, kernel)
