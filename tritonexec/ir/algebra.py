@@ -67,7 +67,7 @@ def floor_div(a: Dim, b: Dim) -> Dim:
 
 @_cached
 def mod(a: Dim, b: Dim) -> Dim:
-    if b == 1:
+    if b == 1 or (isinstance(b, Expr) and b.hi == 1):
         return 0
     if isinstance(b, int) and (isinstance(a, int) or b <= 0):
         return a % b if isinstance(a, int) else -mod(-a, -b) if b else 0

@@ -18,7 +18,7 @@ from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.indices import loop_index
 from tritonexec.ir.types import TensorType
 from tritonexec.passes.rewriting import filled, number, rewired, sole_user
-from tritonexec.primitives import Cast, Iota, Permute, Pointwise, Reshape, View
+from tritonexec.primitives import Cast, Expand, Iota, Permute, Pointwise, Reshape, View
 from tritonexec.primitives.pointwise import is_widening
 
 MAX_VIEWS = 12  # How far back a chain of views is followed.
@@ -33,17 +33,20 @@ def gather_constants(graph: Graph) -> Graph:
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
         if not isinstance(node.op, Constant):
             return rewired(node, operands)
-        tensor = node.op.tensor.detach()
+        whole = node.op.tensor.detach()
+        tensor = whole[tuple(slice(None if stride else 1) for stride in whole.stride())]  # Without repeats.
         order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
         if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
             order = list(range(tensor.ndim))
         lying = tensor.permute(order)
         place = lying.device, lying.data_ptr(), lying.shape, lying.stride(), lying.dtype
         if place not in held:
-            name = node.op.name if order == sorted(order) else derived_name(f"permute{order}", [node])
+            is_same = order == sorted(order) and tensor.shape == whole.shape
+            name = node.op.name if is_same else derived_name(f"{order}{list(lying.shape)}", [node])
             held[place] = Constant(name, lying.cpu().contiguous())
         stored = _formula(node, held[place].tensor) or node.derive(held[place])
-        return node.derive(Permute(tuple(map(order.index, range(tensor.ndim)))), stored)
+        shown = node.derive(Permute(tuple(map(order.index, range(tensor.ndim)))), stored)
+        return node.derive(Expand(node.type.shape), shown)
 
     return graph.map(rebuild)
 

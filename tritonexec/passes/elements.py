@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tritonexec.ir import algebra
-from tritonexec.ir.expr import Dim, Expr, Index, lower, upper
+from tritonexec.ir.expr import Dim, Expr, Index, Var, lower, upper
 from tritonexec.ir.graph import Node
 from tritonexec.passes.rewriting import function_of
 from tritonexec.primitives import Cast, Concat, Full, Iota, Pointwise, View
@@ -76,12 +76,20 @@ class Reasoner:
         return None
 
     def _piece(self, pieces: Sequence[Node], axis: int, index: Index) -> Element:
-        position = index[axis]
-        for piece in pieces:
-            if not self.at_most(piece.type.shape[axis], position):
-                inside = self.at_most(position + 1, piece.type.shape[axis])
-                return self.element(piece, replaced(index, axis, position)) if inside else None
-            position -= piece.type.shape[axis]
+        for count, piece in enumerate(pieces[:MAX_VISITS], 1):
+            position, size = index[axis], piece.type.shape[axis]
+            if count == len(pieces) or self.at_most(position + 1, size):
+                return self.element(piece, index)
+            index = replaced(index, axis, position - size)
+            if self.at_most(size, position):
+                continue
+            if size != 1 or count + 1 != len(pieces) or not isinstance(position, Var):
+                return None
+            # One element in front may carry on the formula of the rest, as -1 does before 0, 1, 2.
+            first = self.element(piece, replaced(index, axis, 0))
+            rest = self.element(pieces[-1], index)
+            agrees = isinstance(rest, Expr) and algebra.substitute(rest, {position: 0}) == first
+            return rest if agrees else None
         return None
 
     def _choice(self, node: Node, index: Index) -> Element:

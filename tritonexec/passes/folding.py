@@ -7,6 +7,7 @@ casts and cheap formulas of `arange` stay as they are: a kernel gets those for n
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from tritonexec.ir.sizes import map_expressions
 from tritonexec.passes.constants import store, uniform_value
 from tritonexec.passes.rewriting import filled, rewired
 from tritonexec.primitives import FUNCTIONS, Cast, Concat, Opaque, Pad, Pointwise, View
+from tritonexec.primitives.checks import static
 from tritonexec.primitives.pointwise import is_widening
 
 SMALL = 1 << 12  # Bytes that any result may take.
@@ -61,7 +63,7 @@ def _is_static(node: Node) -> bool:
 
 
 def evaluate_nodes(wanted: Collection[Node]) -> Iterator[tuple[Node, torch.Tensor]]:
-    """Drops temporaries as it goes. What fails, such as an index out of range, is left for the run to report."""
+    """Drops temporaries as it goes. What fails, as a bad index does, is left for the run to report."""
     nodes, wanted = topological(wanted), set(wanted)
     uses = Counter(operand for node in nodes for operand in node.inputs)
     values: dict[Node, torch.Tensor] = {}
@@ -79,18 +81,18 @@ def evaluate_nodes(wanted: Collection[Node]) -> Iterator[tuple[Node, torch.Tenso
 
 def foldable(graph: Graph) -> dict[Node, _Facts]:
     """The nodes that can be evaluated now, in bounded memory."""
-    static: dict[Node, None] = {}
+    known: dict[Node, None] = {}
     for node in graph.nodes:
-        if all(operand in static for operand in node.inputs) and _is_static(node):
-            static[node] = None
+        if all(operand in known for operand in node.inputs) and _is_static(node):
+            known[node] = None
     kept: set[Node] = set()  # Read at run time as they are, so folding another user frees nothing.
-    for node in reversed(static):
+    for node in reversed(known):
         users = graph.users[node]
-        if node in graph.results or any(u not in static or (u in kept and _is_free(u)) for u in users):
+        if node in graph.results or any(u not in known or (u in kept and _is_free(u)) for u in users):
             kept.add(node)
 
     facts: dict[Node, _Facts] = {}
-    for node in static:
+    for node in known:
         if not all(operand in facts for operand in node.inputs):
             continue
         operands = {operand: facts[operand] for operand in node.inputs}
@@ -123,8 +125,7 @@ def _choose(graph: Graph, facts: dict[Node, _Facts]) -> tuple[dict[Node, None], 
 
 
 def _elements(node: Node) -> int:
-    assert isinstance(count := node.type.numel, int)
-    return count
+    return math.prod(static(node.type.shape))
 
 
 def _is_free(node: Node) -> bool:

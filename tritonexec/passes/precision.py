@@ -40,7 +40,7 @@ def _allow_tf32(node: Node, operands: tuple[Node, ...]) -> Node:
 
 
 def _factors(node: Node) -> tuple[Node, ...]:
-    """The operands that go to the tensor cores. An outer product, as of positions and frequencies, has none."""
+    """The operands that go to the tensor cores. An outer product, as in RoPE's angles, has none."""
     if isinstance(node.op, Matmul) and node.inputs[0].type.shape[-1] != 1:
         return node.inputs[:2]
     return node.inputs[:3] if isinstance(node.op, Attention) else ()
@@ -122,9 +122,11 @@ class _Halving:
         function = function_of(node)
         if node in self.results and node.type.dtype == torch.float32:
             return False
-        if function in ("maximum", "minimum") or (isinstance(node.op, Reduce) and node.op.kind == "max"):
-            if all(map(self._is_exact, node.inputs)):
-                return True
+        selects = function in ("maximum", "minimum") or (
+            isinstance(node.op, Reduce) and node.op.kind == "max"
+        )
+        if selects and all(map(self._is_exact, node.inputs)):
+            return True
         if function in ("add", "sub") and self.modest.issuperset(node.inputs):
             return True
         return node in self.wanted and (function is not None or node.type.dtype == self.half)

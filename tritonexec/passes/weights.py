@@ -11,7 +11,7 @@ from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.indices import flatten, loop_index
 from tritonexec.passes.constants import private_weight, read_all, store, store_weight, trace, weight_of
 from tritonexec.passes.rewriting import function_of, rewired, sole_user
-from tritonexec.primitives import Cast, Matmul, Permute, Pointwise, Reshape, Slice
+from tritonexec.primitives import Cast, Matmul, Permute, Pointwise, Reduce, Reshape, Slice
 
 MAX_MERGED = 4  # More would hold the results of distant layers in memory all at once.
 MAX_EPILOGUE = 24  # Ops between a matmul and the place where it meets another.
@@ -60,12 +60,16 @@ def _independent(graph: Graph, group: Sequence[Node]) -> list[Node]:
     for matmul, nodes in reaches.items():
         for node in nodes:
             arrivals.setdefault(node, set()).add(matmul)
-    return [
-        matmul
-        for matmul, nodes in reaches.items()
-        if max(len(arrivals[node]) for node in nodes) != 2
-        and all(function_of(node) in (None, *_LINEAR) for node in nodes)
-    ]
+    paired = {matmul for met in arrivals.values() if len(met) == 2 for matmul in met}
+    paired -= {matmul for met in arrivals.values() if len(met) > 2 for matmul in met}
+    return [each for each in group if each not in paired and not _has_activation(graph, reaches[each])]
+
+
+def _has_activation(graph: Graph, epilogue: Sequence[Node]) -> bool:
+    """A non-linear op that is part of a norm does not count: the matmul's kernel could not take it."""
+    users = (user for node in epilogue for user in graph.users[node][:MAX_EPILOGUE])
+    is_norm = any(isinstance(user.op, Reduce) for user in users)
+    return not is_norm and any(function_of(node) not in (None, *_LINEAR) for node in epilogue)
 
 
 def _epilogue(graph: Graph, matmul: Node) -> list[Node]:
