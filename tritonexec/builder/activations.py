@@ -106,7 +106,7 @@ def mish(x: Value) -> Value:
     return x * x.exp().log1p().tanh()
 
 
-@elementwise(to_float=True)
+@op
 def softsign(x: Value) -> Value:
     return x / (abs(x) + 1)
 
@@ -132,7 +132,7 @@ def softshrink(x: Value, lambd: float = 0.5) -> Value:
     return (x - lambd).where(x > lambd, (x + lambd).where(x < -lambd, x * 0))
 
 
-@elementwise(to_float=True)
+@op
 def tanhshrink(x: Value) -> Value:
     return x - x.tanh()
 

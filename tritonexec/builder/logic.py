@@ -62,16 +62,20 @@ def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
 def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     bounds = [each for each in (min, max) if each is not None]
     require(bounds, "clamp needs a min or a max")
-    x, *limits = unify(x, *(_within(each, result_type(x, *bounds)) for each in bounds))
+    x, *limits = unify(x, *bounds)
+    for bound in bounds:
+        _require_within(bound, x.dtype)
     x = x if min is None else maximum(x, limits[0])
     return x if max is None else minimum(x, limits[-1])
 
 
-def _within(bound: Operand, dtype: torch.dtype) -> Operand:
-    """An integer bound that the dtype cannot hold would wrap around, and is moved to the nearest it can."""
-    if type(bound) is not int or dtype.is_floating_point:
-        return bound
-    return sorted([torch.iinfo(dtype).min, bound, torch.iinfo(dtype).max])[1]
+def _require_within(bound: Operand, dtype: torch.dtype) -> None:
+    """As in torch, a small negative bound of an unsigned dtype wraps around, and larger misfits are errors."""
+    if type(bound) is int and not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        require(
+            (limits.min or -limits.max) <= bound <= limits.max, f"{dtype_name(dtype)} cannot hold {bound}"
+        )
 
 
 @op

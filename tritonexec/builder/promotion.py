@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -94,7 +95,7 @@ def widen(*operands: Operand, dtype: torch.dtype) -> list[Value]:
 def elementwise(
     arity: int = 1, to_float: bool = False
 ) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
-    """Registers a formula. Its first `arity` operands arrive promoted and widened; a float result is rounded."""
+    """Registers a formula. Its first `arity` operands come promoted and widened; its result is rounded."""
 
     def register(formula: Callable[..., Value]) -> Callable[..., Value]:
         signature = inspect.signature(formula)
@@ -124,6 +125,7 @@ def primitive(name: str, arity: int = 1, to_float: bool = False) -> Callable[...
 
     function: Callable[..., Value] = unary if arity == 1 else binary
     function.__name__ = function.__qualname__ = name
+    function.__module__ = sys._getframe(1).f_globals["__name__"]  # The catalogue groups ops by module.
     return op(function)
 
 

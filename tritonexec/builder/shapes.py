@@ -12,7 +12,7 @@ from tritonexec.errors import UnsupportedError
 from tritonexec.ir.algebra import below, maximum, minimum
 from tritonexec.ir.expr import Dim, Index
 from tritonexec.ir.indices import loop_index, product
-from tritonexec.primitives import Permute, Remap, Reshape, Slice
+from tritonexec.primitives import Bitcast, Permute, Remap, Reshape, Slice
 from tritonexec.primitives.checks import require
 from tritonexec.primitives.views import replaced
 
@@ -42,10 +42,16 @@ def _filled_in(shape: Index, count: Dim) -> Index:
     return replaced(shape, shape.index(-1), count // known)
 
 
+def _bits_as(x: Value, dtype: torch.dtype) -> Value:
+    if dtype.itemsize != x.dtype.itemsize:
+        raise UnsupportedError("viewing bits as a dtype of another width is not supported")
+    return x if dtype == x.dtype else x.builder.emit(Bitcast(dtype), x)
+
+
 @op
 def reshape(x: Value, *shape: Dim | Sequence[Dim]) -> Value:
     if shape and isinstance(shape[0], torch.dtype):
-        raise UnsupportedError("viewing a tensor's bits as another dtype is not supported")
+        return _bits_as(x, shape[0])
     sizes = _filled_in(to_sizes(*shape), x.numel())
     return x if sizes == x.shape else x.builder.emit(Reshape(sizes), x)
 

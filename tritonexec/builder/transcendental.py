@@ -11,7 +11,7 @@ _CIRCULAR = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 
 for _name in ("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"):
     primitive(_name, to_float=True)
-for _name in ("erf", "erfc", "erfinv", "lgamma"):
+for _name in ("erf", "erfc", "erfcx", "erfinv", "ndtri", "i0", "i1", "lgamma"):
     primitive(_name, to_float=True)
 for _name in _CIRCULAR:
     primitive(_name, to_float=True)
@@ -82,3 +82,30 @@ def logaddexp2(x: Value, other: Value) -> Value:
 @elementwise(to_float=True)
 def ndtr(x: Value) -> Value:
     return (x * -math.sqrt(0.5)).erfc() * 0.5
+
+
+@elementwise(to_float=True)
+def log_ndtr(x: Value) -> Value:
+    t = x * math.sqrt(0.5)
+    return (((-t).erfcx() * 0.5).log() - t * t).where(x < -1, (t.erfc() * -0.5).log1p())
+
+
+# Of digamma's asymptotic series in 1 / x ** 2, from the highest power down: Bernoulli's B(2k) / 2k.
+_DIGAMMA_SERIES = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
+_DIGAMMA_SHIFT = 8
+
+
+@elementwise(to_float=True)
+def digamma(x: Value) -> Value:
+    """Reflects a negative argument, then shifts it up to where the series is good to float64's precision."""
+    positive = (1 - x).where(x < 0, x)
+    far = positive + _DIGAMMA_SHIFT
+    inverse_square, tail = 1 / (far * far), x.zeros_like()
+    for coefficient in _DIGAMMA_SERIES:
+        tail = (tail + coefficient) * inverse_square
+    result = far.log() - 0.5 / far - tail
+    for step in reversed(range(_DIGAMMA_SHIFT)):
+        result = result - 1 / (positive + step if step else positive)
+    fraction = x - x.round()
+    reflected = (result - math.pi / (fraction * math.pi).tan()).where(fraction != 0, math.nan)
+    return reflected.where(x < 0, result)

@@ -1,4 +1,4 @@
-"""Reads JSON however an editor saved it (UTF-8, 16 or 32, a byte-order mark, CRLF), and writes files whole."""
+"""Reads JSON however an editor saved it (UTF-8, 16 or 32, a BOM, CRLF), and writes files whole."""
 
 from __future__ import annotations
 

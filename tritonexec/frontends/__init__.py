@@ -35,8 +35,8 @@ def to_graph(
         raise GraphError("a GraphBuilder is not a graph yet: call its build(), with the outputs")
     if not callable(source) and type(source).__name__ != "ExportedProgram":
         raise GraphError(
-            f"cannot compile a {type(source).__name__}: a source is a Graph, a function, a module, "
-            "an ExportedProgram, an ONNX model, or the path of a .json, .onnx or .pt2 file"
+            "a source is a Graph, a function, a module, an ExportedProgram, an ONNX model, "
+            f"or the path of a .json, .onnx or .pt2 file; not {type(source).__name__}"
         )
     from tritonexec.frontends.torch import from_torch
 

@@ -81,7 +81,7 @@ def read_argument(data: Any, words: Collection[str], names: Collection[str], sco
         return data if data is None else read_dtype(data)
     if not isinstance(data, str):
         return read_number(data)
-    takes_value = any(word in words for word in ("Value", "Operand", "Any"))
+    takes_value = any(word in words for word in ("Value", "Operand", "Indices", "Any"))
     if takes_value and data in names:
         return Reference(data)
     if data in SPECIAL_FLOATS and ("str" not in words or "float" in words):

@@ -13,6 +13,7 @@ import torch
 from tritonexec.builder import OPS, GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.formats.graph_json import calls, primitives, schema
+from tritonexec.formats.graph_json.custom import read_custom
 from tritonexec.formats.graph_json.schema import CUSTOM, expect, field, hint, only_keys, within
 from tritonexec.formats.graph_json.sizes import read_symbols
 from tritonexec.formats.graph_json.tensors import CONTENT_KEYS, raw_bytes, read_contents
@@ -92,7 +93,7 @@ class _Reader:
         graph = dataclasses.replace(self.builder.graph(list(self._outputs()), calling), inputs=inputs)
         fits = not calling or (calling.input_count, calling.output_count) == (len(inputs), len(graph.outputs))
         require(fits, "'calling' does not match the inputs and outputs")
-        if self.scope:
+        if not set(self.scope.values()) <= set(graph.symbols):
             _require_known_sizes(graph)
         return graph
 
@@ -222,7 +223,7 @@ class _Reader:
     def _primitive(self, call: _Call, args: tuple[Value, ...], device: str | None) -> list[Node]:
         prefix, _, name = call.op.partition(".")
         if prefix + "." == CUSTOM:
-            op = self.custom_ops[name].from_json(call.kwargs)
+            op: Op = read_custom(self.custom_ops[name], [x.node.type for x in args], call.kwargs, self.scope)
         else:
             op = primitives.read_primitive(call.op, call.kwargs, self.scope)
         origin = _origin(call.entry, call.names[0], name)

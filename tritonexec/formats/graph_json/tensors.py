@@ -25,18 +25,19 @@ def raw_bytes(tensor: torch.Tensor) -> bytes:
 
 
 def write_contents(tensor: torch.Tensor) -> dict[str, Any]:
-    data, count = raw_bytes(tensor), tensor.numel()
-    if count <= MAX_LISTED or data == data[: tensor.itemsize] * count:
-        head = tensor.detach().flatten()[: count if count <= MAX_LISTED else 1].cpu()
+    tensor, is_long = tensor.detach(), tensor.numel() > MAX_LISTED
+    head = tensor[(0,) * tensor.ndim].reshape(1).cpu() if is_long else tensor.flatten().cpu()
+    is_uniform = is_long and (
+        not any(tensor.stride()) or raw_bytes(tensor) == raw_bytes(head) * tensor.numel()
+    )
+    if is_uniform or not is_long:
         numbers = (
             [float(str(each)) for each in head.numpy()] if head.dtype == torch.float32 else head.tolist()
         )
         listed = list(map(write_number, numbers))
-        if raw_bytes(_from_numbers(listed, tensor.dtype)) == raw_bytes(
-            head
-        ):  # A NaN has more bits than "nan".
-            return {"values": listed} if count <= MAX_LISTED else {"fill": listed[0]}
-    return {"base64": base64.b64encode(data).decode()}
+        if raw_bytes(_from_numbers(listed, tensor.dtype)) == raw_bytes(head):  # Not all NaNs are "nan".
+            return {"fill": listed[0]} if is_long else {"values": listed}
+    return {"base64": base64.b64encode(raw_bytes(tensor)).decode()}
 
 
 def read_contents(

@@ -10,19 +10,22 @@ from typing import Any
 import torch
 
 from tritonexec.errors import UnsupportedError
+from tritonexec.formats.graph_json.custom import write_custom
 from tritonexec.formats.graph_json.primitives import write_attribute, write_primitive
-from tritonexec.formats.graph_json.schema import CUSTOM, FORMAT, VERSION, within
+from tritonexec.formats.graph_json.schema import FORMAT, VERSION, within
 from tritonexec.formats.graph_json.sizes import SizeWriter
 from tritonexec.formats.graph_json.tensors import write_contents
 from tritonexec.formats.text import MAX_BYTES, write_atomically
 from tritonexec.ir.graph import Graph, Input, Node, Origin, State, Stored
 from tritonexec.ir.printer import node_names
+from tritonexec.primitives.custom import Custom, custom_calls
 
 
 def graph_to_json(
     graph: Graph, store_tensor: Callable[[str, torch.Tensor], Any] | None = None
 ) -> dict[str, Any]:
     """`store_tensor` keeps a weight elsewhere, and returns the JSON by which `load_tensor` will find it."""
+    custom_calls(graph)  # Refuses two ops of one name, which a file could not tell apart.
     names, sizes = node_names(graph), SizeWriter()
     sections: dict[str, list[Any]] = {"inputs": [], "constants": [], "states": [], "nodes": []}
     for node in graph.nodes:
@@ -61,10 +64,7 @@ def graph_to_json(
 
 
 def _describe(node: Node, sizes: SizeWriter) -> tuple[str, dict[str, Any]]:
-    if hasattr(node.op, "to_json"):
-        name, attributes = node.op.to_json()
-        return CUSTOM + name, attributes
-    return write_primitive(node.op, sizes)
+    return write_custom(node.op, sizes) if isinstance(node.op, Custom) else write_primitive(node.op, sizes)
 
 
 def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
