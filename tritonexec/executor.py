@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tritonexec.errors import BindingError
+from tritonexec.formats.params import open_params
 from tritonexec.runtime.executor import BaseExecutor
 from tritonexec.runtime.tensors import adopt, to_numpy
 
@@ -32,9 +33,7 @@ class Executor(BaseExecutor):
 
         Names that the graph does not have are skipped.
         """
-        from tritonexec.formats.params import read_params
-
-        values = read_params(params)
+        values = open_params(params)
         with self._lock:
             self._bindings.set_inputs(
                 {name: values[name] for name in self._known(values)}, are_parameters=True
@@ -42,11 +41,9 @@ class Executor(BaseExecutor):
 
     def share_params(self, other: Executor, params: Params | Iterable[str]) -> None:
         """Uses `other`'s storage for the inputs that `params` names."""
-        from tritonexec.formats.params import read_params
-
         if not isinstance(other, Executor):
             raise BindingError(f"expected an executor to share with, but {type(other).__name__} came")
-        names = params if isinstance(params, list | tuple | set) else read_params(params)
+        names = params if isinstance(params, list | tuple | set) else open_params(params)
         tensors: dict[Any, Any] = {name: other.get_input(name) for name in self._known(names)}
         with self._lock:
             self._storage.join()
@@ -62,7 +59,7 @@ class Executor(BaseExecutor):
             state = {name: to_numpy(tensor) for name, tensor in self.state.items()}
             inputs = [
                 (position, to_numpy(slot.given.tensor), slot.is_parameter)
-                for position, slot in enumerate(self._bindings.inputs)
+                for position, slot in enumerate(self._bindings.slots[: len(self._inputs)])
                 if slot is not None and (slot.key is None or slot.is_parameter)
             ]
         return type(self), (self.program,), (state, inputs)

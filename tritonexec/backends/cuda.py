@@ -79,9 +79,11 @@ class Gpu:
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Makes driver calls valid on this thread, and harmless to captures on other streams."""
-        if self.index == 0 and not int(check(driver.cuCtxGetCurrent())):
-            check(driver.cuCtxSetCurrent(self.context))  # For good, as torch would on this new thread.
-        check(driver.cuCtxPushCurrent(self.context))
+        before = int(check(driver.cuCtxGetCurrent()))
+        # A new thread keeps the first GPU's context, which torch would have given it.
+        stays = before == self.context_address or (before == 0 and self.index == 0)
+        if before != self.context_address:
+            check((driver.cuCtxSetCurrent if stays else driver.cuCtxPushCurrent)(self.context))
         try:
             relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             mode = check(driver.cuThreadExchangeStreamCaptureMode(relaxed))
@@ -90,7 +92,8 @@ class Gpu:
             finally:
                 driver.cuThreadExchangeStreamCaptureMode(mode)
         finally:
-            driver.cuCtxPopCurrent()
+            if not stays:
+                driver.cuCtxPopCurrent()
 
     def is_capturing(self, stream: int) -> bool:
         if not stream:  # The default stream cannot be captured.

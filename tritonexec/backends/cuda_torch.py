@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from tritonexec.errors import BindingError
 
@@ -36,8 +37,6 @@ def stall(index: int, cycles: int) -> None:
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A test, in one C call, that as many distinct tensors have these types, devices, shapes and strides."""
-    from torch._C._dynamo.guards import TensorGuards
-
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

@@ -11,29 +11,26 @@ import safetensors
 import safetensors.torch
 
 from tritonexec.errors import BindingError, GraphError
+from tritonexec.formats.params_blob import read_params
 
 SAFETENSORS_HEADER = slice(8, 9), b"{"  # Its JSON follows a length, where a TVM blob has a reserved word.
 
 
-def read_params(params: object) -> Mapping[str, Any]:
+def open_params(params: object) -> Mapping[str, Any]:
     """A dict as it is; the bytes or the path of a TVM params blob or of a safetensors file, read."""
-    from tritonexec.formats.params_blob import load_param_dict
-
     if isinstance(params, Mapping):
         return params
     where, brace = SAFETENSORS_HEADER
     try:
         if isinstance(params, bytes | bytearray | memoryview):
-            return (
-                safetensors.torch.load(bytes(params)) if params[where] == brace else load_param_dict(params)
-            )
+            return safetensors.torch.load(bytes(params)) if params[where] == brace else read_params(params)
         if isinstance(params, str | os.PathLike):
             with open(params, "rb") as file:
                 is_safetensors = file.read(where.stop)[where] == brace
             return (
                 safetensors.torch.load_file(params)
                 if is_safetensors
-                else load_param_dict(Path(params).read_bytes())
+                else read_params(Path(params).read_bytes())
             )
     except (OSError, safetensors.SafetensorError) as error:
         raise GraphError(f"the params cannot be read: {error}") from error

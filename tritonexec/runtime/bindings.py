@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +14,8 @@ from tritonexec.plan import Port
 from tritonexec.runtime.engine import Engine, Sized
 from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.names import Key, Names
-from tritonexec.runtime.shapes import Shape, solve_sizes
-from tritonexec.runtime.tensors import Given, adopt
+from tritonexec.runtime.shapes import Shape, concrete, solve_sizes
+from tritonexec.runtime.tensors import Given, adopt, duplicate, signature
 
 
 @dataclass(frozen=True)
@@ -42,182 +42,180 @@ class Slot:
 
 
 class Bindings:
-    """A change that is refused changes nothing."""
+    """A slot for each input, then one for each output. A change that is refused changes nothing."""
 
     def __init__(self, engine: Engine, inputs: Names, outputs: Names) -> None:
         self._engine, self._storage, self._program = engine, engine.storage, engine.program
-        self._input_names, self._output_names = inputs, outputs
-        self.inputs: list[Slot | None] = [None] * len(inputs)
-        self.outputs: list[Slot | None] = [None] * len(outputs)
+        self._inputs, self._outputs = inputs, outputs
+        self._first_output = len(inputs)
+        self.slots: list[Slot | None] = [None] * (len(inputs) + len(outputs))
         # What `prepare` found. It holds while `instance` is not None and the watched addresses stay.
         self.instance: Instance | None = None
-        self.tensors: Sequence[torch.Tensor] = ()
-        self.watched: Sequence[torch.Tensor] = ()
+        self.tensors: list[torch.Tensor] = []
+        self.watched: list[torch.Tensor] = []
         self.pointers: list[int] = []
 
     def set_inputs(self, values: Mapping[Key, Any], are_parameters: bool = False) -> None:
         self._storage.join()
-        given = {self._input_names.position(key): value for key, value in values.items()}
-        sources = {at: self._checked_input(at, value, cast=True).tensor for at, value in given.items()}
-        slots = {
-            at: self._own(self.inputs[at], each.shape, self._program.inputs[at])
-            for at, each in sources.items()
-        }
-        targets = {slot.given.tensor.untyped_storage().data_ptr() for slot in slots.values()}
+        named = {self._inputs.position(key): value for key, value in values.items()}
+        given = {at: self._checked_input(at, value, cast=True) for at, value in named.items()}
+        ports, sources = self._program.inputs, {at: each.tensor for at, each in given.items()}
+        slots = {at: _own(self.slots[at], source.shape, ports[at]) for at, source in sources.items()}
+        targets = {slot.address for slot in slots.values()}
         for position, source in sources.items():
             if source.untyped_storage().data_ptr() in targets:  # It came from `get_input`.
-                sources[position] = cuda_torch.empty(source.shape, source.dtype, cuda_torch.device_of(source))
-                cuda_torch.copy(sources[position], source)
+                sources[position] = duplicate(source)
         for position, slot in slots.items():
             cuda_torch.copy(slot.given.tensor, sources[position])
             if slot.is_parameter != are_parameters:
                 slot = replace(slot, is_parameter=are_parameters)
-            self._put(self.inputs, position, slot)
-        self._storage.retire(
-            *(sources[at] for at, value in given.items() if not isinstance(value, torch.Tensor))
-        )
+            self._put(position, slot)
+        self._storage.retire(*(each for each in given.values() if each.is_borrowed))
 
     def bind_inputs(self, values: Mapping[Key, Any], are_parameters: bool = False) -> None:
         slots = {}
         for key, value in values.items():
-            position = self._input_names.position(key)
-            slots[position] = Slot.of(self._bindable_input(position, value), key, are_parameters)
+            position = self._inputs.position(key)
+            slots[position] = Slot.of(self._bindable(position, value), key, are_parameters)
         for position, slot in slots.items():
-            self._put(self.inputs, position, slot)
+            self._put(position, slot)
 
     def bind_output(self, key: Key, value: Any) -> None:
-        position = self._output_names.position(key)
-        self._put(self.outputs, position, Slot.of(self._bindable_output(position, value), key))
+        position = self._first_output + self._outputs.position(key)
+        self._put(position, Slot.of(self._bindable(position, value), key))
 
     def unbind(self, key: Key | None) -> None:
-        sides = (self.inputs, self._input_names), (self.outputs, self._output_names)
+        bound = {at: slot for at, slot in enumerate(self.slots) if slot and slot.key is not None}
         if key is None:
-            places = [
-                (slots, at)
-                for slots, _ in sides
-                for at, slot in enumerate(slots)
-                if slot and not slot.is_parameter
-            ]
+            chosen = [position for position, slot in bound.items() if not slot.is_parameter]
         else:
-            places = [(slots, at) for slots, names in sides if (at := names.find(key)) is not None]
-            if not places:
-                known = f"the inputs are {self._input_names} and the outputs {self._output_names}"
+            sides = (0, self._inputs), (self._first_output, self._outputs)
+            named = [first + at for first, names in sides if (at := names.find(key)) is not None]
+            if not named:
+                known = f"the inputs are {self._inputs} and the outputs {self._outputs}"
                 raise BindingError(f"{key!r} names no one input or output; {known}")
-        bound = [(slots, at, slot) for slots, at in places if (slot := slots[at]) and slot.key is not None]
-        for slots, position, _ in [each for each in bound if each[2].key == key] or bound:
-            self._put(slots, position, None)
+            # An index fits an input and an output, so go by the key that each was bound with.
+            named = [position for position in named if position in bound]
+            chosen = [position for position in named if bound[position].key == key] or named
+        for position in chosen:
+            self._put(position, None)
 
     def input(self, key: Key) -> Slot:
-        position = self._input_names.position(key)
-        return self._set_inputs([position])[0]
+        return self._set_inputs([self._inputs.position(key)])[0]
 
     def output(self, key: Key) -> Slot:
-        position = self._output_names.position(key)
-        if self.outputs[position] is None:  # Nothing has run yet.
-            port = self._program.outputs[position] if self._program.outputs else None
-            shape: Any = port and port.type.shape
-            if port is None or not all(isinstance(size, int) for size in shape):
+        index = self._outputs.position(key)
+        position = self._first_output + index
+        if self.slots[position] is None:  # Nothing has run yet.
+            ports = self._program.outputs
+            if ports and all(isinstance(size, int) for size in ports[index].type.shape):
+                slot = _own(None, concrete(ports[index].type.shape, {}), ports[index])
+            else:
                 sized = self.size()
-                port, shape = sized.program.outputs[position], sized.output_shapes[position]
-            slot = self._own(None, shape, port)
+                slot = _own(None, sized.output_shapes[index], sized.program.outputs[index])
             cuda_torch.fill_bytes(slot.given.tensor, ones=False)
-            self._put(self.outputs, position, slot)
-        return self._current(self.outputs, position)
+            self._put(position, slot)
+        return self._current(position)
 
     def lend_parameters(self) -> dict[Key, torch.Tensor]:
         """The parameters' tensors, for a clone. From now on they are replaced, and never written."""
         lent: dict[Key, torch.Tensor] = {}
-        for position, slot in enumerate(self.inputs):
-            if slot is not None and slot.is_parameter and not self._program.inputs[position].mutated:
-                self.inputs[position] = replace(slot, key=position)
+        for position, (slot, port) in enumerate(zip(self.slots, self._program.inputs)):
+            if slot is not None and slot.is_parameter and not port.mutated:
+                self.slots[position] = replace(slot, key=port.name)
                 lent[position] = slot.given.tensor
         return lent
 
     def size(self) -> Sized:
-        return self._engine.size([slot.given.tensor for slot in self._set_inputs(range(len(self.inputs)))])
+        return self._engine.size([slot.given.tensor for slot in self._set_inputs(range(self._first_output))])
 
     def prepare(self) -> Instance:
         """Checks the bindings as a whole, and points the kernels at them."""
-        self.instance = None
+        self._forget()
         self._storage.join()
-        sized = self.size()
-        inputs = [slot.given.tensor for slot in self.inputs if slot]
-        bound = [
-            self._current(self.outputs, position).given if slot and slot.key is not None else None
-            for position, slot in enumerate(self.outputs)
+        sized, first = self.size(), self._first_output
+        inputs = [slot.given.tensor for slot in self.slots[:first] if slot]
+        outputs = [
+            self._current(position).given if slot and slot.key is not None else None
+            for position, slot in enumerate(self.slots[first:], first)
         ]
-        instance = self._engine.instance_for(sized, inputs, bound)
-        for position, (port, shape) in enumerate(zip(sized.program.outputs, sized.output_shapes)):
-            if bound[position] is None:
-                self._put(self.outputs, position, self._own(self.outputs[position], shape, port))
-        slots, states = (
-            [slot for slot in (*self.inputs, *self.outputs) if slot],
-            self._storage.states.values(),
-        )
-        self.tensors = (*(slot.given.tensor for slot in slots), *states)
-        self.watched = (*(slot.watched for slot in slots), *states)
-        instance.insist(self.tensors)
-        self._storage.retire()
+        instance = self._engine.instance_for(sized, inputs, outputs)
+        for index, (shape, port) in enumerate(zip(sized.output_shapes, sized.program.outputs)):
+            if outputs[index] is None:
+                self._put(first + index, _own(self.slots[first + index], shape, port))
+        states = self._storage.states.values()
+        self.tensors = [*(slot.given.tensor for slot in self.slots if slot), *states]
+        self.watched = [*(slot.watched for slot in self.slots if slot), *states]
+        self.pointers = instance.insist(self.tensors)
         if not self._program.value_inputs:
-            self.pointers, self.instance = instance.pointers or [], instance
+            self.instance = instance
         return instance
 
-    def _put(self, slots: list[Slot | None], position: int, slot: Slot | None) -> None:
-        old = slots[position]
-        if slot is not old:
-            self.instance, self.tensors, self.watched = None, (), ()
-            if old is not None:
-                self._storage.retire(old)
-            slots[position] = slot
+    def _put(self, position: int, slot: Slot | None) -> None:
+        old = self.slots[position]
+        if slot is old:
+            return
+        instance, self.instance = self.instance, None
+        if old is not None:
+            self._storage.retire(old)
+        self.slots[position] = slot
+        if instance and old and slot and signature([slot.given.tensor]) == signature([old.given.tensor]):
+            # Only an address changed. The next run shows it to the instance, which may still refuse it.
+            self.tensors[position], self.watched[position] = slot.given.tensor, slot.watched
+            self.pointers = [*self.pointers[:position], slot.address, *self.pointers[position + 1 :]]
+            self.instance = instance
+        else:
+            self._forget()
 
-    def _own(self, slot: Slot | None, shape: Shape, port: Port) -> Slot:
-        """`slot`, if it is storage of the executor's own that will do; else new storage."""
-        if slot is not None and slot.key is None:
-            tensor = slot.given.tensor
-            if (tensor.shape, tensor.dtype, tensor.data_ptr()) == (shape, port.type.dtype, slot.address):
-                return slot
-        tensor = cuda_torch.empty(shape, port.type.dtype, port.device)
-        return Slot.of(Given(repr(port.name), tensor, tensor))
+    def _forget(self) -> None:
+        self.instance, self.tensors, self.watched = None, [], []
 
-    def _set_inputs(self, positions: Iterable[int]) -> list[Slot]:
-        if unset := [self._input_names.labels[at] for at in positions if self.inputs[at] is None]:
+    def _set_inputs(self, positions: Sequence[int]) -> list[Slot]:
+        if unset := [self._inputs.labels[at] for at in positions if self.slots[at] is None]:
             raise BindingError(f"no value is set for {', '.join(unset)}")
-        return [self._current(self.inputs, position) for position in positions]
+        return [self._current(position) for position in positions]
 
-    def _current(self, slots: list[Slot | None], position: int) -> Slot:
+    def _current(self, position: int) -> Slot:
         """The slot, checked anew if its tensor has moved."""
-        slot = slots[position]
+        slot = self.slots[position]
         assert slot is not None
         if slot.watched.data_ptr() != slot.address:
-            check = self._bindable_input if slots is self.inputs else self._bindable_output
-            slot = Slot.of(check(position, slot.watched), slot.key, slot.is_parameter)
-            self._put(slots, position, slot)
+            slot = Slot.of(self._bindable(position, slot.watched), slot.key, slot.is_parameter)
+            self._put(position, slot)
         return slot
 
     def _checked_input(self, position: int, value: Any, cast: bool = False) -> Given:
         port = self._program.inputs[position]
-        given = adopt(value, self._input_names.labels[position], port.type.dtype, cast)
+        given = adopt(value, self._inputs.labels[position], port.type.dtype, cast)
         given.check_type(port)
-        solve_sizes([port], [given.tensor.shape], complete=False)
+        if given.tensor.shape != port.type.shape:
+            solve_sizes([port], [given.tensor.shape], complete=False)
         return given
 
-    def _bindable_input(self, position: int, value: Any) -> Given:
-        port, given = self._program.inputs[position], self._checked_input(position, value)
-        given.check_in_place()
-        # A GPU reads pinned host memory where it lies.
-        if not given.lies_on(port.device) and not (
-            given.lies_on("cpu") and cuda_torch.is_pinned(given.tensor)
-        ):
-            given.check_device(port.device)
-        if port.mutated:
+    def _bindable(self, position: int, value: Any) -> Given:
+        if (index := position - self._first_output) < 0:
+            port, given = self._program.inputs[position], self._checked_input(position, value)
+            given.check_in_place()
+            # A GPU reads pinned host memory where it lies.
+            if not given.lies_on(port.device) and not cuda_torch.is_pinned(given.tensor):
+                given.check_device(port.device)
+            if port.mutated:
+                given.check_writable()
+        else:
+            given = adopt(value, self._outputs.labels[index])
+            given.check_in_place()
+            if ports := self._program.outputs:
+                given.check_type(ports[index])
+                given.check_device(ports[index].device)
             given.check_writable()
         return given
 
-    def _bindable_output(self, position: int, value: Any) -> Given:
-        given = adopt(value, self._output_names.labels[position])
-        if self._program.outputs:
-            given.check_type(self._program.outputs[position])
-            given.check_device(self._program.outputs[position].device)
-        given.check_in_place()
-        given.check_writable()
-        return given
+
+def _own(slot: Slot | None, shape: Shape, port: Port) -> Slot:
+    """`slot`, if it is storage of the executor's own that will do; else new storage."""
+    if slot is not None and slot.key is None:
+        tensor = slot.given.tensor
+        if (tensor.shape, tensor.dtype, tensor.data_ptr()) == (shape, port.type.dtype, slot.address):
+            return slot
+    tensor = cuda_torch.empty(shape, port.type.dtype, port.device)
+    return Slot.of(Given(repr(port.name), tensor, tensor))

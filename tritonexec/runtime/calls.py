@@ -13,7 +13,7 @@ from tritonexec.errors import BindingError
 from tritonexec.runtime.engine import MAX_INSTANCES, Engine
 from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.names import Names
-from tritonexec.runtime.tensors import Given, adopt
+from tritonexec.runtime.tensors import Given, adopt, duplicate, signature
 
 MAX_ROUTES = 2 * MAX_INSTANCES  # With `out` and without.
 
@@ -55,7 +55,7 @@ class Calls:
         return self.by_position(args, kwargs) if calling is None else calling.flatten(args, kwargs)
 
     def find(self, given: Sequence[Any]) -> Route | None:
-        route = self._routes.get(_signature(given))
+        route = self._routes.get(signature(given))
         if route is not None and route is self.last:  # Its guard is stricter, about grad mode for one.
             route.guard = cuda_torch.guard(given)
         self.last = route
@@ -78,12 +78,10 @@ class Calls:
         ]
         tensors = (*placed, *results, *storage.states.values())
         instance.insist(tensors)
-        borrowed = [
-            each.tensor for each in (*inputs, *outputs) if each and not isinstance(each.value, torch.Tensor)
-        ]
+        borrowed = [each for each in (*inputs, *outputs) if each and each.is_borrowed]
         if instance.launch(tensors):
             storage.pin(*instance.resources, *borrowed)
-        storage.retire(*borrowed)  # Another library's allocator knows nothing of torch's stream.
+        storage.retire(*borrowed)
 
         copied = [at for at, each in enumerate(inputs) if each.obstacle or placed[at] is not each.tensor]
         for position in copied:
@@ -112,31 +110,15 @@ class Calls:
     def _remember(
         self, given: Sequence[Any], instance: Instance, allocators: Sequence[Callable[[], torch.Tensor]]
     ) -> None:
-        if (signature := _signature(given)) is not None:
+        if (key := signature(given)) is not None:
             if len(self._routes) >= MAX_ROUTES:
                 del self._routes[next(iter(self._routes))]
             route = Route(instance, allocators, len(given), cuda_torch.guard(given))
-            self.last = self._routes[signature] = route
-
-
-def _signature(given: Sequence[Any]) -> Hashable:
-    try:
-        return tuple(
-            [
-                (each.is_neg(), each.shape, each.stride(), each.dtype, each.device, type(each))
-                for each in given
-            ]
-        )
-    except (AttributeError, RuntimeError):  # Not all are strided torch tensors.
-        return None
+            self.last = self._routes[key] = route
 
 
 def _on_device(given: Given, device: str) -> torch.Tensor:
-    if given.lies_on(device):
-        return given.tensor
-    tensor = cuda_torch.empty(given.tensor.shape, given.tensor.dtype, device)
-    cuda_torch.copy(tensor, given.tensor)
-    return tensor
+    return given.tensor if given.lies_on(device) else duplicate(given.tensor, device)
 
 
 def _result(given: Given) -> torch.Tensor:

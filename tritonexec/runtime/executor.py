@@ -24,7 +24,7 @@ from tritonexec.runtime.layouts import DENSE, layout_of
 from tritonexec.runtime.names import Key, Names
 from tritonexec.runtime.shapes import Shape
 from tritonexec.runtime.storage import Storage
-from tritonexec.runtime.tensors import adopt
+from tritonexec.runtime.tensors import adopt, duplicate
 from tritonexec.runtime.weights import Weights
 
 Info = tuple[dict[str, tuple[int | str, ...]], dict[str, str]]
@@ -108,7 +108,7 @@ class BaseExecutor:
             elif instance.pointers is not bound.pointers and not instance.accept(
                 bound.tensors, bound.pointers
             ):
-                instance = bound.prepare()  # A call came in between, and the instance was evicted.
+                instance = bound.prepare()  # The alignment changed, or calls in between evicted it.
             self._last = instance
             if instance.launch(bound.tensors):
                 self._storage.pin(*instance.resources, *bound.tensors)
@@ -252,9 +252,9 @@ class BaseExecutor:
         target.check_exactly(source.shape, source.dtype)
         target.check_writable()
         if target.tensor.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():
-            source = cuda_torch.upload(source, cuda_torch.device_of(source))
+            source = duplicate(source)
         target.assign(source)
-        if not isinstance(out, torch.Tensor):
+        if target.is_borrowed:
             self._storage.retire(target)
         return out
 

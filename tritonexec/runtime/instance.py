@@ -79,10 +79,12 @@ class Instance:
         self.pointers = pointers
         return True
 
-    def insist(self, tensors: Tensors) -> None:
-        """`accept`, for the tensors that this instance was chosen for."""
-        if not self.accept(tensors, [each.data_ptr() for each in tensors]):
+    def insist(self, tensors: Tensors) -> list[int]:
+        """`accept`, for the tensors that this instance was chosen for. Returns their addresses."""
+        pointers = [each.data_ptr() for each in tensors]
+        if not self.accept(tensors, pointers):
             raise BindingError("the storage of a state was freed; make a new executor")
+        return pointers
 
     def release(self) -> None:
         """Gives up the graphs and the arenas. No tensors are accepted after this."""

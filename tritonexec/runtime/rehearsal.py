@@ -21,15 +21,17 @@ from tritonexec.runtime.storage import Storage
 class Rehearsal:
     """The plan for an executor's bindings, pointed at scratch outputs, state and mutated inputs."""
 
-    def __init__(
-        self, instance: Instance, storage: Storage, tensors: Sequence[torch.Tensor], split: tuple[int, int]
-    ) -> None:
+    def __init__(self, instance: Instance, storage: Storage, tensors: Sequence[torch.Tensor]) -> None:
         self.plan, self.sizes = instance.loaded.plan, instance.sizes
         self.gpus = {name: queue.gpu for name, queue in storage.queues.items()}
         self._instance, self._storage = instance, storage
         written = instance.loaded.hazards.written
         self._tensors = [_scratch(each) if is_written else each for each, is_written in zip(tensors, written)]
-        self.inputs, self.outputs = self._tensors[: split[0]], self._tensors[split[0] : sum(split)]
+        count = len(self.plan.inputs)
+        self.inputs, self.outputs = (
+            self._tensors[:count],
+            self._tensors[count : count + len(self.plan.outputs)],
+        )
         instance.insist(self._tensors)
 
     def run(self) -> None:
@@ -73,9 +75,7 @@ def rehearse(executor: BaseExecutor) -> Iterator[Rehearsal]:
         storage, bindings = executor._storage, executor._bindings
         storage.faults.check()
         instance = bindings.prepare()
-        rehearsal = Rehearsal(
-            instance, storage, bindings.tensors, (len(bindings.inputs), len(bindings.outputs))
-        )
+        rehearsal = Rehearsal(instance, storage, bindings.tensors)
         try:
             yield rehearsal
         finally:

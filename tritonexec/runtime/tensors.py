@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -17,10 +16,7 @@ from tritonexec.plan import Port
 from tritonexec.runtime.dlpack import from_dlpack
 from tritonexec.runtime.layouts import extent_of, overlaps_itself, raw_array
 
-NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
-    dtype: np.dtype(ml_dtypes.bfloat16 if dtype == torch.bfloat16 else dtype_name(dtype)) for dtype in DTYPES
-}
-TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
+DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES}  # NumPy's names are the same.
 
 
 @dataclass(frozen=True)
@@ -33,11 +29,17 @@ class Given:
     obstacle: str = ""  # Why `tensor` is a copy, if it is one.
     read_only: bool = False
 
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether it is another library's GPU memory, whose allocator knows nothing of torch's streams."""
+        return not isinstance(self.value, torch.Tensor) and not self.lies_on("cpu")
+
     def check_type(self, port: Port) -> None:
         """Checks the dtype, the rank and the sizes that are the same in every call."""
         expected, shape = port.type.shape, self.tensor.shape
-        fits = len(shape) == len(expected) and all(
-            size == dim for size, dim in zip(shape, expected) if isinstance(dim, int)
+        fits = shape == expected or (
+            len(shape) == len(expected)
+            and all(size == dim for size, dim in zip(shape, expected) if isinstance(dim, int))
         )
         if not fits or self.tensor.dtype != port.type.dtype:
             raise BindingError(f"{self.label}: expected {port.type}, but {describe(self.tensor)} came")
@@ -83,9 +85,24 @@ def describe(tensor: torch.Tensor) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
+def signature(values: Sequence[Any]) -> Hashable:
+    """Equal for torch tensors that differ only in where they lie. None if any is not a strided tensor."""
+    try:
+        return tuple([(t.is_neg(), t.shape, t.stride(), t.dtype, t.device, type(t)) for t in values])
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def duplicate(tensor: torch.Tensor, device: str | None = None) -> torch.Tensor:
+    """A dense copy, made in the order of the current stream."""
+    copy = cuda_torch.empty(tensor.shape, tensor.dtype, device or cuda_torch.device_of(tensor))
+    cuda_torch.copy(copy, tensor)
+    return copy
+
+
 def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """A copy on the host."""
-    array = np.empty(tensor.shape, NUMPY_DTYPES[tensor.dtype])
+    array = np.empty(tensor.shape, _numpy_dtype(tensor.dtype))
     cuda_torch.copy(_from_numpy(array, "", None).tensor, tensor)
     return array
 
@@ -133,10 +150,10 @@ def _from_torch(value: torch.Tensor, label: str) -> Given:
 def _from_numpy(value: Any, label: str, cast_to: torch.dtype | None) -> Given:
     array = np.asarray(value)
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    if cast_to is not None and (native in TORCH_DTYPES or native.kind == "f"):
-        native = NUMPY_DTYPES[cast_to]
-    if native not in TORCH_DTYPES:
+    if (dtype := DTYPES_BY_NAME.get(native.name)) is None:
         raise BindingError(f"{label}: an array of {array.dtype} came, which no graph takes")
+    if cast_to is not None and cast_to != dtype:
+        dtype, native = cast_to, _numpy_dtype(cast_to)
     steps = [stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides)]
     obstacle = ""
     if native != array.dtype:
@@ -151,7 +168,7 @@ def _from_numpy(value: Any, label: str, cast_to: torch.dtype | None) -> Given:
         steps = list(array.strides)
     # As plain integers and without its read-only flag, since torch knows neither that nor NumPy's bfloat16.
     plain = raw_array(array.ctypes.data, array.shape, steps, native.itemsize, owner=array)
-    return Given(label, value, torch.from_numpy(plain).view(TORCH_DTYPES[native]), obstacle, read_only)
+    return Given(label, value, torch.from_numpy(plain).view(dtype), obstacle, read_only)
 
 
 def _from_number(value: float, label: str, dtype: torch.dtype) -> Given:
@@ -163,3 +180,11 @@ def _from_number(value: float, label: str, dtype: torch.dtype) -> Given:
     if not fits:
         raise BindingError(f"{label}: expected {dtype_name(dtype)}, but the number {value} came")
     return Given(label, value, tensor, "is a Python number", read_only=True)
+
+
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    if dtype != torch.bfloat16:
+        return np.dtype(dtype_name(dtype))
+    import ml_dtypes  # Slow to import, and seldom needed.
+
+    return np.dtype(ml_dtypes.bfloat16)

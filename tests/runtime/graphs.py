@@ -1,0 +1,112 @@
+"""Small graphs, and hand-made plans, for the runtime's tests."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import torch
+
+import tritonexec as tx
+from tritonexec.ir.indices import dense_strides
+from tritonexec.ir.types import TensorType
+from tritonexec.options import Options
+from tritonexec.plan import Buffer, Code, Launch, Parameter, Port, Role
+from tritonexec.planning import make_plan
+
+
+def graph(function, **inputs):
+    """The graph of `function(builder, *inputs)`. An input is a shape, or a shape and a dtype."""
+    g = tx.GraphBuilder()
+    specs = {
+        name: spec if isinstance(spec, tuple) else (spec, torch.float32) for name, spec in inputs.items()
+    }
+    result = function(g, *(g.input(name, *spec) for name, spec in specs.items()))
+    if isinstance(result, dict):
+        return g.build(**result)
+    return g.build(*result) if isinstance(result, tuple) else g.build(result)
+
+
+def compiled(on, function, **inputs):
+    return tx.compile(graph(function, **inputs), device=on.device)
+
+
+def increment(g, x):
+    return x + 1
+
+
+def add_sub(g, a, b, c):
+    total = a + b
+    return {"total": total, "difference": total - c}
+
+
+def counter(g, x):
+    total = g.state("total", torch.zeros(4))
+    g.update(total, total + x)
+    return total + x
+
+
+def same(actual, expected):
+    torch.testing.assert_close(actual.cpu().as_subclass(torch.Tensor), expected, check_stride=False)
+    return True
+
+
+AFFINE = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def affine(x, y, count, scale, shift):
+    i = tl.program_id(0) * 16 + tl.arange(0, 16)
+    tl.store(y + i, tl.load(x + i, i < count) * scale + shift, i < count)
+"""
+
+
+def buffer(role, key, size, device):
+    return Buffer(role, key, TensorType((size,), torch.float32), dense_strides((size,)), device)
+
+
+def affine(gpu, x, y, scale=1.0, shift=1, dependent=True, count=None):
+    """A launch that computes `y = x * scale + shift`, on the first `count` elements."""
+    kinds = {"x": "*fp32", "y": "*fp32", "count": "i32", "scale": "fp32", "shift": "i32"}
+    code = Code("affine", AFFINE, tuple(Parameter(*each) for each in kinds.items()), dependent=dependent)
+    count = x.type.shape[0] if count is None else count
+    return Launch(
+        device=y.device,
+        reads=(x,),
+        writes=(y,),
+        code=code,
+        arguments=(x, y, count, scale, shift),
+        grid=((count + 15) // 16, 1, 1),
+        binary=gpu and gpu.driver.compile(code),
+    )
+
+
+def chain(gpu, size, length, device="cuda:0"):
+    """`length` launches that each add 1."""
+    between = [buffer(Role.ARENA, key, size, device) for key in range(length - 1)]
+    buffers = [buffer(Role.INPUT, 0, size, device), *between, buffer(Role.OUTPUT, 0, size, device)]
+    return [affine(gpu, x, y) for x, y in itertools.pairwise(buffers)]
+
+
+@dataclass(eq=False)
+class Handmade:
+    """A program of one plan, with one input `x` and one output `y`."""
+
+    steps: list
+    states: dict = field(default_factory=dict)
+    calling = None
+    value_inputs = ()
+    output_names = ("y",)
+
+    def __post_init__(self):
+        buffers = [each for step in self.steps for each in (*step.reads, *step.writes)]
+        x, y = (next(each for each in buffers if each.role is role) for role in (Role.INPUT, Role.OUTPUT))
+        self.inputs, self.outputs = (Port("x", x.type, x.device),), (Port("y", y.type, y.device),)
+        self.options = Options(x.device, {each.device: each.device for each in buffers})
+        self.plan = make_plan(self.steps, [x], [y], {})
+        self.plans = [self.plan]
+
+    def check_sizes(self, sizes):
+        pass
+
+    def plan_for(self, sizes, inputs, outputs):
+        return self.plan
