@@ -1,0 +1,157 @@
+"""Walks a model's operators once, and lowers each into a builder."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tritonexec.builder import GraphBuilder, Value
+from tritonexec.errors import Error, GraphError, UnsupportedError
+from tritonexec.frontends.onnx import schemas
+from tritonexec.frontends.onnx.folding import Folder, NeedsValues, literal
+from tritonexec.frontends.onnx.lowering import LOWERINGS, USE_BODY
+from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
+from tritonexec.frontends.onnx.parser import MAX_NESTING, parse_function
+from tritonexec.ir.graph import Graph
+from tritonexec.ir.types import TensorType, dtype_name
+from tritonexec.primitives.checks import require
+
+MAX_OPERATORS = 200_000  # Once functions are expanded and loops unrolled.
+
+# What Python and torch raise when a node's operands or attributes make no sense together.
+_MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+def import_graph(model: Model, types: Sequence[TensorType], values: Mapping[int, torch.Tensor]) -> Graph:
+    """The graph for inputs of these types, of which some are known to hold these values."""
+    importer, body = _Importer(), model.body
+    g = importer.g
+    scope = {name: g.input(name, each.shape, each.dtype) for name, each in zip(body.inputs, types)}
+    scope |= {body.inputs[position]: literal(g, tensor) for position, tensor in values.items()}
+    scope |= {name: literal(g, tensor, name) for name, tensor in body.initializers.items()}
+    results = importer.run(body, _Frame(ChainMap(scope), {}, "", 0))
+    for name, result, declared in zip(body.outputs, results, model.output_dtypes):
+        if not isinstance(result, Value):
+            raise UnsupportedError(f"the output {name!r} is a sequence or is absent; outputs must be tensors")
+        if declared not in (None, result.dtype):
+            raise GraphError(f"the output {name!r} is declared as {declared}, but is {result.node.type}")
+    return g.graph(list(zip(body.outputs, results)))
+
+
+@dataclass(frozen=True)
+class _Frame:
+    values: ChainMap[str, Any]  # Tensors, lists for sequences, and None for what is absent.
+    attributes: Mapping[str, Any]  # Of the call of the enclosing function.
+    prefix: str
+    depth: int
+
+
+class _Importer:
+    def __init__(self) -> None:
+        self.g = GraphBuilder()
+        self.folder = Folder()
+        self.lowered = 0
+
+    def run(self, body: Body, frame: _Frame) -> list[Any]:
+        require(frame.depth <= MAX_NESTING, f"subgraphs and functions nest deeper than {MAX_NESTING}")
+        for operator in body.operators:
+            self.lowered += 1
+            if self.lowered > MAX_OPERATORS:
+                raise UnsupportedError(f"the model expands to more than the limit of {MAX_OPERATORS} ops")
+            with _blame(operator):
+                results = self.lower(operator, frame)
+                made = len(results) >= len(operator.outputs) or not any(operator.outputs[len(results) :])
+                require(made, f"it lists {len(operator.outputs)} outputs, and has {len(results)}")
+            frame.values.update((name, each) for name, each in zip(operator.outputs, results) if name)
+        return [frame.values[name] if name else None for name in body.outputs]
+
+    def lower(self, operator: Operator, frame: _Frame) -> Sequence[Any]:
+        operands = [frame.values[name] if name else None for name in operator.inputs]
+        attributes = {
+            name: frame.attributes[value.name] if isinstance(value, Reference) else value
+            for name, value in operator.attributes.items()
+            if not isinstance(value, Reference) or value.name in frame.attributes
+        }
+        name = frame.prefix + next(filter(None, operator.outputs))
+        if operator.function:
+            return self.call(operator.function, operands, attributes, replace(frame, prefix=f"{name}/"))
+        _require_matching_types(operator, operands)
+        lowering = None if operator.domain else LOWERINGS.get(operator.op)
+        # Ops inside control flow keep their own names; those inside a standard op go by that op's.
+        with nullcontext() if operator.subgraphs and lowering else self.g.origin(operator.op, name):
+            call = _Call(self.g, operator.opset, operands, operator.outputs, self, frame)
+            results = lowering(call, attributes) if lowering else USE_BODY
+            if results is USE_BODY:
+                return self.call(_definition(operator, operands, attributes), operands, attributes, frame)
+            results = results if isinstance(results, tuple) else (results,)
+            return [self.folder.folded(each) if isinstance(each, Value) else each for each in results]
+
+    def call(
+        self, body: Body, operands: Sequence[Any], attributes: Mapping[str, Any], frame: _Frame
+    ) -> list[Any]:
+        require(
+            len(operands) <= len(body.inputs), f"it has {len(operands)} inputs, and takes {len(body.inputs)}"
+        )
+        values = ChainMap(dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands)))
+        return self.run(body, _Frame(values, {**body.defaults, **attributes}, frame.prefix, frame.depth + 1))
+
+
+@dataclass
+class _Call:
+    g: GraphBuilder
+    opset: int
+    operands: Sequence[Any]
+    outputs: Sequence[str]
+    importer: _Importer
+    frame: _Frame
+
+    def wants(self, output: int) -> bool:
+        return any(self.outputs[output : output + 1])
+
+    def elements(self, value: Value) -> list[Any]:
+        return self.importer.folder.elements(value)
+
+    def run(self, body: Body, *arguments: Any) -> list[Any]:
+        problem = f"its subgraph takes {len(body.inputs)} inputs, and is given {len(arguments)}"
+        require(len(arguments) == len(body.inputs), problem)
+        values = {name: literal(self.g, tensor) for name, tensor in body.initializers.items()}
+        scope = self.frame.values.new_child(values | dict(zip(body.inputs, arguments)))
+        return self.importer.run(body, replace(self.frame, values=scope, depth=self.frame.depth + 1))
+
+
+def _definition(operator: Operator, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Body:
+    types = [each.node.type if isinstance(each, Value) else None for each in operands]
+    present = tuple(name if each is not None else "" for name, each in zip(operator.inputs, operands))
+    proto = schemas.function_body(replace(operator, inputs=present), attributes, types)
+    return parse_function(proto, {operator.domain: operator.opset})
+
+
+def _require_matching_types(operator: Operator, operands: Sequence[Any]) -> None:
+    """ONNX never promotes, where the builder would."""
+    parameters = schemas.type_parameters(operator.op, operator.domain, operator.opset, len(operands))
+    dtypes: dict[str, torch.dtype] = {}
+    for parameter, each in zip(parameters, operands):
+        if parameter and isinstance(each, Value) and dtypes.setdefault(parameter, each.dtype) != each.dtype:
+            first, second = dtype_name(dtypes[parameter]), dtype_name(each.dtype)
+            raise GraphError(f"its inputs must have one element type, and have {first} and {second}")
+
+
+@contextmanager
+def _blame(operator: Operator) -> Iterator[None]:
+    try:
+        yield
+    except NeedsValues as need:
+        need.wanted_by = need.wanted_by or str(operator)
+        raise
+    except Error as error:
+        if str(error).startswith("node "):
+            raise
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else GraphError
+        raise kind(f"{operator}: {error}") from None
+    except _MISFITS as error:
+        raise GraphError(f"{operator}: its inputs and attributes do not fit together ({error})") from error

@@ -1,0 +1,115 @@
+"""Control flow that is settled at compile time: a branch is chosen, and loops are unrolled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import torch
+
+from tritonexec.builder import Value
+from tritonexec.errors import UnsupportedError
+from tritonexec.frontends.onnx.folding import NeedsValues
+from tritonexec.frontends.onnx.lowering import MAX_STEPS, Call, axis_of, lowers
+from tritonexec.frontends.onnx.model import Body
+from tritonexec.frontends.onnx.sizes import exact, same, same_shape
+from tritonexec.primitives.checks import require
+
+
+def steps_of(count: Any) -> int:
+    if exact(count) > MAX_STEPS:
+        raise UnsupportedError(f"its steps are unrolled, and it has more than the limit of {MAX_STEPS}")
+    return count
+
+
+def _settled(call: Call, value: Value, what: str) -> int:
+    try:
+        elements = call.elements(value)
+    except NeedsValues as need:
+        raise UnsupportedError(
+            f"this control flow does not fold: its {what} depends on the input "
+            f"{', '.join(map(repr, need.names))}, and not only on constants and shapes"
+        ) from None
+    require(len(elements) == 1, f"its {what} must be one number, not {value.node.type}")
+    return exact(elements[0])
+
+
+def _stacked(rows: Sequence[Value], axis: int = 0) -> Value:
+    for each in rows:
+        same_shape(each.shape, rows[0].shape)
+    return rows[0].builder.stack(list(rows), axis)
+
+
+def _none_like(row: Value, axis: int = 0) -> Value:
+    return row.unsqueeze(axis).narrow(axis, 0, 0)
+
+
+@lowers("If")
+def branch(call: Call, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+    return tuple(call.run(then_branch if _settled(call, condition, "condition") else else_branch))
+
+
+@lowers("Loop")
+def loop(
+    call: Call, limit: Value | None = None, going: Value | None = None, *state: Any, body: Body
+) -> tuple[Any, ...]:
+    g, carried = call.g, len(state)
+    trips = None if limit is None else _settled(call, limit, "trip count")
+    going = g.full((), True) if going is None else going
+    rows = []
+    for step in count():
+        if (trips is not None and step >= trips) or not _settled(call, going, "condition"):
+            break
+        going, *results = call.run(body, g.full((), steps_of(step + 1) - 1, torch.int64), going, *state)
+        state, rows = tuple(results[:carried]), [*rows, results[carried:]]
+    if rows or len(body.outputs) == 1 + carried:
+        return *state, *map(_stacked, zip(*rows))
+    # With no step to take, one is still lowered, for the types of what it would collect.
+    return *state, *map(_none_like, call.run(body, g.full((), 0, torch.int64), going, *state)[1 + carried :])
+
+
+@lowers("Scan")
+def scan(
+    call: Call,
+    *operands: Value,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> tuple[Value, ...]:
+    def unrolled(operands: Sequence[Value]) -> list[Value]:
+        require(0 < num_scan_inputs <= len(operands), f"it cannot scan {num_scan_inputs} of its inputs")
+        state, scanned = list(operands[:-num_scan_inputs]), list(operands[-num_scan_inputs:])
+        for i, axis in enumerate(scan_input_axes):
+            scanned[i] = scanned[i].movedim(axis_of(axis, scanned[i].ndim), 0)
+        for i, backwards in enumerate(scan_input_directions or directions):
+            scanned[i] = scanned[i].flip(0) if backwards else scanned[i]
+        steps = steps_of(scanned[0].shape[0])
+        for each in scanned:
+            same(each.shape[0], steps, "the lengths of what it scans")
+        rows = []
+        for step in range(steps):
+            results = call.run(body, *state, *(each[step] for each in scanned))
+            state = results[: len(state)]
+            rows.append(results[len(state) :])
+        collected = list(map(_stacked, zip(*rows)))
+        if not steps:
+            blanks = [call.g.zeros(each.shape[1:], dtype=each.dtype) for each in scanned]
+            collected = list(map(_none_like, call.run(body, *state, *blanks)[len(state) :]))
+        for i, backwards in enumerate(scan_output_directions):
+            collected[i] = collected[i].flip(0) if backwards else collected[i]
+        for i, axis in enumerate(scan_output_axes):
+            collected[i] = collected[i].movedim(0, axis)
+        return state + collected
+
+    if call.opset >= 9:
+        return tuple(unrolled(operands))
+    lengths, *batched = operands  # Opset 8 has a batch axis, and lengths for its members.
+    if lengths is not None:
+        raise UnsupportedError("a Scan with sequence lengths is not supported")
+    members = [unrolled([each[i] for each in batched]) for i in range(steps_of(batched[0].shape[0]))]
+    return tuple(map(_stacked, zip(*members)))

@@ -1,0 +1,123 @@
+"""Normalisations. Statistics are taken in float32 at least, whatever `stash_type` allows."""
+
+from __future__ import annotations
+
+import torch
+
+from tritonexec.builder import Value
+from tritonexec.builder.norms import standardise
+from tritonexec.builder.operands import floating
+from tritonexec.errors import UnsupportedError
+from tritonexec.frontends.onnx.lowering import Call, axis_of, compatible, lowers
+from tritonexec.frontends.onnx.sizes import divided, same
+from tritonexec.frontends.onnx.tensors import dtype_of
+from tritonexec.primitives.checks import require
+
+
+def _stashed(x: Value, stash_type: int) -> Value:
+    return floating(x.to(torch.float64) if dtype_of(stash_type) == torch.float64 else x)
+
+
+def _affine(x: Value, scale: Value, bias: Value | None) -> Value:
+    x, scale = compatible(x, scale.to(x.dtype))
+    if bias is None:
+        return x * scale
+    compatible(x, bias)
+    return x * scale + bias.to(x.dtype)
+
+
+def _require_channels(x: Value, parameter: Value) -> None:
+    require(x.ndim >= 2 and parameter.ndim == 1, f"{parameter.node.type} does not scale {x.node.type}")
+    same(x.shape[1], parameter.shape[0], "the counts of channels")
+
+
+@lowers("LayerNormalization")
+def layer_norm(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Value, ...]:
+    normal, *statistics = standardise(_stashed(x, stash_type), range(axis_of(axis, x.ndim), x.ndim), epsilon)
+    return _affine(normal, scale, bias).to(x.dtype), *(each.to(dtype_of(stash_type)) for each in statistics)
+
+
+@lowers("RMSNormalization")
+def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+    normal = _stashed(x, stash_type).rms_norm(x.shape[axis_of(axis, x.ndim) :], None, epsilon)
+    return _affine(normal, scale, None).to(scale.dtype)
+
+
+@lowers("GroupNormalization")
+def group_norm(
+    call: Call,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    if call.opset < 21 and scale.shape == (num_groups,):  # These were once given for each group.
+        width = divided(x.shape[1], num_groups, f"{x.shape[1]} channels do not make {num_groups} groups")
+        scale, bias = scale.repeat_interleave(width), bias.repeat_interleave(width)
+    _require_channels(x, scale)
+    return x.group_norm(num_groups, scale, bias, epsilon)
+
+
+@lowers("InstanceNormalization")
+def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    _require_channels(x, scale)
+    return x.instance_norm(weight=scale, bias=bias, eps=epsilon)
+
+
+@lowers("BatchNormalization")
+def batch_norm(
+    call: Call,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> Value | tuple[Value, ...]:
+    if not training_mode and any(call.outputs[1:]):
+        raise UnsupportedError(
+            "its outputs for training are supported only with training_mode, from opset 14"
+        )
+    flat = x.unsqueeze(1) if x.ndim == 1 else x if spatial else x.flatten(1)
+    scale, bias, mean, variance = (each.flatten() for each in (scale, bias, mean, variance))
+    _require_channels(flat, scale)
+    if not training_mode:
+        return flat.batch_norm(mean, variance, scale, bias, eps=epsilon).reshape(x.shape)
+    seen_variance, seen_mean = floating(flat).var_mean([0, *range(2, flat.ndim)], correction=0)
+    running = [
+        (old * momentum + new * (1 - momentum)).to(old.dtype)
+        for old, new in ((mean, seen_mean), (variance, seen_variance))
+    ]
+    return flat.batch_norm(seen_mean, seen_variance, scale, bias, eps=epsilon).reshape(x.shape), *running
+
+
+@lowers("LpNormalization")
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    wide = floating(x)
+    length = wide.vector_norm(p, axis_of(axis, x.ndim), True)
+    return (wide / length).where(length != 0, 0).to(x.dtype)
+
+
+@lowers("LRN")
+def local_response_norm(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    wide = floating(x)
+    squares = (wide * wide).movedim(1, -1).pad(((size - 1) // 2, size // 2))
+    total = squares.unfold(-1, size, 1).sum(-1).movedim(-1, 1)
+    return (wide / (total * (alpha / size) + bias).pow(beta)).to(x.dtype)

@@ -1,0 +1,99 @@
+"""Fourier transforms, as products with a constant matrix, and the mel filter bank."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from tritonexec.builder import Value
+from tritonexec.errors import UnsupportedError
+from tritonexec.frontends.onnx.folding import literal
+from tritonexec.frontends.onnx.lowering import Call, axis_of, lowers
+from tritonexec.frontends.onnx.sizes import exact, require_within, same
+from tritonexec.frontends.onnx.tensors import dtype_of
+from tritonexec.primitives.checks import require
+
+_LONGEST = 4096  # The matrix grows with the square of the length.
+
+
+def _rotations(inputs: int, outputs: int, length: int, sign: int) -> torch.Tensor:
+    """`[inputs, 2, outputs, 2]`: multiplication by the roots of unity, on real and imaginary parts."""
+    turns = torch.outer(torch.arange(inputs), torch.arange(outputs)) % length
+    angle = turns.double() * (sign * math.tau / length)
+    cos, sin = (each.masked_fill(each.abs() < 1e-15, 0) for each in (angle.cos(), angle.sin()))
+    return torch.stack([torch.stack([cos, sin], -1), torch.stack([-sin, cos], -1)], 1)
+
+
+def _transform(x: Value, length: int, inverse: int, onesided: int) -> Value:
+    """Along the axis before the last, which holds the real part and perhaps the imaginary."""
+    parts = exact(x.shape[-1])
+    require(parts in (1, 2) and length > 0, f"{x.node.type} has no transform of length {length}")
+    if length > _LONGEST:
+        raise UnsupportedError(f"Fourier transforms are supported up to a length of {_LONGEST}, not {length}")
+    half = length // 2 + 1
+    inputs = min(exact(x.shape[-2]), half if inverse and onesided else length)
+    matrix = _rotations(inputs, half if onesided and not inverse else length, length, 1 if inverse else -1)
+    if inverse and onesided:  # Each frequency but the first and the middle one stands for its mirror too.
+        mirrored = 2 * torch.arange(inputs) % length != 0
+        matrix = matrix[..., :1] * (1 + mirrored).view(-1, 1, 1, 1)
+    matrix = matrix[:, :parts] / (length if inverse else 1)
+    # Summed directly, float32 would lose far more than an FFT does.
+    rows = x.narrow(-2, 0, inputs).flatten(-2).to(torch.float64)
+    result = rows @ literal(x.builder, matrix.flatten(2).flatten(0, 1))
+    return result.to(x.dtype).unflatten(-1, tuple(matrix.shape[2:]))
+
+
+@lowers("DFT")
+def dft(
+    call: Call,
+    x: Value,
+    length: int | None = None,
+    axis: int | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Value:
+    axis = axis_of((1 if call.opset < 20 else -2) if axis is None else axis, x.ndim)
+    require(axis < x.ndim - 1, "the last axis holds real and imaginary parts, and cannot be transformed")
+    if length is None:
+        length = 2 * (exact(x.shape[axis]) - 1) if inverse and onesided else exact(x.shape[axis])
+    return _transform(x.movedim(axis, -2), length, inverse, onesided).movedim(-2, axis)
+
+
+@lowers("STFT")
+def stft(
+    x: Value, step: int, window: Value | None = None, length: int | None = None, *, onesided: int = 1
+) -> Value:
+    x = x.unsqueeze(2) if x.ndim == 2 else x
+    if length is None:
+        length = exact(x.shape[1] if window is None else window.numel())
+    require_within(length, x.shape[1], "the signal is shorter than one frame")
+    frames = x.unfold(1, length, step).transpose(2, 3)
+    if window is not None:
+        frames = frames * window.reshape(
+            same(window.numel(), length, "the lengths of the window and a frame"), 1
+        )
+    return _transform(frames, length, 0, onesided)
+
+
+@lowers("MelWeightMatrix")
+def mel_weights(
+    call: Call,
+    bands: int,
+    length: int,
+    sample_rate: int,
+    low: float,
+    high: float,
+    *,
+    output_datatype: int = 1,
+) -> Value:
+    require(0 <= bands <= _LONGEST and 0 <= length <= 16 * _LONGEST, "it has too many bands or frequencies")
+    first, last = math.log1p(low / 700), math.log1p(high / 700)
+    hertz = 700 * (first + torch.arange(bands + 2).double() * (last - first) / (bands + 2)).expm1()
+    edges = ((length + 1) * hertz / sample_rate).floor()
+    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
+    bins = torch.arange(length // 2 + 1).unsqueeze(1)
+    slopes = torch.where(bins < centre, (bins - left) / (centre - left), (right - bins) / (right - centre))
+    weights = torch.where(bins == centre, 1, slopes.nan_to_num(0).clamp(min=0))
+    return literal(call.g, weights.to(dtype_of(output_datatype)))

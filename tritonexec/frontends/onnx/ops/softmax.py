@@ -1,0 +1,67 @@
+"""Softmax and its kin, with a logarithm that keeps the digits of a probability close to 1."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tritonexec.builder import Value
+from tritonexec.builder.operands import floating
+from tritonexec.frontends.onnx.lowering import Call, along, axis_of, lower_all, lowers
+from tritonexec.ir.graph import Node
+from tritonexec.ir.types import compute_dtype
+from tritonexec.primitives import Cast, Pointwise, Reduce, Reshape
+
+
+def _log_of_total(powers: Value, axes: Sequence[int]) -> Value:
+    """`log(sum(powers))`. A term of exactly 1 is set aside, so that tiny ones are not lost beside it."""
+    is_one = powers == 1
+    ones = is_one.to(powers.dtype).sum(axes, True)
+    rest = powers.masked_fill(is_one, 0).sum(axes, True)
+    return (rest + (ones - 1)).log1p().where(ones > 0, rest.log())
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    shifted = floating(x) - floating(x).amax(axis, True)
+    return (shifted - _log_of_total(shifted.exp(), [axis])).to(x.dtype)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    return (x.argmax(axis, True) == along(x.builder.arange(x.shape[axis]), axis, x.ndim)).to(x.dtype)
+
+
+def _over_rows(formula: Callable[[Value, int], Value]) -> Callable[..., Value]:
+    def lowering(call: Call, x: Value, *, axis: int | None = None) -> Value:
+        if call.opset >= 13:
+            return formula(x, axis_of(-1 if axis is None else axis, x.ndim))
+        axis = axis_of(1 if axis is None else axis, x.ndim)  # A row was once all the axes from this one on.
+        return formula(x.flatten(axis), axis).reshape(x.shape)
+
+    return lowering
+
+
+lower_all(
+    {
+        "Softmax": _over_rows(lambda x, axis: x.softmax(axis)),
+        "LogSoftmax": _over_rows(_log_softmax),
+        "Hardmax": _over_rows(_hardmax),
+    }
+)
+
+
+@lowers("Log")
+def log(x: Value) -> Value:
+    """The logarithm of a sum of exponentials is a log-softmax spelled out, and is made as precise."""
+    total = _beneath(x.node, Reshape | Cast)
+    if isinstance(total.op, Reduce) and total.op.kind == "sum" and total.type.dtype == compute_dtype(x.dtype):
+        (terms,) = total.inputs
+        if _beneath(terms, Cast).op == Pointwise("exp"):
+            return _log_of_total(Value(x.builder, terms), total.op.axes).to(x.dtype).reshape(x.shape)
+    return x.log()
+
+
+def _beneath(node: Node, kinds: Any) -> Node:
+    """Looks through the steps that a reduction adds: kept axes, and a half type's trip through float32."""
+    while isinstance(node.op, kinds) and node.origin.op == "ReduceSum":
+        node = node.inputs[0]
+    return node

@@ -1,0 +1,91 @@
+"""Constants, sizes, ranges, and other tensors that are made from nothing."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from tritonexec.builder import Value
+from tritonexec.builder.promotion import Scalar
+from tritonexec.frontends.onnx.folding import literal, vector
+from tritonexec.frontends.onnx.lowering import Call, along, axis_of, lowers
+from tritonexec.frontends.onnx.ops.reshaping import as_shape
+from tritonexec.frontends.onnx.sizes import exact, is_negative
+from tritonexec.frontends.onnx.tensors import dtype_of
+from tritonexec.ir.algebra import ceil_div, maximum
+from tritonexec.ir.expr import Dim, Expr
+from tritonexec.ir.types import compute_dtype
+from tritonexec.primitives.checks import require
+
+
+@lowers("Constant")
+def constant(
+    call: Call,
+    *,
+    value: torch.Tensor | None = None,
+    sparse_value: torch.Tensor | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Value:
+    given = [each for each in (value, sparse_value) if each is not None]
+    given += [torch.tensor(x, dtype=torch.float32) for x in (value_float, value_floats) if x is not None]
+    given += [torch.tensor(x, dtype=torch.int64) for x in (value_int, value_ints) if x is not None]
+    require(len(given) == 1, f"it needs one value, and has {len(given)}")
+    return literal(call.g, given[0])
+
+
+@lowers("ConstantOfShape")
+def filled(call: Call, shape: list[Dim], *, value: torch.Tensor | None = None) -> Value:
+    value = torch.zeros((), dtype=torch.float32) if value is None else value
+    return call.g.full(as_shape(shape), value.item(), value.dtype)
+
+
+@lowers("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return vector(x.builder, x.shape[start:end])
+
+
+@lowers("Size")
+def size_of(x: Value) -> Value:
+    return x.builder.full((), x.numel(), torch.int64)
+
+
+@lowers("EyeLike")
+def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    rows, columns = map(x.builder.arange, x.shape)
+    return (rows.unsqueeze(1) + k == columns).to(dtype_of(dtype) if dtype else x.dtype)
+
+
+@lowers("Range")
+def arange(call: Call, start: Scalar, limit: Scalar, delta: Scalar, *, stash_type: int = 1) -> Value:
+    require(delta != 0, "its step cannot be 0")
+    dtype = call.operands[0].dtype
+    wide = compute_dtype(dtype) if dtype.is_floating_point else torch.int64
+    result = call.g.arange(_range_length(start, limit, delta), dtype=wide)
+    result = result if delta == 1 else result * delta
+    return (result if start == 0 else result + start).to(dtype)
+
+
+def _range_length(*bounds: Scalar) -> Dim:
+    whole = [each if isinstance(each, Expr) else int(each) for each in bounds]
+    start, limit, delta = whole
+    if whole != list(bounds):
+        first, last, step = (exact(each) if isinstance(each, Expr) else each for each in bounds)
+        return max(math.ceil((last - first) / step), 0)
+    return maximum(
+        ceil_div(start - limit, -delta) if is_negative(delta) else ceil_div(limit - start, delta), 0
+    )
+
+
+@lowers("OneHot")
+def one_hot(call: Call, indices: Value, depth: Dim, values: Value, *, axis: int = -1) -> Value:
+    require(values.shape == (2,), f"it needs an off value and an on value, not {values.node.type}")
+    rank = indices.ndim + 1
+    axis = axis_of(axis, rank)
+    indices = indices.to(torch.int64).unsqueeze(axis)
+    if call.opset >= 11:
+        indices = (indices + depth).where(indices < 0, indices)
+    return values[1].where(indices == along(call.g.arange(*as_shape([depth])), axis, rank), values[0])

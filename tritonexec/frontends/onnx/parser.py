@@ -1,0 +1,258 @@
+"""From ONNX's protos to a `Model`. Everything that is not supported is reported at once."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from onnx import AttributeProto, defs, helper
+
+from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.frontends.onnx import schemas
+from tritonexec.frontends.onnx.files import read_model
+from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
+from tritonexec.frontends.onnx.ops import LOWERINGS
+from tritonexec.frontends.onnx.tensors import dtype_of, read_sparse_tensor, read_tensor
+from tritonexec.ir.expr import Dim, Symbol
+from tritonexec.ir.types import TensorType
+
+MAX_NESTING = 32
+
+_PLACES_SHOWN = 3
+_NO_NAME = ("", "?", "None", "-1")  # What exporters write for an open size that is tied to no other.
+_DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
+Opsets = Mapping[str, int]
+
+
+def parse_model(source: onnx.ModelProto | str | os.PathLike[str]) -> Model:
+    path = None if isinstance(source, onnx.ModelProto) else Path(source)
+    proto = source if isinstance(source, onnx.ModelProto) else read_model(Path(source))
+    if not proto.graph.output or not proto.opset_import:
+        raise GraphError(f"the ONNX model has no {'opset' if proto.graph.output else 'graph with outputs'}")
+    parser = _Parser(path, proto.functions)
+    # Old exporters list every weight as an input too. Its stored value is the one that counts.
+    stored = {each.name for each in proto.graph.initializer}
+    inputs = [each for each in proto.graph.input if each.name not in stored]
+    types = [parser.input_type(each) for each in inputs]
+    dtypes = [parser.output_dtype(each) for each in proto.graph.output]
+    body = parser.graph(proto.graph, [each.name for each in inputs], _opsets(proto.opset_import))
+    parser.report()
+    _require_closed(body, "the graph")
+    return Model(body, tuple(types), tuple(dtypes))
+
+
+def parse_function(proto: onnx.FunctionProto, opsets: Opsets) -> Body:
+    parser = _Parser(None, ())
+    body = parser.function(proto, opsets)
+    parser.report()
+    return body
+
+
+class _Parser:
+    def __init__(self, path: Path | None, functions: Iterable[onnx.FunctionProto]) -> None:
+        self.path = path
+        self.functions = {(each.domain, each.name, each.overload): each for each in functions}
+        self.bodies: dict[tuple[str, str, str], Body] = {}
+        self.symbols: dict[object, Symbol] = {}
+        self.missing: dict[str, list[str]] = {}  # What is not supported, and where it stands.
+        self.depth = 0
+
+    def report(self) -> None:
+        lines = []
+        for problem, places in self.missing.items():
+            more = f" and {len(places) - _PLACES_SHOWN} more" if len(places) > _PLACES_SHOWN else ""
+            lines.append(f"\n  {problem}, at {', '.join(places[:_PLACES_SHOWN])}{more}")
+        if lines:
+            raise UnsupportedError("the ONNX model needs what is not supported:" + "".join(lines))
+
+    @contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            self.missing.setdefault(str(error), []).append(place)
+
+    def input_type(self, value: onnx.ValueInfoProto) -> TensorType:
+        with self.at(f"input {value.name!r}"):
+            tensor = _tensor_type(value)
+            if not tensor.HasField("shape"):
+                raise UnsupportedError("an input of unknown rank")
+            shape = tuple(self.size(dim, value.name, axis) for axis, dim in enumerate(tensor.shape.dim))
+            return TensorType(shape, dtype_of(tensor.elem_type))
+        return TensorType((), torch.float32)  # Never used, since `report` raises.
+
+    def output_dtype(self, value: onnx.ValueInfoProto) -> torch.dtype | None:
+        with self.at(f"output {value.name!r}"):
+            if code := _tensor_type(value).elem_type:
+                return dtype_of(code)
+        return None
+
+    def size(self, dim: onnx.TensorShapeProto.Dimension, tensor: str, axis: int) -> Dim:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return dim.dim_value
+        key = (tensor, axis) if dim.dim_param in _NO_NAME else dim.dim_param
+        if key not in self.symbols:
+            name = re.sub(r"\W+", "_", key if isinstance(key, str) else f"{tensor}_{axis}", flags=re.ASCII)
+            name = "size_" + name if re.fullmatch(r"\d.*|\w\d+", name) else name
+            while any(name == each.name for each in self.symbols.values()):
+                name += "_"
+            self.symbols[key] = Symbol(name)
+        return self.symbols[key]
+
+    def graph(
+        self, proto: onnx.GraphProto, inputs: Sequence[str], opsets: Opsets, keep: bool = False
+    ) -> Body:
+        readers: dict[str, Any] = {each.name: (read_tensor, each) for each in proto.initializer}
+        readers |= {each.values.name: (read_sparse_tensor, each) for each in proto.sparse_initializer}
+        outputs = [each.name for each in proto.output]
+        operators, free = self.operators(
+            proto.node, [*inputs, *readers.keys() - set(inputs)], outputs, opsets
+        )
+        initializers, parameters = {}, set(inputs)
+        for name in free:
+            if name in readers and name not in parameters:
+                with self.at(f"initializer {name!r}"):
+                    read, stored = readers[name]
+                    initializers[name] = read(stored, self.path)
+        captures = tuple(name for name in free if name not in readers and name not in parameters)
+        serialised = proto.SerializeToString() if keep else b""
+        return Body(tuple(inputs), tuple(outputs), operators, initializers, captures, {}, serialised)
+
+    def function(self, proto: onnx.FunctionProto, opsets: Opsets) -> Body:
+        opsets = {**opsets, **_opsets(proto.opset_import)}
+        operators, free = self.operators(proto.node, proto.input, proto.output, opsets)
+        captures = tuple(name for name in free if name not in proto.input)
+        defaults = {each.name: self.attribute(each, opsets, False) for each in proto.attribute_proto}
+        body = Body(tuple(proto.input), tuple(proto.output), operators, {}, captures, defaults)
+        if not self.missing:
+            _require_closed(body, f"function {proto.name!r}")
+        return body
+
+    def operators(
+        self, nodes: Sequence[onnx.NodeProto], given: Sequence[str], outputs: Sequence[str], opsets: Opsets
+    ) -> tuple[tuple[Operator, ...], list[str]]:
+        """The nodes that `outputs` need, each after its operands, and the names that no node defines."""
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            raise GraphError(
+                f"subgraphs and functions nest deeper than {MAX_NESTING}, or a function calls itself"
+            )
+        definitions: dict[str, onnx.NodeProto | None] = {}
+        for name, node in [
+            *((name, None) for name in given),
+            *((name, n) for n in nodes for name in n.output),
+        ]:
+            if name and name in definitions:
+                raise GraphError(f"the value {name!r} is defined twice")
+            definitions[name] = node
+        order: list[Operator] = []
+        free: dict[str, None] = {}
+        finished: dict[str, bool] = {}
+        stack: list[tuple[Operator | None, Iterator[str]]] = [(None, filter(None, outputs))]
+        while stack:
+            operator, reads = stack[-1]
+            wanted = next((name for name in reads if not finished.get(name)), None)
+            if wanted is None:
+                stack.pop()
+                if operator is not None:
+                    order.append(operator)
+                    finished |= dict.fromkeys(operator.outputs, True)
+            elif wanted in finished:
+                raise GraphError(f"the graph has a cycle through the value {wanted!r}")
+            elif (node := definitions.get(wanted)) is None:
+                free[wanted] = None
+            else:
+                operator = self.operator(node, opsets)
+                finished |= dict.fromkeys(operator.outputs, False)
+                stack.append((operator, iter(operator.reads)))
+        self.depth -= 1
+        return tuple(order), list(free)
+
+    def operator(self, node: onnx.NodeProto, opsets: Opsets) -> Operator:
+        name = node.name or next(filter(None, node.output), "")
+        domain = _domain(node.domain)
+        key, opset = (node.domain, node.op_type, node.overload), opsets.get(domain, 0)
+        if key in self.functions and key not in self.bodies:
+            self.bodies[key] = self.function(self.functions[key], opsets)
+        attributes = {}
+        for each in node.attribute:
+            with self.at(f"node {name!r}"):
+                attributes[each.name] = self.attribute(each, opsets, keep=node.op_type not in LOWERINGS)
+        operator = Operator(
+            node.op_type,
+            domain,
+            opset,
+            name,
+            tuple(node.input),
+            tuple(node.output),
+            attributes,
+            self.bodies.get(key),
+        )
+        if operator.function is None:
+            with self.at(f"node {name!r}"):
+                _check_standard(operator, node)
+        return operator
+
+    def attribute(self, proto: AttributeProto, opsets: Opsets, keep: bool) -> Any:
+        if proto.ref_attr_name:
+            return Reference(proto.ref_attr_name)
+        match proto.type:
+            case AttributeProto.TENSOR:
+                return read_tensor(proto.t, self.path)
+            case AttributeProto.SPARSE_TENSOR:
+                return read_sparse_tensor(proto.sparse_tensor, self.path)
+            case AttributeProto.GRAPH:
+                return self.graph(proto.g, [each.name for each in proto.g.input], opsets, keep)
+            case AttributeProto.STRING:
+                return proto.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [each.decode(errors="replace") for each in proto.strings]
+        return helper.get_attribute_value(proto)
+
+
+def _check_standard(operator: Operator, node: onnx.NodeProto) -> None:
+    title = f"{operator.domain}.{operator.op}" if operator.domain else operator.op
+    schema = schemas.find_schema(operator.op, operator.domain, operator.opset)
+    lowering = None if operator.domain else LOWERINGS.get(operator.op)
+    if schema is None and lowering and operator.opset <= defs.onnx_opset_version():
+        raise UnsupportedError(f"{title}, which opset {operator.opset} does not have")
+    if schema is None or not (lowering or schemas.has_body(schema)):
+        raise UnsupportedError(title)
+    if problem := schemas.version_problem(schema, operator.opset):
+        raise UnsupportedError(f"{title}: {problem}")
+    try:
+        schemas.check_signature(schema, node)
+    except GraphError as error:
+        raise GraphError(f"{operator}: {error}") from None
+    for name, value in operator.attributes.items():
+        if lowering and not lowering.takes(name):
+            raise UnsupportedError(f"{title} with the attribute {name!r}")
+        if name in _DTYPE_ATTRIBUTES and isinstance(value, int) and value:
+            dtype_of(value)
+
+
+def _tensor_type(value: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
+    kind = value.type.WhichOneof("value")
+    if kind not in (None, "tensor_type"):
+        raise UnsupportedError(f"an input or output of the kind {kind.removesuffix('_type')}")
+    return value.type.tensor_type
+
+
+def _require_closed(body: Body, subject: str) -> None:
+    if body.captures:
+        raise GraphError(f"{subject} reads {', '.join(map(repr, body.captures))}, which nothing defines")
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> Opsets:
+    return {_domain(each.domain): each.version for each in imports}

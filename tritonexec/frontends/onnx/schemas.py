@@ -1,0 +1,119 @@
+"""What ONNX's own op definitions say: versions, attributes, and bodies in terms of simpler ops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import defs, helper
+
+from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.frontends.onnx.model import Body, Operator
+from tritonexec.frontends.onnx.tensors import ELEMENT_TYPES
+from tritonexec.ir.types import TensorType
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29  # A later version of an op may mean something else, so it is refused until it is read.
+
+# Their bodies draw random numbers, which a replayed graph cannot.
+_RANDOM = ("Bernoulli",)
+
+
+@functools.lru_cache(maxsize=4096)
+def find_schema(op: str, domain: str, opset: int) -> defs.OpSchema | None:
+    try:
+        return defs.get_schema(op, opset, domain)
+    except (defs.SchemaError, TypeError):
+        return None
+
+
+def version_problem(schema: defs.OpSchema, opset: int) -> str | None:
+    if schema.domain:
+        return None
+    if opset > defs.onnx_opset_version():
+        return f"opset {opset} is newer than onnx {onnx.__version__} knows"
+    if schema.since_version > NEWEST_OPSET:
+        return f"its version {schema.since_version} is newer than opset {NEWEST_OPSET}"
+    oldest = find_schema(schema.name, "", max(opset, OLDEST_OPSET))
+    if oldest is None or oldest.since_version != schema.since_version:
+        return f"opset {opset} is older than {OLDEST_OPSET}; onnx.version_converter upgrades models"
+    return None
+
+
+def has_body(schema: defs.OpSchema) -> bool:
+    return (schema.has_function or schema.has_context_dependent_function) and schema.name not in _RANDOM  # type: ignore[attr-defined]
+
+
+def check_signature(schema: defs.OpSchema, node: onnx.NodeProto) -> None:
+    for kind, count, least, most in (
+        ("inputs", len(node.input), schema.min_input, schema.max_input),
+        ("outputs", len(node.output), schema.min_output, schema.max_output),
+    ):
+        if not least <= count <= most:
+            bound = f"at least {least}" if count < least else f"at most {most}"
+            raise GraphError(f"it has {count} {kind}, and takes {bound}")
+    for formal, name in zip(schema.inputs, node.input):
+        if not name and formal.option != defs.OpSchema.FormalParameterOption.Optional:
+            raise GraphError(f"its input {formal.name} is required")
+    formals, given = schema.attributes, {each.name: each for each in node.attribute}
+    for name, attribute in given.items():
+        if name not in formals:
+            raise GraphError(f"version {schema.since_version} of the op has no attribute {name!r}")
+        if attribute.type != int(formals[name].type):
+            raise GraphError(f"its attribute {name!r} must be of type {formals[name].type.name}")
+    for name in formals.keys() - given.keys():
+        if formals[name].required:
+            raise GraphError(f"its attribute {name!r} is required")
+
+
+@functools.lru_cache(maxsize=4096)
+def type_parameters(op: str, domain: str, opset: int, count: int) -> tuple[str | None, ...]:
+    """For each input, a name that it shares with those that must have the same type."""
+    schema = find_schema(op, domain, opset)
+    formals = [each.type_str if each.is_homogeneous else None for each in schema.inputs] if schema else []
+    return tuple(formals + formals[-1:] * count)[:count]
+
+
+def function_body(
+    operator: Operator, attributes: Mapping[str, Any], types: Sequence[TensorType | None]
+) -> onnx.FunctionProto:
+    """The op in terms of others, with the defaults of its attributes."""
+    schema: Any = find_schema(operator.op, operator.domain, operator.opset)
+    if schema.has_context_dependent_function:
+        node = helper.make_node(operator.op, operator.inputs, operator.outputs, domain=operator.domain)
+        for name, value in attributes.items():
+            value = onnx.GraphProto.FromString(value.serialised) if isinstance(value, Body) else value
+            kind: Any = int(schema.attributes[name].type)
+            node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+        serialised = schema.get_context_dependent_function_with_opset_version(
+            _nearest(schema.context_dependent_function_opset_versions, operator.opset),
+            node.SerializeToString(),
+            [_type_proto(each).SerializeToString() for each in types],
+        )
+    else:
+        serialised = schema.get_function_with_opset_version(
+            _nearest(schema.function_opset_versions, operator.opset)
+        )
+    function = onnx.FunctionProto.FromString(serialised)
+    if not function.node:
+        raise UnsupportedError("ONNX defines no body for these attributes and input types")
+    for position in range(len(function.output)):
+        if not any(operator.outputs[position : position + 1]):
+            function.output[position] = ""  # The body may not define what is not asked for.
+    function.attribute_proto.extend(
+        each.default_value for each in schema.attributes.values() if each.default_value.name
+    )
+    return function
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    return max((each for each in versions if each <= opset), default=min(versions))
+
+
+def _type_proto(tensor: TensorType | None) -> onnx.TypeProto:
+    if tensor is None:
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in tensor.shape]
+    return helper.make_tensor_type_proto(ELEMENT_TYPES[tensor.dtype], shape)

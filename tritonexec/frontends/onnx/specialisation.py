@@ -1,0 +1,125 @@
+"""Decides whether a model is one graph, or a family whose members a call's values and sizes choose."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from tritonexec.builder import GraphBuilder
+from tritonexec.errors import BindingError, GraphError, UnsupportedError
+from tritonexec.frontends.onnx.folding import NeedsValues
+from tritonexec.frontends.onnx.importer import import_graph
+from tritonexec.frontends.onnx.lowering import LOWERINGS
+from tritonexec.frontends.onnx.model import Body, Model, Operator
+from tritonexec.frontends.onnx.sizes import Narrowing, NeedsSizes
+from tritonexec.ir.algebra import substitute
+from tritonexec.ir.family import MAX_VALUE_ELEMENTS, GraphFamily, Shapes
+from tritonexec.ir.graph import Graph
+from tritonexec.ir.types import TensorType
+
+_MAX_NARROWINGS = 512
+
+# For ops that are left to their function bodies, the input that the body takes a shape from.
+SHAPE_INPUTS = {
+    "AffineGrid": 1,
+    "BlackmanWindow": 0,
+    "CenterCropPad": 1,
+    "HammingWindow": 0,
+    "HannWindow": 0,
+    "Unpack": 1,
+}
+# Ops that read the values of only this many of their first inputs.
+_VALUES_READ = {"Shape": 0, "Size": 0, "SequenceLength": 0, "EyeLike": 0, "CastLike": 1}
+
+
+def convert(model: Model) -> Graph | GraphFamily:
+    names, types = model.body.inputs, model.input_types
+    try:
+        if graph := _for_all_sizes(model, {}):
+            return graph
+        wanted: Sequence[str] = ()
+    except NeedsValues as need:
+        if not all(_can_specialise(types[names.index(name)]) for name in need.names):
+            raise _depends_on_data(need) from None
+        wanted = need.names
+    deciding = {*wanted, *_deciding_names(model.body)}
+    positions = tuple(i for i, name in enumerate(names) if name in deciding and _can_specialise(types[i]))
+    g = GraphBuilder()
+    inputs = tuple(g.input(name, each.shape, each.dtype).node for name, each in zip(names, types))
+    return GraphFamily(inputs, model.body.outputs, positions, functools.partial(_member, model))
+
+
+def _member(model: Model, values: Mapping[int, torch.Tensor], shapes: Shapes | None) -> Graph | None:
+    try:
+        if shapes is None:
+            return _for_all_sizes(model, values)
+        types = [replace(each, shape=shape) for each, shape in zip(model.input_types, shapes)]
+        return import_graph(model, types, values)
+    except NeedsValues as need:
+        raise _depends_on_data(need) from None
+    except GraphError as error:
+        raise BindingError(f"the model cannot take these inputs: {error}") from error
+
+
+def _for_all_sizes(model: Model, values: Mapping[int, torch.Tensor]) -> Graph | None:
+    types = list(model.input_types)
+    for _ in range(_MAX_NARROWINGS):
+        try:
+            return import_graph(model, types, values)
+        except Narrowing as narrowing:
+            change = {narrowing.symbol: narrowing.replacement}
+            types = [replace(t, shape=tuple(substitute(size, change) for size in t.shape)) for t in types]
+        except NeedsSizes:
+            break
+    return None
+
+
+def _can_specialise(tensor: TensorType) -> bool:
+    """Shapes, axes and pads are short vectors. Anything larger is data, and would compile at each call."""
+    count = tensor.numel
+    if isinstance(count, int):
+        return count <= MAX_VALUE_ELEMENTS and (tensor.rank <= 1 or count <= 1)
+    return tensor.rank == 1 and not tensor.dtype.is_floating_point
+
+
+def _depends_on_data(need: NeedsValues) -> UnsupportedError:
+    names = ", ".join(map(repr, need.names))
+    return UnsupportedError(f"{need.wanted_by}: a shape that depends on the data in {names} is not supported")
+
+
+_Search = Callable[[Body, frozenset[int]], frozenset[str]]
+
+
+def _deciding_names(main: Body) -> frozenset[str]:
+    """The names whose values some op needs at compile time."""
+
+    @functools.cache
+    def search(body: Body, outputs: frozenset[int]) -> frozenset[str]:
+        needed = {name for position, name in enumerate(body.outputs) if position in outputs}
+        for operator in reversed(body.operators):
+            results = frozenset(i for i, name in enumerate(operator.outputs) if name and name in needed)
+            needed |= _needed_by(operator, results, search)
+        return frozenset(needed)
+
+    return search(main, frozenset())
+
+
+def _needed_by(operator: Operator, results: frozenset[int], search: _Search) -> set[str]:
+    if function := operator.function:
+        inside = search(function, results)
+        return {name for name, formal in zip(operator.inputs, function.inputs) if formal in inside}
+    lowering = LOWERINGS.get(operator.op)
+    fixed = lowering.readers.keys() if lowering else {SHAPE_INPUTS.get(operator.op)}
+    needed = {name for position, name in enumerate(operator.inputs) if position in fixed}
+    if results:
+        needed.update(operator.inputs[: _VALUES_READ.get(operator.op)])
+    for body in operator.subgraphs:
+        inside = search(body, frozenset(range(len(body.outputs)) if results else ()))
+        needed |= inside.intersection(body.captures)
+        needed.update(
+            name for name, formal in zip(operator.inputs[::-1], body.inputs[::-1]) if formal in inside
+        )
+    return needed
