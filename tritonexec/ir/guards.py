@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from tritonexec.errors import GraphError
+from tritonexec.ir.expr import Binary, Dim, FloorDiv, Max, Min, Mod, Sum, Variable
 
 # A number, the name of a size, or `(operator, operand, ...)`.
 Formula: TypeAlias = "int | float | str | tuple[Any, ...]"
@@ -42,6 +43,21 @@ _OPERATORS = _INFIX | {
     "sqrt": math.sqrt,
     "pow": math.pow,
 }
+_ATOMS: dict[type, str] = {FloorDiv: "//", Mod: "%", Min: "min", Max: "max"}
+
+
+def of_dim(dim: Dim) -> Formula:
+    if isinstance(dim, Variable):
+        return dim.name
+    if isinstance(dim, Binary):
+        return (_ATOMS[type(dim)], of_dim(dim.left), of_dim(dim.right))
+    if not isinstance(dim, Sum):
+        return dim  # type: ignore[return-value]
+    products = [
+        [*map(of_dim, atoms), *([] if scale == 1 and atoms else [scale])] for atoms, scale in dim.args
+    ]
+    terms = [factors[0] if len(factors) == 1 else ("*", *factors) for factors in products]
+    return terms[0] if len(terms) == 1 else ("+", *terms)
 
 
 def holds(formula: Formula, sizes: Mapping[str, int]) -> bool:

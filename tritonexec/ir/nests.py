@@ -79,9 +79,9 @@ class Nest:
         values = [child.build(leaves) for child in self.children]
         cls: Any = self.known_class or (self.class_name and _imported_class(self.class_name, self.kind))
         if self.kind in _SEQUENCES:
-            if cls and self.kind == "namedtuple" and hasattr(cls, "_make"):
+            if cls and self.kind == "namedtuple" and getattr(cls, "_fields", None) == self.keys:
                 return cls._make(values)
-            if cls is torch.Size or cls in _TORCH_TUPLES:
+            if cls is torch.Size or (cls in _TORCH_TUPLES and cls.__match_args__ == self.keys):
                 return cls(values)
             return values if self.kind == "list" else tuple(values)
         items = dict(zip(self.keys, values))
@@ -89,7 +89,7 @@ class Nest:
             return OrderedDict(items) if cls is OrderedDict else items
         if self.kind == "record" and issubclass(cls, Mapping):
             return cls(**items)  # type: ignore[call-arg]
-        instance = object.__new__(cls)  # Its constructor has already had its say, when it was traced.
+        instance = cls.__new__(cls)  # Its constructor has already had its say, when it was traced.
         for key, each in items.items():
             object.__setattr__(instance, key, each)
         return instance

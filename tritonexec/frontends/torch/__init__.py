@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from torch.export import ExportedProgram
+
 from tritonexec.errors import GraphError
 from tritonexec.frontends.torch.exported import describe, read_pt2
 from tritonexec.frontends.torch.importer import import_graph

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+
 from tritonexec.builder import Value
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir import algebra
@@ -33,6 +34,10 @@ class Alias:
     parent: Alias | None = None
     view: Callable[[Value], Value] | None = None
     cached: tuple[Value, Value] | None = None  # What the storage held, and what this tensor was then.
+
+    def __post_init__(self) -> None:
+        # A fake scalar carries the user's real tensor, on which a decomposition would really write.
+        self.traced.constant = None  # type: ignore[attr-defined]
 
     def read(self) -> Value:
         if self.parent is None:

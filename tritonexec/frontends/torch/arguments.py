@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
 import torch
 from torch.export import Dim
+
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
 from tritonexec.ir.nests import Nest, is_array
 from tritonexec.ir.types import TensorType

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
-from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
+
 from tritonexec.frontends.torch.aliasing import Alias
+from tritonexec.frontends.torch.definitions import DEFINITIONS
 
 aten = torch.ops.aten
 
@@ -30,9 +31,27 @@ def name_of(op: OpOverload) -> str:
     return op._schema.name.removeprefix("aten::")
 
 
+def keys_of(op: OpOverload) -> tuple[str, str]:
+    """What the op may be listed under in a table, the closer match first."""
+    return f"{name_of(op)}.{op._overloadname}", name_of(op)
+
+
+def map_leaves(nest: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(nest, list | tuple):
+        items = [map_leaves(each, change) for each in nest]
+        return items if isinstance(nest, list) else tuple(items)
+    return (
+        {key: map_leaves(each, change) for key, each in nest.items()}
+        if isinstance(nest, dict)
+        else change(nest)
+    )
+
+
 def definition_of(op: OpOverload) -> Callable[..., Any] | None:
     if op._schema.is_mutable and op.namespace == "aten" and (pure := _pure_form(op)):
         return pure
+    if own := next((DEFINITIONS[key] for key in keys_of(op) if key in DEFINITIONS), None):
+        return own
     if op._can_decompose():
         return op.decompose
     return getattr(op, "impl_aten", None) if op.namespace == "prims" else _decompositions().get(op)
@@ -67,20 +86,20 @@ class Decomposer(TorchDispatchMode):
         self.aliases: dict[int, Alias] = {}  # By the id of the fake tensor, which the alias keeps alive.
 
     def run(self, definition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = map_aggregate((args, kwargs), self._fake)
+        args, kwargs = map_leaves((args, kwargs), self._fake)
         with torch.no_grad(), enable_python_dispatcher(), self:
             result = definition(*args, **kwargs)
         if result is NotImplemented:
             raise NotImplementedError("torch has no decomposition for these arguments")
-        return map_aggregate(result, self._alias)
+        return map_leaves(result, self._alias)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands, options = map_aggregate((args, kwargs or {}), self._alias)
+        operands, options = map_leaves((args, kwargs or {}), self._alias)
         with self.fake_mode:
-            result = op(*map_aggregate(operands, self._fake), **map_aggregate(options, self._fake))
+            result = op(*map_leaves(operands, self._fake), **map_leaves(options, self._fake))
         if op.namespace != "prim":  # Those only ask for a device or a layout.
             with torch._C._DisablePythonDispatcher():
-                map_aggregate(self.lower(op, operands, options, result), self._fake)
+                map_leaves(self.lower(op, operands, options, result), self._fake)
         return result
 
     def _fake(self, value: Any) -> Any:

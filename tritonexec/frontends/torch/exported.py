@@ -15,6 +15,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
+
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import distinct
 from tritonexec.frontends.torch.formulas import parse_guard
@@ -27,14 +28,16 @@ EXPORT_LOCK = threading.RLock()  # Tracing and loading both patch torch, for all
 
 @dataclass(frozen=True)
 class Exported:
-    """The program's tensor inputs and its computed outputs are the leaves of `calling`, in order."""
+    """The program's tensor inputs and its computed outputs are the leaves of `calling`, in order.
+
+    Any further outputs are pairs: a tensor of the module, and the one that is assigned in its place.
+    """
 
     program: ExportedProgram
     calling: Calling  # Its guards name sizes as torch does.
     size_names: SizeNames
     tensor_names: Mapping[Hashable, str] = field(default_factory=dict)  # By `identity`.
     module_names: Mapping[str, str] | None = None  # The user's names for the children of the root.
-    replaced: frozenset[Hashable] = frozenset()  # Plain attributes that the source assigns to.
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
@@ -82,7 +85,7 @@ def _nest(value: Any) -> Nest:
 
 def _knows_its_guards(program: ExportedProgram) -> bool:
     shape_env = shape_env_of(node.meta.get("val") for node in user_inputs(program))
-    return shape_env is None or bool(shape_env.guards and shape_env.var_to_sources)
+    return shape_env is None or bool(shape_env.var_to_sources)
 
 
 def _stored_guards(program: ExportedProgram, arguments: dict[str, Any], inputs: list[Any]) -> tuple[Any, ...]:
@@ -98,7 +101,7 @@ def _stored_guards(program: ExportedProgram, arguments: dict[str, Any], inputs: 
 
 
 def _step(key: Any) -> Any:
-    return next(iter(vars(key).values()))
+    return next(getattr(key, name) for name in ("key", "idx", "name") if hasattr(key, name))
 
 
 def read_pt2(path: str | os.PathLike[str]) -> ExportedProgram:

@@ -10,11 +10,11 @@ from fractions import Fraction
 from typing import Any
 
 import sympy
-
 import torch
+
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir import algebra
-from tritonexec.ir.expr import Binary, Dim, FloorDiv, Max, Min, Mod, Sum, Variable, lower
+from tritonexec.ir.expr import Dim, lower
 from tritonexec.ir.guards import Formula
 
 # For each operator of a formula: the names of sympy's classes, and of Python's syntax and functions.
@@ -45,7 +45,6 @@ _SPELLINGS = {
     "pow": "Pow PowByNatural FloatPow",
 }
 _HEADS = {spelling: head for head, spellings in _SPELLINGS.items() for spelling in spellings.split()}
-_ATOMS: dict[type, str] = {FloorDiv: "//", Mod: "%", Min: "min", Max: "max"}
 
 
 def of_sympy(expression: Any) -> Formula:
@@ -66,20 +65,6 @@ def of_sympy(expression: Any) -> Formula:
 
 def of_size(size: int | torch.SymInt) -> Formula:
     return size if isinstance(size, int) else of_sympy(size.node.expr)
-
-
-def of_dim(dim: Dim) -> Formula:
-    if isinstance(dim, Variable):
-        return dim.name
-    if isinstance(dim, Binary):
-        return (_ATOMS[type(dim)], of_dim(dim.left), of_dim(dim.right))
-    if not isinstance(dim, Sum):
-        return dim  # type: ignore[return-value]
-    products = [
-        [*map(of_dim, atoms), *([] if scale == 1 and atoms else [scale])] for atoms, scale in dim.args
-    ]
-    terms = [factors[0] if len(factors) == 1 else ("*", *factors) for factors in products]
-    return terms[0] if len(terms) == 1 else ("+", *terms)
 
 
 def renamed(formula: Formula, names: Mapping[str, str]) -> Formula:

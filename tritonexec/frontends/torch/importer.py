@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
-from tritonexec.builder import Value
+
+from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch.aliasing import Alias, Storage
 from tritonexec.frontends.torch.arguments import distinct, input_names
 from tritonexec.frontends.torch.exported import Exported, user_inputs
 from tritonexec.frontends.torch.lowering import Lowering
-from tritonexec.frontends.torch.owners import identity
-from tritonexec.frontends.torch.sizes import SYMBOLIC, GuardedBuilder, Sizes
+from tritonexec.frontends.torch.owners import identity, may_overlap
+from tritonexec.frontends.torch.sizes import SYMBOLIC, Sizes
 from tritonexec.frontends.torch.walking import Walker
-from tritonexec.ir.graph import Constant, Graph, Node, Output, State, Update, with_inputs
+from tritonexec.ir.graph import Constant, Graph, Node, Output, State, Update, topological, with_inputs
 from tritonexec.ir.nests import Nest
 
 
@@ -30,12 +31,13 @@ def import_graph(exported: Exported, device_names: Collection[str]) -> Graph:
 
 class _Importer:
     def __init__(self, exported: Exported) -> None:
-        self.exported, self.program, self.g = exported, exported.program, GuardedBuilder()
+        self.exported, self.program, self.g = exported, exported.program, GraphBuilder()
         fakes = [node.meta["val"] for node in user_inputs(self.program) if torch.is_tensor(node.meta["val"])]
         self.fakes = dict(zip(input_names(exported.calling.parameters), fakes, strict=True))
         self.sizes = Sizes(self.g, self.fakes, exported.size_names, self.program.range_constraints)
         self.weights: dict[Hashable, Alias] = {}
         self.by_name: dict[str, Alias] = {}  # As the program's signature names them.
+        self.attributes: set[Storage] = set()  # The weights that are neither parameters nor buffers.
         self.sources: dict[Storage, Value] = {}  # What each input and weight held before the run.
 
     def run(self, device_names: Collection[str]) -> Graph:
@@ -59,26 +61,42 @@ class _Importer:
         walker.finish()
 
         returned = [each for each, spec in results if spec.kind == OutputKind.USER_OUTPUT]
-        outputs = [self._result(each) for each in returned if isinstance(each, (Alias, *SYMBOLIC))]
-        final = {storage: storage.value for storage in self.sources}
-        final |= {storage: self._result(new) for storage, new in walker.assignments.items()}
-        for each, spec in results:
-            if spec.kind.name.endswith("_MUTATION"):
-                final[self.by_name[spec.target].storage] = self._result(each)
-        updates = [
-            Update(old.node, final[s].node)
-            for s, old in self.sources.items()
-            if final[s].node is not old.node
-        ]
+        returned = [each for each in returned if isinstance(each, (Alias, *SYMBOLIC))]
         names = _output_names(self.exported.calling.result)
+        outputs = [Output(name, self._result(each).node) for name, each in zip(names, returned)]
+        extra = returned[len(names) :]
+        assignments = [*walker.assignments, *zip(extra[::2], extra[1::2], strict=True)]
+        assignments += [
+            (self.by_name[spec.target], each)
+            for each, spec in results
+            if spec.kind.name.endswith("_MUTATION")
+        ]
         graph = Graph(
             tuple(each.node for each in inputs),
-            tuple(Output(name, value.node) for name, value in zip(names, outputs, strict=True)),
-            tuple(updates),
-            dataclasses.replace(self.exported.calling, guards=tuple(self.g.guards)),
+            tuple(outputs),
+            self._updates(assignments, outputs),
+            dataclasses.replace(self.exported.calling, guards=tuple(self.sizes.guards)),
         )
-        self._check_weights(graph)
+        _refuse_overlapping_state(graph)
         return _with_state(graph)
+
+    def _updates(self, assignments: Sequence[Any], outputs: Sequence[Output]) -> tuple[Update, ...]:
+        final = {storage: storage.value.node for storage in self.sources}
+        written = [node for storage, node in final.items() if node is not self.sources[storage].node]
+        assigned = {old.storage: self._result(new).node for old, new in assignments if old.storage in final}
+        read = set(topological([*(each.node for each in outputs), *written, *assigned.values()]))
+        for storage, new in assigned.items():
+            old = self.sources[storage].node
+            # An attribute that is set and never read is no state, but a buffer may be another executor's.
+            if old.type == new.type and (old in read or storage not in self.attributes):
+                final[storage] = new
+            elif old in read:
+                raise UnsupportedError(
+                    f"{old.origin.name!r} is {old.type}, and the source assigns {new.type} to it, but state "
+                    "keeps its type: allocate it at its full size, and write into it"
+                )
+        pairs = ((old.node, final[storage]) for storage, old in self.sources.items())
+        return tuple(Update(old, new) for old, new in pairs if new is not old)
 
     def _source(self, value: Value, fake: torch.Tensor, is_input: bool) -> Alias:
         alias = Alias(fake, Storage(value, outlives_run=True), is_input)
@@ -99,6 +117,8 @@ class _Importer:
             if tensor.is_meta:
                 raise GraphError(f"the weight {name!r} is on the meta device, and so has no values")
             self.weights[key] = self._source(self.g.constant(tensor, name), node.meta["val"], False)
+            if spec.kind == InputKind.CONSTANT_TENSOR:
+                self.attributes.add(self.weights[key].storage)
         return self.weights[key]
 
     def _name(self, tensor: torch.Tensor, target: str) -> str | None:
@@ -114,34 +134,19 @@ class _Importer:
             number = self.sizes.number(result)
             return number if isinstance(number, Value) else self.g.full((), number)
 
-    def _check_weights(self, graph: Graph) -> None:
-        used = {node.op: node for node in graph.nodes if isinstance(node.op, Constant)}
-        written = {update.target.op for update in graph.updates} & used.keys()
-        for op in used.keys() - written:
-            if identity(op.tensor) in self.exported.replaced:
-                raise UnsupportedError(
-                    f"the source reads {op.name!r} and then assigns another tensor to it; "
-                    "make it a buffer, with register_buffer, to keep it as state"
-                )
-        by_storage: dict[int, list[Constant]] = {}
-        for op in used:
-            by_storage.setdefault(op.tensor.untyped_storage()._cdata, []).append(op)
-        for op in written:
-            for other in by_storage[op.tensor.untyped_storage()._cdata]:
-                if other is not op and _may_overlap(op.tensor, other.tensor):
-                    raise UnsupportedError(f"{op.name!r} is written, and shares storage with {other.name!r}")
+
+def _refuse_overlapping_state(graph: Graph) -> None:
+    by_storage: dict[int, list[Constant]] = {}
+    for op in {node.op: None for node in graph.nodes if isinstance(node.op, Constant)}:
+        by_storage.setdefault(op.tensor.untyped_storage()._cdata, []).append(op)
+    for op in (update.target.op for update in graph.updates if isinstance(update.target.op, Constant)):
+        for other in by_storage[op.tensor.untyped_storage()._cdata]:
+            if other is not op and may_overlap(op.tensor, other.tensor):
+                raise UnsupportedError(f"{op.name!r} is written, and shares storage with {other.name!r}")
 
 
 def _is_functional_target(program: Any, spec: InputSpec) -> bool:
     return any(each.target == spec.target for each in program.graph_signature.output_specs if each.target)
-
-
-def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    def span(x: torch.Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-        return x.storage_offset() * x.itemsize, (x.storage_offset() + last + 1) * x.itemsize
-
-    return span(a)[0] < span(b)[1] and span(b)[0] < span(a)[1]
 
 
 def _writes_in_place(module: fx.GraphModule) -> bool:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.node import map_aggregate
+
 from tritonexec.builder import Value
 from tritonexec.builder.shapes import remap
 from tritonexec.errors import Error, UnsupportedError
 from tritonexec.frontends.torch import table
 from tritonexec.frontends.torch.aliasing import Alias, Storage
-from tritonexec.frontends.torch.decomposition import Decomposer, definition_of, name_of
+from tritonexec.frontends.torch.decomposition import Decomposer, definition_of, keys_of, map_leaves, name_of
 from tritonexec.frontends.torch.sizes import SYMBOLIC, DataDependentSize, Sizes
 from tritonexec.frontends.torch.table import Refusal, Rule
 from tritonexec.ir.algebra import at_most, below
@@ -39,7 +40,7 @@ class Lowering:
     def lower(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
         """The aliases of what `op` gives, where `traced` is what it gave on fake tensors."""
         name = name_of(op)
-        if name.startswith(_WITHOUT_EFFECT):
+        if name.startswith(_WITHOUT_EFFECT) or isinstance(traced, int | float | torch.dtype):
             if name == "_assert_scalar":
                 self.sizes.assume_true(args[0])
             return traced
@@ -49,7 +50,9 @@ class Lowering:
         if name == "copy_":
             args[0].write(args[0].read().full_like(self._operand(args[1])))
             return Alias(traced, args[0].storage, args[0].follows_input, args[0], lambda x: x)
-        for each in leaves(traced, torch.Tensor):
+        for each in itertools.islice(
+            leaves(traced, torch.Tensor), 1
+        ):  # Refuses the likes of complex numbers.
             TensorType(self.sizes.shape(each), each.dtype)
         rule = self._rule(op, args, traced)
         if rule is None:
@@ -78,7 +81,7 @@ class Lowering:
             return None
         if name in ("as_strided", "prims::as_strided"):
             return lambda x, *_, **__: self._strided(x, *args)
-        for key in (f"{name}.{op._overloadname}", name):
+        for key in keys_of(op):
             if key in table.TYPED_RULES:
                 like = self.g.full(self.sizes.shape(traced), 0, traced.dtype)
                 return functools.partial(table.TYPED_RULES[key], like)
@@ -87,9 +90,9 @@ class Lowering:
         return None
 
     def _apply(self, op: OpOverload, rule: Rule, args: Any, kwargs: Any, traced: Any) -> Any:
-        values = map_aggregate(args, self._operand)
+        values = map_leaves(args, self._operand)
         options = {
-            k: map_aggregate(v, self._operand) for k, v in kwargs.items() if k not in table.IGNORED_OPTIONS
+            k: map_leaves(v, self._operand) for k, v in kwargs.items() if k not in table.IGNORED_OPTIONS
         }
         if name_of(op) in table.CONTRACTIONS:
             values = _with_floats_as(traced.dtype, values)
@@ -108,8 +111,8 @@ class Lowering:
             parent, old = operands[0], next(leaves(values, Value))
 
             def view(base: Value) -> Value:
-                others = map_aggregate(values, lambda each: base if each is old else each)
-                return self.sizes.conform(pick(rule(*others, **options)), fake)
+                others = map_leaves(values, lambda each: base if each is old else each)
+                return pick(rule(*others, **options)).reshape(value.shape)
 
             return Alias(fake, parent.storage, follows_input, parent, view, (parent.storage.value, value))
 
@@ -119,7 +122,7 @@ class Lowering:
             alias(value, fake, lambda whole, at=at: whole[at])  # type: ignore[misc]
             for at, (value, fake) in enumerate(zip(result, traced))
         ]
-        return [*aliases, *[Unwanted] * (len(traced) - len(aliases))]
+        return _completed(aliases, traced)
 
     def _operand(self, argument: Any) -> Any:
         if argument is Unwanted:
@@ -134,7 +137,7 @@ class Lowering:
         if name_of(op) not in table.SOMETIMES_VIEWS:
             return bool(op._schema.returns) and op._schema.returns[0].alias_info is not None
         source = next(leaves(args, Alias)).traced
-        fakes, options = map_aggregate((args, kwargs), lambda x: x.traced if isinstance(x, Alias) else x)
+        fakes, options = map_leaves((args, kwargs), lambda x: x.traced if isinstance(x, Alias) else x)
         with source.fake_mode, torch.no_grad():  # type: ignore[attr-defined]
             result = next(leaves(op(*fakes, **options), torch.Tensor))
         return result.untyped_storage()._cdata == source.untyped_storage()._cdata
@@ -167,7 +170,7 @@ class Lowering:
             self._decomposing.pop()
         take_up_guards()
         if isinstance(traced, list | tuple):
-            return [self._settled(each, fake) for each, fake in zip(result, traced)]
+            return _completed([self._settled(each, fake) for each, fake in zip(result, traced)], traced)
         return self._settled(result, traced)
 
     def _settled(self, result: Any, traced: Any) -> Any:
@@ -175,12 +178,10 @@ class Lowering:
         if not isinstance(result, Alias) or not isinstance(traced, torch.Tensor):
             return result if isinstance(traced, torch.Tensor) else traced
 
-        def settle(value: Value) -> Value:
-            return self.sizes.conform(value.to(traced.dtype), traced)
-
+        value = self.sizes.conform(result.read().to(traced.dtype), traced)
         if result.traced.dtype != traced.dtype or not self._tracks_views:
-            return self.fresh(settle(result.read()), traced, result.follows_input)
-        return Alias(traced, result.storage, result.follows_input, result, settle)
+            return self.fresh(value, traced, result.follows_input)
+        return Alias(traced, result.storage, result.follows_input, result, lambda x: x.reshape(value.shape))
 
     def _strided(self, x: Value, source: Alias, size: Any, stride: Any, offset: Any = None) -> Value:
         """A graph's values have no strides, so these are read against those that torch traced.
@@ -204,6 +205,10 @@ class Lowering:
         return remap(memory, shape, lambda index: [start + offset_of(index, strides)])
 
 
+def _completed(results: list[Any], traced: Any) -> list[Any]:
+    return [*results, *[Unwanted] * (len(traced) - len(results))]
+
+
 def _hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint
 
@@ -221,6 +226,6 @@ def _is_narrower(a: torch.dtype, b: torch.dtype) -> bool:
 
 
 def _with_floats_as(dtype: torch.dtype, values: Any) -> Any:
-    return map_aggregate(
+    return map_leaves(
         values, lambda x: x.to(dtype) if isinstance(x, Value) and x.dtype.is_floating_point else x
     )

@@ -27,6 +27,14 @@ def identity(tensor: torch.Tensor) -> Hashable:
     return storage, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def span(x: torch.Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+        return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
+
+    return bool(a.numel() and b.numel()) and span(a)[0] < span(b)[1] and span(b)[0] < span(a)[1]
+
+
 @dataclass(frozen=True)
 class Owners:
     modules: dict[str, nn.Module]  # The outermost ones. A lone module has the empty name.
@@ -50,41 +58,44 @@ class Owners:
         return Owners(modules, tensors)
 
     @contextlib.contextmanager
-    def preserved(self) -> Iterator[Snapshot]:
-        """Undoes what the body does to attributes. Fake tensors take all other writes, save to scalars."""
+    def preserved(self) -> Iterator[None]:
+        """Undoes what tracing does to attributes. Fake tensors take its other writes, save to scalars."""
+        scalars = [(x, x.detach().clone()) for x in self.tensors.values() if x.numel() == 1 and not x.is_meta]
         snapshot = Snapshot(self)
         try:
-            yield snapshot
+            yield
         finally:
             snapshot.restore()
+            for tensor, value in scalars:
+                if not torch.equal(tensor.data, value):
+                    tensor.data.copy_(value)
 
 
 class Snapshot:
+    """What the modules' attributes are bound to, down through their lists, dicts and objects."""
+
     def __init__(self, owners: Owners) -> None:
         held = [item for prefix, module in owners.modules.items() for item in _attributes(module, prefix)]
-        tables = [vars(each) if _is_record(each) else each for _, each in held]
-        self._tables = [(each, each.copy()) for each in tables if isinstance(each, dict | list | set | deque)]
-        scalars = [x for x in owners.tensors.values() if x.numel() == 1 and not x.is_meta]
-        self._scalars = [(each, each.detach().clone()) for each in scalars]
-        self._registered = {id(x) for m in owners.modules.values() for x in (*m.parameters(), *m.buffers())}
+        tables = [(name, vars(each) if _is_record(each) else each) for name, each in held]
+        self._tables = [(name, x, x.copy()) for name, x in tables if isinstance(x, dict | list | set | deque)]
 
-    def replaced_tensors(self) -> list[torch.Tensor]:
-        """Tensors, other than parameters and buffers, whose place something else has taken by now."""
-        replaced = []
-        for table, saved in self._tables:
-            now = {id(each) for each in _contents(table)}
-            gone = [each for each in _contents(saved) if id(each) not in now]
-            replaced += [each for each in gone if torch.is_tensor(each) and id(each) not in self._registered]
-        return replaced
+    def assignments(self) -> Iterator[tuple[str, Any, torch.Tensor]]:
+        """Each place that has been given a tensor since: its name, what it held, and the tensor."""
+        for name, table, saved in self._tables:
+            before = saved if isinstance(saved, dict) else dict(enumerate(saved))
+            for key, new in table.items() if isinstance(table, dict) else enumerate(table):
+                if torch.is_tensor(new) and new is not before.get(key):
+                    yield (
+                        f"{name.removesuffix('_buffers').strip('.')}.{key}".lstrip("."),
+                        before.get(key),
+                        new,
+                    )
 
     def restore(self) -> None:
-        for table, saved in self._tables:
+        for _, table, saved in self._tables:
             if list(map(id, _contents(table))) != list(map(id, _contents(saved))):
                 table.clear()
                 table.update(saved) if isinstance(table, dict | set) else table.extend(saved)
-        for tensor, value in self._scalars:
-            if not torch.equal(tensor.data, value):
-                tensor.data.copy_(value)
 
 
 def _contents(table: Any) -> list[Any]:

@@ -11,18 +11,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
-
 import torch
 from torch.utils._sympy.symbol import SymT, symbol_is_type
+
 from tritonexec.builder import OPS, GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch import formulas
 from tritonexec.frontends.torch.arguments import Axes, distinct
 from tritonexec.ir import algebra, guards
-from tritonexec.ir.expr import Dim, Expr, Symbol, lower
-from tritonexec.ir.graph import Op
+from tritonexec.ir.expr import Dim, Symbol
 from tritonexec.ir.guards import Formula
-from tritonexec.primitives import Reshape, Slice
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -81,42 +79,10 @@ def _symbols(size: Any) -> list[Any]:
     return sorted(size.node.expr.free_symbols, key=str) if isinstance(size, SYMBOLIC) else []
 
 
-class GuardedBuilder(GraphBuilder):
-    """Notes the bounds that a view needs and that the ranges of the sizes do not prove."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.guards: dict[Formula, None] = {}
-
-    def emit(self, op: Op, *values: Value) -> Value:
-        result = super().emit(op, *values)
-        if isinstance(op, Reshape):
-            self.assume_equal(values[0].numel(), result.numel())
-        elif isinstance(op, Slice):
-            for end in (op.start, op.start + (op.length - 1) * op.step):
-                self.assume_at_most(0, end, unless_empty=op.length)
-                self.assume_at_most(end + 1, values[0].shape[op.axis], unless_empty=op.length)
-        for size in result.shape:
-            if isinstance(size, Expr) and lower(size) < 0:
-                self.assume_at_most(0, size)
-        return result
-
-    def assume_equal(self, a: Dim, b: Dim) -> None:
-        if a != b:
-            self.guards[("==", formulas.of_dim(a), formulas.of_dim(b))] = None
-
-    def assume_at_most(self, a: Dim, b: Dim, unless_empty: Dim = 1) -> None:
-        if unless_empty != 0 and not algebra.at_most(a, b):
-            guard: Formula = ("<=", formulas.of_dim(a), formulas.of_dim(b))
-            if lower(unless_empty) <= 0:
-                guard = ("or", guard, ("==", formulas.of_dim(unless_empty), 0))
-            self.guards[guard] = None
-
-
 class Sizes:
     def __init__(
         self,
-        g: GuardedBuilder,
+        g: GraphBuilder,
         inputs: Mapping[str, torch.Tensor],
         declared: SizeNames,
         ranges: Mapping[Any, Any],
@@ -125,6 +91,7 @@ class Sizes:
         self.shape_env = shape_env_of(inputs.values())
         self.symbols: dict[str, Symbol] = {}  # By torch's name.
         self.items: dict[str, Value] = {}  # What `item()` gave, likewise.
+        self.guards: dict[Formula, None] = {}
         self._dims: dict[Any, Dim] = {}
         taken = [each.name for each in declared.values() if each.name]
         for name, tensor in inputs.items():
@@ -170,13 +137,14 @@ class Sizes:
         ):
             raise GraphError(f"it gives the shape {list(value.shape)} here, and {list(shape)} in torch")
         for mine, theirs in zip(value.shape, shape):
-            self.g.assume_equal(mine, theirs)
+            if mine != theirs:
+                self.guards[("==", guards.of_dim(mine), guards.of_dim(theirs))] = None
         return value.reshape(shape)
 
     def assume(self, guard: Formula) -> None:
         """Takes a guard in torch's names. One about data, and not sizes, cannot be checked."""
         if set() < guards.names_in(guard) <= self.symbols.keys():
-            self.g.guards[formulas.renamed(guard, {k: s.name for k, s in self.symbols.items()})] = None
+            self.guards[formulas.renamed(guard, {k: s.name for k, s in self.symbols.items()})] = None
 
     def assume_true(self, condition: Any) -> None:
         if isinstance(condition, torch.SymBool) and not is_data_dependent(condition.node.expr):
@@ -222,7 +190,7 @@ class Sizes:
 
     def _assume_same(self, formula: Formula, dim: Dim) -> None:
         names = {name: symbol.name for name, symbol in self.symbols.items()}
-        self.g.guards[("==", formulas.renamed(formula, names), formulas.of_dim(dim))] = None
+        self.guards[("==", formulas.renamed(formula, names), guards.of_dim(dim))] = None
 
     def _dim(self, expression: Any) -> Dim:
         if expression not in self._dims:

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tritonexec import primitives
 from tritonexec.builder import OPS, Value
 from tritonexec.builder.resize import resize
 from tritonexec.errors import UnsupportedError
+from tritonexec.primitives import Bitcast
 
 Rule = Callable[..., Any]
 
@@ -81,6 +81,7 @@ _RENAMED = {
     **{f"{name}.dim": name for name in ("std", "std_mean", "var", "var_mean")},
 }
 
+_DROPOUTS = ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")
 _TRAINING = "as it does in training mode; call .eval() on the module first"
 
 
@@ -88,6 +89,12 @@ def _dropout(x: Value, p: float = 0.0, train: bool | None = False) -> Value:
     if train and p:
         raise Refusal(f"it drops elements at random, {_TRAINING}")
     return x
+
+
+def _rrelu(x: Value, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any) -> Value:
+    if training:
+        raise Refusal(f"it draws its slopes at random, {_TRAINING}")
+    return x.rrelu(lower, upper)
 
 
 def _attention(
@@ -136,10 +143,11 @@ def _with_indices(name: str) -> Rule:
 RULES: dict[str, Rule] = {
     **{name: OPS[name] for name in _SAME.split()},
     **{name: OPS[other] for name, other in _RENAMED.items()},
-    **dict.fromkeys(("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"), _dropout),
+    **dict.fromkeys(_DROPOUTS, _dropout),
     **{f"max_pool{n}d_with_indices": _with_indices(f"max_pool{n}d") for n in (1, 2, 3)},
     **{f"adaptive_max_pool{n}d": _with_indices(f"adaptive_max_pool{n}d") for n in (1, 2, 3)},
     "native_dropout": lambda x, p, train: (_dropout(x, p, train is not False), x.ones_like().bool()),
+    "rrelu": _rrelu,
     "scaled_dot_product_attention": _attention,
     "_scaled_dot_product_flash_attention": _flash_attention,
     "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
@@ -166,7 +174,7 @@ RULES: dict[str, Rule] = {
     "sort": lambda x, *args, stable=None, **kwargs: x.sort(*args, **kwargs),
     "argsort": lambda x, *args, stable=None, **kwargs: x.argsort(*args, **kwargs),
     "prims::div": lambda x, other: OPS["div"](x, other, None if _is_float(x, other) else "trunc"),
-    **{f"prims::{name}": OPS[name] for name in ["add", "sub", "mul", "neg", "abs", "where", "maximum", "minimum"]},
+    **{f"prims::{name}": OPS[name] for name in ("add", "sub", "mul", "neg", "abs", "where")},
 }
 
 
@@ -195,9 +203,9 @@ def _broadcast_in_dim(like: Value, x: Value, _: Any, axes: Sequence[int]) -> Val
 
 
 def _reinterpret(like: Value, x: Value, *_: Any) -> Value:
-    if like.dtype.itemsize != x.dtype.itemsize or not hasattr(primitives, "Bitcast"):
+    if like.dtype.itemsize != x.dtype.itemsize:
         raise Refusal("it views a tensor as a dtype of another width")
-    return x if like.dtype == x.dtype else x.builder.emit(primitives.Bitcast(like.dtype), x)
+    return x if like.dtype == x.dtype else x.builder.emit(Bitcast(like.dtype), x)
 
 
 _BLANKS = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided"
@@ -230,18 +238,12 @@ TYPED_RULES: dict[str, Rule] = {
 }
 
 # Under autocast, torch casts the operands of these to the dtype of their result.
-CONTRACTIONS = frozenset(
-    name
-    for name in RULES
-    if name.lstrip("_").startswith("conv")
-    or name
-    in ["addmm", "addmv", "baddbmm", "bmm", "dot", "einsum", "linear", "matmul", "mm", "mv", "prelu", "scaled_dot_product_attention"]
-)
+_PRODUCTS = "addmm addmv baddbmm bmm dot einsum linear matmul mm mv prelu scaled_dot_product_attention"
+CONTRACTIONS = frozenset([*_PRODUCTS.split(), *(name for name in RULES if "conv" in name)])
 
 # Whether these give a view or a copy is for torch to say, case by case.
-SOMETIMES_VIEWS = frozenset(
-    ["alpha_dropout", "contiguous", "dropout", "einsum", "feature_alpha_dropout", "feature_dropout", "flatten", "reshape", "reshape_as", "to", "type_as", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes", "_unsafe_view"]
-)
+_MAY_COPY = "_unsafe_view contiguous einsum flatten reshape reshape_as to type_as"
+SOMETIMES_VIEWS = frozenset([*_MAY_COPY.split(), *_DROPOUTS, *(n for n in RULES if n.startswith("unsafe_"))])
 
 # Keyword arguments about storage, of which a graph's values have none.
 IGNORED_OPTIONS = frozenset(("device", "implicit", "layout", "memory_format", "non_blocking", "pin_memory"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import os
 import re
@@ -17,6 +18,7 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.export import Dim
+
 from tritonexec.errors import Error, GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import Arguments, Axes, stand_in
 from tritonexec.frontends.torch.exported import EXPORT_LOCK, Exported, user_inputs
@@ -47,14 +49,15 @@ class _Flat(nn.Module):
 class _Call:
     """One call of the source, with what was seen of it."""
 
-    def __init__(self, source: Callable[..., Any], arguments: Arguments, snapshot: Snapshot) -> None:
-        self.source, self.arguments, self.snapshot = source, arguments, snapshot
+    def __init__(self, source: Callable[..., Any], arguments: Arguments, owners: Owners) -> None:
+        self.source, self.arguments, self.owners = source, arguments, owners
+        self.forgotten: list[str] = []
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         leaves, count = iter(tensors), self.arguments.positional
         values = {name: nest.build(leaves) for name, nest in self.arguments.parameters}
         before = {name: _fingerprint(value) for name, value in values.items()}
-        items = list(values.items())
+        items, snapshot = list(values.items()), Snapshot(self.owners)
         result = self.source(*(value for _, value in items[:count]), **dict(items[count:]))
         for name, value in items:
             if before[name] and _fingerprint(value) != before[name]:
@@ -62,9 +65,14 @@ class _Call:
                     f"the source puts other tensors into its argument {name!r}, which a compiled graph "
                     "cannot do: write into the tensors that are there, or return the new ones"
                 )
-        self.replaced = self.snapshot.replaced_tensors()
         results: list[Any] = []
         self.result = Nest.of(result, results)
+        for name, old, new in list(snapshot.assignments()):
+            if not torch.is_tensor(old):
+                self.forgotten.append(name)
+            elif not isinstance(old, nn.Parameter):  # Recurrent layers keep a second list of theirs.
+                results += [old, new]
+        snapshot.restore()
         return tuple(results)
 
 
@@ -81,23 +89,30 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
     arguments = Arguments.bind(source, example_inputs)
     names, axes = arguments.names, arguments.dynamic_axes(dynamic_shapes)
     _check_examples(arguments, axes)
+    if note_lines_of := getattr(torch.fx.proxy, "_register_stack_trace_anchor", None):
+        note_lines_of(source)  # Otherwise only the lines of methods named `forward` are recorded.
     with EXPORT_LOCK:
         owners = Owners.of(source)
         _check_weights(owners)
         devices = _devices(owners, arguments.examples)
         tensors = tuple(map(stand_in, arguments.examples, names, devices))
-        with owners.preserved() as snapshot, _branches() as guards, _explained(names), torch.no_grad():
-            call = _Call(source, arguments, snapshot)
+        with owners.preserved(), _branches() as guards, _explained(names), torch.no_grad():
+            call = _Call(source, arguments, owners)
             flat = _Flat(call.__call__, list(owners.modules.values()))
             shapes = (tuple(axes),) if any(axes) else None
             program = torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
+    if call.forgotten:
+        warnings.warn(
+            f"the source stores tensors in {', '.join(call.forgotten[:3])}, which the compiled graph forgets "
+            "after each call. To keep one as state, make it a buffer that has its shape from the start",
+            stacklevel=2,
+        )
     return Exported(
         program,
         Calling(arguments.parameters, call.result, tuple(guards)),
         given_names([node.meta["val"] for node in user_inputs(program)], axes),
         {identity(x): name for name, x in reversed(owners.tensors.items()) if x.layout == torch.strided},
         {f"owner{position}": name for position, name in enumerate(owners.modules)},
-        frozenset(map(identity, call.replaced)),
     )
 
 
@@ -154,10 +169,12 @@ def _branches() -> Iterator[list[Formula]]:
 @contextlib.contextmanager
 def _explained(names: Sequence[str]) -> Iterator[None]:
     """Turns torch.export's failures into errors that speak of the user's inputs and code."""
+    chatter = io.StringIO()  # On a failure, torch prints all that it has traced.
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")  # Recurrent layers.
+        with contextlib.redirect_stderr(chatter):
             yield
+        if chatter.getvalue():
+            print(chatter.getvalue(), end="", file=sys.stderr)
     except (Error, MemoryError):
         raise
     except Exception as error:

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
+
 from tritonexec.errors import Error, UnsupportedError
-from tritonexec.frontends.torch.aliasing import Alias, Storage
-from tritonexec.frontends.torch.decomposition import name_of
+from tritonexec.frontends.torch.aliasing import Alias
+from tritonexec.frontends.torch.decomposition import map_leaves, name_of
 from tritonexec.frontends.torch.lowering import Lowering, leaves
 from tritonexec.frontends.torch.sizes import SYMBOLIC, DataDependentSize
 from tritonexec.frontends.torch.tracing import OWN_FOLDERS
@@ -33,7 +34,7 @@ class Walker:
     ) -> None:
         self.lowering, self.g = lowering, lowering.g
         self.module_names, self.device_names = module_names, device_names
-        self.assignments: dict[Storage, Alias] = {}  # Buffers that were given another tensor.
+        self.assignments: list[Any] = []  # Pairs of a buffer and the tensor that takes its place.
         self._problems: dict[tuple[str, str], list[fx.Node]] = {}
         self._has_lost_a_size = False
 
@@ -75,7 +76,9 @@ class Walker:
                 raise UnsupportedError("")
             with self.g.on(self._device(node)), self.g.origin(name_of(node.target), node.name):
                 if node.name.startswith("copy__default") and not node.users:
-                    return self._assign(*args)
+                    # Export's form of `self.buffer = new`, which leaves the old tensor as it was.
+                    self.assignments.append(args)
+                    return args[0]
                 return self.lowering.lower(node.target, args, kwargs, traced)
         except Error as error:
             is_echo = isinstance(error, DataDependentSize) and self._has_lost_a_size and not _makes_size(node)
@@ -83,14 +86,6 @@ class Walker:
                 reason = re.sub(r"^node '.*?' \(.*?\): ", "", str(error))
                 self._problems.setdefault((str(node.target), reason), []).append(node)
             return self._stand_in(traced)
-
-    def _assign(self, buffer: Alias, new: Alias) -> Alias:
-        """Export writes `self.buffer = new` as a last copy, though the old tensor keeps its values."""
-        old_type, new_type = buffer.read().node.type, new.read().node.type
-        if old_type != new_type:
-            raise UnsupportedError(f"a buffer of {old_type} is replaced by {new_type}; state keeps its type")
-        self.assignments[buffer.storage] = new
-        return buffer
 
     def _cond(self, traced: Any, test: Any, yes: Any, no: Any, operands: Any) -> list[Alias]:
         """Runs both branches, which torch requires to be pure, and chooses between their results."""
@@ -111,7 +106,7 @@ class Walker:
             return self.lowering.fresh(self.g.full(self.lowering.sizes.shape(fake), 0, fake.dtype), fake)
 
         try:
-            return _Lost if traced is None else map_aggregate(traced, zeros)
+            return _Lost if traced is None else map_leaves(traced, zeros)
         except Error:
             self._has_lost_a_size = True
             return _Lost
