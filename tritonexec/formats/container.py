@@ -148,6 +148,8 @@ def _read(fetch: Callable[[memoryview, int], None], size: int) -> Tensors:
 
     tensors = {}
     for name, (first, end) in spans.items():
+        if name == "checksum" or name.startswith("padding/"):
+            continue
         dtype, shape = _DTYPES[header[name]["dtype"]], header[name]["shape"]
         raw = torch.from_numpy(buffer[start + first : start + end])
         tensors[name] = raw.view(dtype).view(shape) if end > first else torch.empty(shape, dtype=dtype)

@@ -15,23 +15,17 @@ import tritonexec
 from tritonexec.buckets import Variant
 from tritonexec.formats.plan_records import read_records, write_records
 from tritonexec.formats.tensor_store import TensorStore
+from tritonexec.ir.graph import Graph
 from tritonexec.options import Options
 from tritonexec.plan import Plan
+from tritonexec.primitives.custom import custom_digest
 from tritonexec.primitives.transfers import HostProgram, OnHost, is_host
 from tritonexec.program import Program
 
 
-class _Stale(Exception):
-    """A plan was made with a custom kernel other than the one supplied now."""
-
-
-@functools.cache
-def fingerprint() -> dict[str, str]:
-    """What made a plan. The sources are hashed too, since they change more often than the version."""
-    root, digest = Path(tritonexec.__file__).parent, hashlib.sha256()
-    for path in sorted(root.rglob("*.py")):
-        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
-    return {"tritonexec": tritonexec.__version__, "sources": digest.hexdigest(), "triton": _triton_version()}
+def fingerprint(graph: Graph) -> dict[str, str]:
+    """All that plans for `graph` depend on, beyond the file and the GPU."""
+    return {**_release(), "custom_ops": custom_digest(graph)}
 
 
 def plans_to_json(program: Program, store: TensorStore) -> list[Any] | None:
@@ -42,43 +36,27 @@ def plans_to_json(program: Program, store: TensorStore) -> list[Any] | None:
             return {"tensor": store.add(value), "shape": list(value.shape)}
         if isinstance(value, bytes):
             return {"cubin": store.add_bytes("cubins", value)}
-        if isinstance(value, HostProgram):
-            return {"host": value.serial}
-        return {"kernel": _kernel_identity(value)}
+        assert isinstance(value, HostProgram), f"a plan holds a {type(value).__name__}"
+        return {"host": value.serial}
 
     kept = [(variant, plan) for variant, plan in program.variants.items() if _is_compiled(plan)]
     return write_records(kept, refer) if kept and program.options.targets else None
 
 
 def plans_from_json(
-    records: list[Any],
-    store: TensorStore,
-    program: Program,
-    renamed: Mapping[str, str],
-    custom_ops: Mapping[str, Any],
+    records: list[Any], store: TensorStore, program: Program, renamed: Mapping[str, str]
 ) -> list[tuple[Variant, Plan]]:
     ops = [node.op for node in program.graph.nodes]
     hosts = {op.function.serial: op.function for op in ops if isinstance(op, OnHost)}
-    kernels = {_kernel_identity(op.kernel): op.kernel for op in custom_ops.values()}
 
     def resolve(reference: Any) -> Any:
-        match reference:
-            case {"tensor": name, "shape": shape}:
-                return store.get(name).view(shape)
-            case {"cubin": name}:
-                return store.get_bytes(name)
-            case {"host": serial}:
-                return hosts[serial]
-            case {"kernel": identity} if identity not in kernels:
-                raise _Stale
-        return kernels[reference["kernel"]]
+        if "tensor" in reference:
+            return store.get(reference["tensor"]).view(reference["shape"])
+        return store.get_bytes(reference["cubin"]) if "cubin" in reference else hosts[reference["host"]]
 
-    try:
-        return [
-            (variant, plan) for variant, plan in read_records(records, resolve, renamed) if _is_compiled(plan)
-        ]
-    except _Stale:
-        return []
+    return [
+        (variant, plan) for variant, plan in read_records(records, resolve, renamed) if _is_compiled(plan)
+    ]
 
 
 def renaming(saved: Options, options: Options) -> dict[str, str] | None:
@@ -106,8 +84,13 @@ def _is_compiled(plan: Plan) -> bool:
     return all(launch.binary is not None and not is_host(launch.device) for launch in plan.launches)
 
 
-def _kernel_identity(kernel: Any) -> str:
-    return hashlib.sha256(kernel.src.encode()).hexdigest()
+@functools.cache
+def _release() -> dict[str, str]:
+    """The sources are hashed too, since they change more often than the version."""
+    root, digest = Path(tritonexec.__file__).parent, hashlib.sha256()
+    for path in sorted(root.rglob("*.py")):
+        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return {"tritonexec": tritonexec.__version__, "sources": digest.hexdigest(), "triton": _triton_version()}
 
 
 def _triton_version() -> str:

@@ -24,6 +24,7 @@ from tritonexec.formats.text import read_json, write_atomically
 from tritonexec.ir import guards
 from tritonexec.options import Options, Target
 from tritonexec.preparation import Prepared
+from tritonexec.primitives.custom import custom_calls
 from tritonexec.primitives.transfers import is_host
 from tritonexec.program import Program
 from tritonexec.size_rules import SizeRule
@@ -50,9 +51,9 @@ def load_program(
 def read_saved(path: str | os.PathLike[str], custom_ops: CustomOps = None) -> Saved:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected the path of a saved program, but a {type(path).__name__} came")
-    name = os.fspath(path)
+    name, supplied = os.fspath(path), _by_name(custom_ops)
     with _blaming(name):
-        return _parse(container.read_file(path), _by_name(custom_ops), name)
+        return _parse(container.read_file(path), supplied, name)
 
 
 def to_bytes(program: Program) -> bytes:
@@ -68,7 +69,7 @@ def reduce_program(program: Program) -> tuple[Any, ...]:
     """How a program pickles: as its file's bytes, so that the process that gets it compiles nothing."""
     if program.family:
         return _unpickle_family, (program.family, program.options)
-    return _unpickle, (to_bytes(program), _custom_ops_of(program))
+    return _unpickle, (to_bytes(program), custom_calls(program.prepared.optimised))
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,6 @@ class Saved:
     example: dict[str, int]
     has_current_plans: bool
     store: TensorStore
-    custom_ops: Mapping[str, Any]
 
     def on(self, device: machine.Device | None = None, devices: Devices = None) -> Program:
         """The program on this machine's devices. One of fixed sizes has its plan, stored or rebuilt."""
@@ -97,7 +97,7 @@ class Saved:
             program = Program(self.prepared, options, self.example)
             if self.has_current_plans and (renamed := renaming(self.options, options)):
                 records = read_json(self.store.get_bytes("plans.json"))
-                for variant, plan in plans_from_json(records, self.store, program, renamed, self.custom_ops):
+                for variant, plan in plans_from_json(records, self.store, program, renamed):
                     program.variants.put(variant, plan)
         return program
 
@@ -118,7 +118,7 @@ def _tensors_of(program: Program) -> container.Tensors:
         "precision": options.precision,
         "device": options.device,
         "devices": dict(options.devices),
-        "plans_made_by": plans and fingerprint(),
+        "plans_made_by": plans and fingerprint(program.prepared.optimised),
         "targets": {device: dataclasses.asdict(target) for device, target in options.targets.items()},
     }
     store.put_json("program.json", manifest)
@@ -132,7 +132,7 @@ def _parse(tensors: container.Tensors, custom_ops: Mapping[str, Any], name: str)
     manifest = read_json(store.get_bytes("program.json"))
     graph = graph_from_json(manifest["graph"], store.get, custom_ops)
     rules = tuple(SizeRule(guards.from_json(condition), str(node)) for condition, node in manifest["rules"])
-    is_current = bool(manifest["plans_made_by"]) and manifest["plans_made_by"] == fingerprint()
+    is_current = bool(manifest["plans_made_by"]) and manifest["plans_made_by"] == fingerprint(graph)
     options = Options(
         machine.real_device(manifest["device"], must_exist=False),
         machine.real_devices(manifest["devices"], must_exist=False),
@@ -143,7 +143,7 @@ def _parse(tensors: container.Tensors, custom_ops: Mapping[str, Any], name: str)
     example = {name: int(size) for name, size in manifest["example"].items()}
     if not all(ranges[name].lo <= size <= ranges[name].hi for name, size in example.items()):
         raise GraphError("it is malformed: its example's sizes are out of range")
-    return Saved(name, Prepared(graph, graph, rules), options, example, is_current, store, custom_ops)
+    return Saved(name, Prepared(graph, graph, rules), options, example, is_current, store)
 
 
 def _saved_in(data: bytes, custom_ops: CustomOps) -> Saved:
@@ -176,19 +176,14 @@ def _unpickle_family(family: Any, options: Options) -> Program:
 
 
 def _by_name(custom_ops: CustomOps) -> Mapping[str, Any]:
-    if custom_ops is None:
-        return {}
-    from tritonexec.custom import CustomOp
-
-    ops = custom_ops.values() if isinstance(custom_ops, Mapping) else custom_ops
-    ops = list(ops) if isinstance(ops, Iterable) else [ops]
-    if not all(isinstance(op, CustomOp) for op in ops):
+    if isinstance(custom_ops, Mapping):
+        return custom_ops
+    ops: list[Any] = (
+        [] if custom_ops is None else [*custom_ops] if isinstance(custom_ops, Iterable) else [custom_ops]
+    )
+    if not all(hasattr(op, "primitive") for op in ops):
         raise Error(f"custom_ops must be what `tx.custom_op` made, in a list or by name, not {custom_ops!r}")
-    return dict(custom_ops) if isinstance(custom_ops, Mapping) else {op.name: op for op in ops}
-
-
-def _custom_ops_of(program: Program) -> list[Any]:
-    return []
+    return {op.name: op for op in ops}
 
 
 @contextlib.contextmanager

@@ -12,13 +12,14 @@ from collections.abc import Callable
 from functools import partial
 
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Output, Stored, Update
-from tritonexec.primitives import Full, Iota, Opaque, View
+from tritonexec.primitives import Full, Iota, Opaque, Reshape, View
 from tritonexec.primitives.transfers import HostProgram, OnHost, is_host
 
 Run = tuple[int, str | None]
 
 
 def outline_host_runs(graph: Graph) -> Graph:
+    graph = _with_computed_results(graph)
     levels: dict[Node, int] = {}
     runs: dict[Node, Run] = {}
     cheap: set[Node] = set()  # Views of weights and of fills: each run that reads one makes its own.
@@ -56,6 +57,20 @@ def outline_host_runs(graph: Graph) -> Graph:
         inputs=tuple(new[node] for node in graph.inputs),
         outputs=tuple(Output(each.name, new[each.node]) for each in graph.outputs),
         updates=tuple(Update(new[each.target], new[each.value]) for each in graph.updates),
+    )
+
+
+def _with_computed_results(graph: Graph) -> Graph:
+    """An input or a weight that is itself a result needs a copy, which a run can make if it is an op."""
+
+    def computed(node: Node) -> Node:
+        is_given = is_host(node.device or "") and isinstance(node.op, Input | Stored)
+        return node.derive(Reshape(node.type.shape), node) if is_given else node
+
+    return dataclasses.replace(
+        graph,
+        outputs=tuple(Output(each.name, computed(each.node)) for each in graph.outputs),
+        updates=tuple(Update(each.target, computed(each.value)) for each in graph.updates),
     )
 
 
