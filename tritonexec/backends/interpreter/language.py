@@ -56,8 +56,8 @@ def _patches() -> list[tuple[Any, str, Any]]:
     for name, member in vars(cuda_libdevice).items():
         if builtin := _builtin(member):
             patches[libdevice, name] = patches[cuda_libdevice, name] = _library_function(name, builtin)
-    # Triton imports this package twice, as two objects.
-    for cuda in {tl.extra.cuda, sys.modules["triton.language.extra.cuda"]}:
+    # Triton imports the package twice, as two objects.
+    for cuda in {tl.extra.cuda, sys.modules["triton.language.extra.cuda"], tl.extra.cuda.gdc}:
         patches[cuda, "gdc_wait"] = patches[cuda, "gdc_launch_dependents"] = lambda: None
     for owner in (tl, tl.core):
         patches |= {(owner, name): replacement for name, replacement in _REPLACEMENTS.items()}
