@@ -37,7 +37,9 @@ def compile_plan(graph: Graph, options: Options, inputs: Sequence[Layout], outpu
     }
     schedules: dict[tuple[str, Problem], Schedule] = {}
     for device in dict.fromkeys(task.device for task in fused.tasks):
-        own = list(dict.fromkeys(each for i, each in problems.items() if fused.tasks[i].device == device))
+        own = {
+            each: fused.tasks[i].buffers for i, each in problems.items() if fused.tasks[i].device == device
+        }
         on_gpu = device in options.targets
         chosen = (
             tuning.schedule(own, device, options) if on_gpu else {each: interpreted(each) for each in own}

@@ -1,0 +1,59 @@
+"""Plans against the op-by-op reference. `FUZZ_SEEDS=1000:5000` makes the long test run those seeds."""
+
+import os
+
+import pytest
+import torch
+
+import tritonexec as tx
+from tests.fuzz.graphs import RandomGraph
+from tritonexec.primitives import reference
+
+TOLERANCES = {torch.float16: 8e-3, torch.bfloat16: 6e-2, torch.float32: 2e-5, torch.float64: 1e-10}
+
+
+def on_device(x, device):
+    """Keeps the strides and the offset."""
+    whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device)
+    return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def check(seed, device, monkeypatch):
+    monkeypatch.delenv("TRITONEXEC_TILES", raising=False)
+    if seed % 2:
+        monkeypatch.setenv("TRITONEXEC_TILES", "sm_90")
+    case = RandomGraph(seed, dynamic=seed % 3 == 0)
+    graph, executor = case.graph, tx.compile(case.graph, device=device)
+    state = {name: value.node.op.tensor for name, value in case.states.items()}
+    for batch in (case.random.randint(1, 20), case.random.randint(2, 16)):
+        inputs = case.make_inputs(batch)
+        expected = reference.evaluate(graph, inputs, state)
+        outputs = executor(*(on_device(x, device) for x in inputs))
+        outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+        names = [update.target.op.name for update in graph.updates]
+        state |= dict(zip(names, expected[len(outputs) :]))
+        for actual, wanted in zip(
+            [*outputs, *(executor.state[name] for name in names)], expected, strict=True
+        ):
+            tolerance = TOLERANCES.get(wanted.dtype, 0)
+            torch.testing.assert_close(
+                actual.cpu(), wanted, rtol=tolerance, atol=tolerance, msg=lambda m: f"{m}\n{graph}"
+            )
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.core] * (n < 30)) for n in range(120)])
+def test_a_random_graph_matches_the_reference(seed, device, monkeypatch):
+    check(seed, device, monkeypatch)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("FUZZ_SEEDS", "120:500").split(":"))))
+def test_many_random_graphs_match_the_reference(seed, device, monkeypatch):
+    check(seed, device, monkeypatch)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(30))
+def test_a_random_graph_compiles_for_a_gpu(seed):
+    program = tx.build(RandomGraph(seed, dynamic=seed % 3 == 0).graph, target=("sm_80", "sm_90")[seed % 2])
+    assert all(".entry" in launch.ptx for launch in program.plan.launches)
