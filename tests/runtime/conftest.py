@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 from tests.runtime.fake_cuda import FakeCuda
@@ -20,12 +18,10 @@ def _fake(monkeypatch, gpus):
     open_gpu.cache_clear()
     fake = FakeCuda(monkeypatch, gpus)
     yield fake
-    violations = list(fake.machine.violations)
-    fake.machine.finish()
-    if fake.driver.live_handles:
-        gc.collect()  # While the fake driver is still there to take them back.
+    for index in range(gpus):
+        open_gpu(f"cuda:{index}")._process = None  # Whatever is dropped later must not reach the real driver.
     open_gpu.cache_clear()
-    assert not violations
+    assert not fake.machine.violations
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ What the real driver refuses gets its status here. What would crash or corrupt t
 import ctypes
 import functools
 import itertools
+import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from cuda.bindings import driver as real
@@ -114,7 +115,9 @@ class FakeDriver:
         return self.register(code, binary)
 
     def register(self, code, binary):
-        self.binaries[binary.cubin] = code, binary
+        # The only assembly in a kernel is a prefetch, which changes no value and cannot be interpreted.
+        source = re.sub(r"tl\.inline_asm_elementwise\(.*\)", "pass", code.source)
+        self.binaries[binary.cubin] = replace(code, source=source), binary
         return binary
 
     def stream(self, handle):

@@ -62,6 +62,16 @@ def test_dependent_launches_follow_only_the_chains_own_kernels(gpu):
     assert [node.dependent for node in gpu.driver.launched] == [False, True, False, True]
 
 
+def test_a_compiled_network_at_changing_sizes(gpu):
+    first, second = torch.randn(32, 16), torch.randn(16, 32)
+    source = graph(lambda g, x: (x @ g.constant(first)).tanh() @ g.constant(second) + x, x=["n", 32])
+    ex = tx.compile(source, device=gpu.device)
+    for rows in (20, 30, 20, 1):
+        x = torch.randn(rows, 32)
+        assert same(ex(gpu(x)), (x @ first).tanh() @ second + x)
+    assert any(node.dependent for node in gpu.driver.launched)
+
+
 def test_scalars_and_scratch(gpu):
     x, y, scratch = (buffer(role, 0, 4, gpu.device) for role in (Role.INPUT, Role.OUTPUT, Role.ARENA))
     launch = affine(gpu, x, y, scale=-0.5, shift=-3)

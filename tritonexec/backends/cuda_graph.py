@@ -11,7 +11,7 @@ import itertools
 import struct
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -86,7 +86,7 @@ class Replay:
         # These three are made by the first launch outside a caller's capture.
         self._executable: Any = None
         self._parameters: list[Any] = []
-        self._rebound: list[tuple[Callable[[Sequence[int]], Any], Any, Any]] = []
+        self._rebound: list[tuple[Any, Any, Any]] = []  # A getter of its pointers, a node, its parameters.
 
     def point(self, pointers: list[int]) -> None:
         """Sets the slots that change from run to run."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +85,7 @@ def describe(tensor: torch.Tensor) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
-def signature(values: Sequence[Any]) -> Hashable:
+def signature(values: Sequence[Any]) -> tuple[Any, ...] | None:
     """Equal for torch tensors that differ only in where they lie. None if any is not a strided tensor."""
     try:
         return tuple([(t.is_neg(), t.shape, t.stride(), t.dtype, t.device, type(t)) for t in values])
