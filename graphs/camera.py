@@ -48,9 +48,8 @@ def main(argv: list[str] | None = None) -> int:
         expected = in_eager_torch(frames)
         close = torch.allclose(pixels, expected, rtol=1e-3, atol=1e-5)
         difference = (pixels - expected).abs().max().item()
-        print(
-            f"shot {shot}: {'agrees with' if close else 'DIFFERS from'} eager torch; largest difference {difference:g}"
-        )
+        verdict = "agrees with" if close else "DIFFERS from"
+        print(f"shot {shot}: {verdict} eager torch; largest difference {difference:g}")
         agrees &= close
     return 0 if agrees else 1
 

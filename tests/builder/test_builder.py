@@ -58,6 +58,26 @@ def test_state_is_read_before_it_is_updated(g):
     assert [each.item() for each in evaluate(g.build(count), [])] == [4, 5]
 
 
+def test_a_write_to_state_touches_its_slice_alone(g, device):
+    start, x = torch.randn(2, 64, 8), torch.randn(2, 3, 8)
+    cache, new = g.state("cache", start), g.input("x", x.shape)
+    g.update(cache, cache.slice_scatter(new, 1, 5, 11, 2).select_scatter(new[:, 0], 1, -1))
+    executor = tx.compile(g.build(), device=device)
+    executor(x.to(device))
+    expected = start.slice_scatter(x, 1, 5, 11, 2).select_scatter(x[:, 0], 1, -1)
+    assert torch.equal(executor.state["cache"].cpu(), expected)
+    assert sum(launch.bytes_moved for launch in executor.plan.launches) < start.nbytes
+
+
+def test_a_position_may_be_a_size_of_either_sign(g):
+    x = g.input("x", ("n",))
+    (n,) = x.shape
+    graph = g.build(x[n - 4 :], x[: 3 - n], x.narrow(0, n - n // 2, n // 2))
+    for n in range(1, 8):
+        x = torch.randn(n)
+        torch.testing.assert_close(evaluate(graph, [x]), [x[n - 4 :], x[: 3 - n], x[n - n // 2 :]])
+
+
 def test_a_slice_can_step_backwards(g):
     x, sample = g.input("x", ("n",)), numpy.arange(7, dtype=numpy.float32)
     keys = [

@@ -12,7 +12,8 @@ from tests.formats.test_graph_json import FIXTURE, document
 from tritonexec.builder import OPS
 from tritonexec.formats.graph_json import graph_from_json, graph_to_json
 
-SAMPLES = [FIXTURE, *sorted((Path(__file__).parents[2] / "graphs").glob("*.json"))]
+GRAPHS = Path(__file__).parents[2] / "graphs"
+SAMPLES = [FIXTURE, *(GRAPHS / f"{name}.json" for name in ("camera", "moving_average", "rope"))]
 
 
 def node(op, *inputs, name="y", **arguments):

@@ -55,18 +55,24 @@ def as_list(results):
     return list(results) if isinstance(results, list | tuple) else [results]
 
 
+def graph_of(cases):
+    """One graph for all the cases, its inputs, and how many of its outputs are each case's."""
+    g, inputs = tx.GraphBuilder(), {id(x): x for case in cases for x in case.inputs}
+    values = {key: g.input(f"x{i}", x.shape, x.dtype) for i, (key, x) in enumerate(inputs.items())}
+    outputs = [as_list(case.ours(g, *(values[id(x)] for x in case.inputs))) for case in cases]
+    graph = g.build(*(value for each in outputs for value in each))
+    return graph, list(inputs.values()), list(map(len, outputs))
+
+
 def check(cases, device, compiled, per_graph=16):
     assert cases
     problems = []
     for start in range(0, len(cases), per_graph):
         batch = cases[start : start + per_graph]
-        g, inputs = tx.GraphBuilder(), {id(x): x for case in batch for x in case.inputs}
-        values = {key: g.input(f"x{i}", x.shape, x.dtype) for i, (key, x) in enumerate(inputs.items())}
-        outputs = [as_list(case.ours(g, *(values[id(x)] for x in case.inputs))) for case in batch]
-        graph = g.build(*(value for each in outputs for value in each))
-        results = iter(run(graph, list(inputs.values()), device, compiled))
-        for case, ours in zip(batch, outputs):
-            actual = [next(results) for _ in ours]
+        graph, inputs, counts = graph_of(batch)
+        results = iter(run(graph, inputs, device, compiled))
+        for case, count in zip(batch, counts):
+            actual = [next(results) for _ in range(count)]
             problems += [f"{case.name}: {problem}" for problem in differences(actual, case)]
     assert not problems, "\n".join(problems)
 

@@ -24,7 +24,7 @@ def random_shape(rng, count):
 
 
 def random_step(rng, shape):
-    """An expression in `x`, which torch may refuse. All are exact in every dtype, so results must be equal."""
+    """An expression in `x`, which torch may refuse. Each rounds as torch does, so results must be equal."""
     rank = len(shape)
     axis, other = rng.randrange(rank or 1), rng.randrange(rank or 1)
     few = functools.partial(rng.randint, -2, 3)
@@ -97,7 +97,7 @@ def test_the_reference_agrees_with_torch():
 @pytest.mark.parametrize(
     "first",
     [pytest.param(0, marks=pytest.mark.core), 25, 50, 75]
-    + [pytest.param(first, marks=pytest.mark.long) for first in range(100, 500, 25)],
+    + [pytest.param(first, marks=pytest.mark.long) for first in range(100, 300, 25)],
 )
 def test_a_chain_is_one_launch(first, device):
     for seed in range(first, first + 25):

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.comparing import DTYPES, Case, both_engines, check, special_values
+import tritonexec as tx
+from tests.ops.comparing import DTYPES, Case, both_engines, check, graph_of, special_values
 from tritonexec.builder import OPS
 from tritonexec.ir.types import HALVES, dtype_name
 from tritonexec.primitives import FUNCTIONS
@@ -46,6 +47,7 @@ VARIANTS = {
 }
 INTEGER_CASTS = {"byte", "char", "short", "int", "long"}
 SIGNED_ZEROS = {"neg", "abs", "mul", "div", "floor", "ceil", "trunc", "round", "copysign", "sqrt", "where"}
+EXACT = {*SIGNED_ZEROS - {"sqrt"}, "nextafter", "fmod", "frac", "maximum", "minimum", "nan_to_num"}
 
 
 def torch_function(name):
@@ -125,7 +127,14 @@ def cases_for(dtype, shaped=lambda x: x):
             if (expected := eager(name, inputs, keywords)) is not None:
                 ours = functools.partial(call, name, keywords)
                 cases.append(
-                    Case(f"{name}{keywords}", ours, inputs, expected, signed_zeros=name in SIGNED_ZEROS)
+                    Case(
+                        f"{name}{keywords}",
+                        ours,
+                        inputs,
+                        expected,
+                        exact=name in EXACT and not keywords,
+                        signed_zeros=name in SIGNED_ZEROS,
+                    )
                 )
     return cases
 
@@ -182,3 +191,13 @@ def test_numbers_as_operands(dtype, device, compiled):
         expected = eval(each, {"x": x.float()}).to(dtype) if wide else eval(each, {"x": x})
         cases.append(Case(each, eval(f"lambda g, x: {each}"), (x,), expected, exact="**" not in each))
     check(cases, device, compiled)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+def test_every_op_compiles_for_a_gpu(dtype):
+    cases = cases_for(dtype)
+    for start in range(0, len(cases), 32):
+        graph, _, _ = graph_of(cases[start : start + 32])
+        launches = tx.build(graph, target="sm_90").plan.launches
+        assert launches and all(".entry" in launch.ptx for launch in launches)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tritonexec.errors import GraphError, UnsupportedError
-from tritonexec.ir.expr import Dim, Index, lower, upper
+from tritonexec.ir.algebra import at_most, below
+from tritonexec.ir.expr import Dim, Index
 from tritonexec.primitives.checks import require
 
 
@@ -42,11 +43,11 @@ def to_sizes(*arguments: Any) -> Index:
 def from_end(position: Dim, size: Dim) -> Dim:
     """`position` along an axis of `size`, where a negative one counts from the end."""
     to_sizes([position])
-    if lower(position) < 0 <= upper(position):
-        raise UnsupportedError(
-            f"the position {position} may be negative or not; give its sizes tighter bounds"
-        )
-    return position + size if lower(position) < 0 else position
+    if at_most(0, position):
+        return position
+    if not below(position, 0):
+        raise UnsupportedError(f"the position {position} may be negative or not: narrow its sizes' bounds")
+    return position + size
 
 
 def broadcast_shapes(*shapes: Index) -> Index:

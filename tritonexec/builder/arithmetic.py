@@ -171,6 +171,18 @@ copysign = primitive("copysign", 2, to_float=True)
 
 
 @op
+def nextafter(x: Operand, other: Operand) -> Value:
+    """Neighbouring floats of one sign are neighbouring integers."""
+    x, other = unify(x, other, dtype=result_type(x, other, to_float=True))
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.dtype.itemsize]
+    bits, outwards = x.view(integers), (x < other) == (x > 0)
+    stepped = (bits + 1).where(outwards, bits - 1)
+    smallest = (other.view(integers) & torch.iinfo(integers).min) | 1
+    result = smallest.where(x == 0, stepped).view(x.dtype).where(x != other, other)
+    return (x + other).where(x.isnan() | other.isnan(), result)
+
+
+@op
 def positive(x: Value) -> Value:
     return x
 

@@ -34,9 +34,12 @@ OPS: dict[str, Callable[..., Any]] = {}
 def op(function: F) -> F:
     """Registers a composite under its name, less any trailing underscore that avoids a builtin's."""
     name = function.__name__.rstrip("_")
+    starred = inspect.getfullargspec(function).varargs
 
     @functools.wraps(function)
     def composite(*args: Any, **kwargs: Any) -> Any:
+        if starred in kwargs:  # Torch takes `x.flip(dims=(0, 1))` as well as `x.flip(0, 1)`.
+            args += (kwargs.pop(starred),)
         g = builder_of(*args, *kwargs.values())
         if g._origin is not None and not any(isinstance(each, _FOREIGN) for each in args):
             return function(*args, **kwargs)

@@ -12,7 +12,8 @@ from tritonexec.builder.shapes import own_axis, remap
 from tritonexec.builder.slicing import slice_bounds
 from tritonexec.ir.algebra import at_most, below, maximum, minimum
 from tritonexec.ir.expr import Dim, Index
-from tritonexec.primitives import Concat, Pad
+from tritonexec.ir.graph import State
+from tritonexec.primitives import Concat, Pad, Reshape, Scatter
 from tritonexec.primitives.checks import require
 from tritonexec.primitives.views import replaced
 
@@ -129,6 +130,22 @@ def triu(x: Value, diagonal: Dim = 0) -> Value:
     return x.masked_fill(_offsets(x, *to_axes((-2, -1), x.ndim)) < diagonal, 0)
 
 
+def _is_kept(x: Value) -> bool:
+    """Whether `x` lies in a buffer that can be written in place, as a key/value cache does."""
+    node = x.node
+    while isinstance(node.op, Reshape):
+        (node,) = node.inputs
+    return isinstance(node.op, State | Scatter)
+
+
+def write_slice(x: Value, src: Value, axis: int, first: Dim, step: int = 1) -> Value:
+    """A step of its own that touches the slice alone, where a fused choice would rewrite all of `x`."""
+    length = src.shape[axis]
+    positions = (x.builder.arange(length) * step + first).reshape(replaced((1,) * x.ndim, axis, length))
+    axes = tuple(None if each == axis else each for each in range(x.ndim))
+    return x.builder.emit(Scatter(axes), x, src, stretch(positions, src.shape))
+
+
 @op
 def slice_scatter(
     x: Value, src: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
@@ -139,6 +156,8 @@ def slice_scatter(
     src = stretch(cast(src, x.dtype), replaced(x.shape, axis, length))
     if length == 0 or src.shape == x.shape:
         return x if length == 0 else src
+    if _is_kept(x):
+        return write_slice(x, src, axis, first, step)
     span, zeros = maximum((length - 1) * step + 1, 0), (0,) * x.ndim
     before, after = replaced(zeros, axis, first), replaced(zeros, axis, x.shape[axis] - first - span)
     line = replaced((1,) * x.ndim, axis, span)
@@ -155,6 +174,8 @@ def select_scatter(x: Value, src: Value, dim: int, index: Dim) -> Value:
     src = stretch(cast(src, x.dtype), x.select(dim, index).shape)
     axis = to_axis(dim, x.ndim)
     position = from_end(index, x.shape[axis])
+    if _is_kept(x):
+        return write_slice(x, src.unsqueeze(axis), axis, position)
     chosen = x.builder.arange(x.shape[axis]).reshape(replaced((1,) * x.ndim, axis, x.shape[axis])) == position
     return src.unsqueeze(axis).where(chosen, x)
 

@@ -70,7 +70,7 @@ def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> V
 
 
 def _require_within(bound: Operand, dtype: torch.dtype) -> None:
-    """As in torch, a small negative bound of an unsigned dtype wraps around, and larger misfits are errors."""
+    """As in torch, a small negative bound of an unsigned dtype wraps around; other misfits are errors."""
     if type(bound) is int and not dtype.is_floating_point:
         limits = torch.iinfo(dtype)
         require(

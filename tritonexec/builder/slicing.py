@@ -11,7 +11,7 @@ from tritonexec.builder.core import OPS, Value, op
 from tritonexec.builder.shapes import own_axis
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.ir.algebra import at_most, below, ceil_div, maximum, minimum
-from tritonexec.ir.expr import Dim, lower, upper
+from tritonexec.ir.expr import Dim
 from tritonexec.primitives import Slice
 from tritonexec.primitives.checks import require
 
@@ -27,10 +27,10 @@ def slice_bounds(size: Dim, start: Dim | None, end: Dim | None, step: int) -> tu
     def clamped(position: Dim) -> Dim:
         if isinstance(position, int) and abs(position) >= _ENDLESS:
             return last if position > 0 else first
-        if lower(position) < 0 <= upper(position):
-            negative = minimum(maximum(-position, 0), 1)
-            return minimum(maximum(position + negative * size, first), last)
-        return maximum(position + size, first) if lower(position) < 0 else minimum(position, last)
+        if at_most(0, position):
+            return minimum(position, last)
+        is_negative = 1 if below(position, 0) else minimum(maximum(-position, 0), 1)
+        return minimum(maximum(position + is_negative * size, first), last)
 
     to_sizes([each for each in (start, end) if each is not None])
     begin = (first if step > 0 else last) if start is None else clamped(start)
