@@ -110,7 +110,7 @@ class Launch(Step):
     binary: Binary | None = None
     scratch: Buffer | None = None  # Set where `binary.scratch_bytes` is; also among `writes`.
     bytes_moved: Dim = 0
-    # Pairs (read, written) that may be the same memory: each element is read only by the thread that writes it.
+    # Pairs (read, written) that may be the same memory: an element is read only to compute itself.
     in_place: frozenset[tuple[Buffer, Buffer]] = frozenset()
 
     @property
@@ -128,7 +128,7 @@ class Launch(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class Copy(Step):
-    """Copies `reads[0]` to `writes[0]`, which lies on another device. Both are dense."""
+    """Copies `reads[0]` to `writes[0]`, between two devices or within the host."""
 
 
 @dataclass(frozen=True, kw_only=True)

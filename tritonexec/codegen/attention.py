@@ -95,12 +95,14 @@ class AttentionEmitter(ContractionEmitter):
                 scores = self._scores(query)
             self.line(f"raised = tl.maximum({best}, tl.max({scores}, 1, keep_dims=True))")
             self.line(f"shift = tl.where(raised == {_NEVER}, 0.0, raised)")
-            self.line(f"weights = tl.exp({scores} - shift)")
+            weights = self.let(
+                "weights", spelling.cast(f"tl.exp({scores} - shift)", self.step.dtype, self.dtype)
+            )
+            rounded = spelling.cast(weights.text, self.dtype, self.step.dtype)  # As the numerator has them.
             self.line(f"fade = tl.exp({best} - shift)")
-            self.line(f"{total} = {total} * fade + tl.sum(weights, 1, keep_dims=True)")
+            self.line(f"{total} = {total} * fade + tl.sum({rounded}, 1, keep_dims=True)")
             self.tile(self.s, "start", ("S", "1"))
             values = self.dot_operand(self.step.operands[2], ("S", "N"), ("S", "1"))
-            weights = spelling.cast("weights", self.step.dtype, self.dtype)
             self.line(f"{mixed} = {dot(weights, values, f'{mixed} * fade', self.dtype, self.step.op.tf32)}")
             self.line(f"{best} = raised")
         return best, total, mixed

@@ -8,7 +8,7 @@ import torch
 
 from tritonexec.codegen import spelling
 from tritonexec.codegen.emitter import Emitter
-from tritonexec.codegen.writer import Shape, Term, broadcast
+from tritonexec.codegen.writer import Shape, Term, arguments, broadcast
 from tritonexec.fusion.kernel import Load, Ref
 from tritonexec.ir.expr import Dim, Var
 from tritonexec.ir.indices import unflatten
@@ -31,4 +31,4 @@ class ContractionEmitter(Emitter):
 def dot(a: object, b: object, total: object | None, dtype: torch.dtype, tf32: bool) -> str:
     # Three TF32 products on tensor cores keep float32's accuracy.
     precision = f', input_precision="{"tf32" if tf32 else "tf32x3"}"' if dtype == torch.float32 else ""
-    return f"tl.dot({a}, {b}{f', {total}' if total else ''}{precision})"
+    return f"tl.dot({arguments(a, b, total)}{precision})"

@@ -9,7 +9,7 @@ import torch
 
 from tritonexec.codegen import spelling
 from tritonexec.codegen.settings import Pointer
-from tritonexec.codegen.writer import Shape, Term, Writer, broadcast, common_shape
+from tritonexec.codegen.writer import Shape, Term, Writer, arguments, broadcast, common_shape
 from tritonexec.fusion import kernel as ir
 from tritonexec.fusion.kernel import Guards, Kernel, Ref, Store
 from tritonexec.ir.expr import Dim, Var, variables, variables_of
@@ -93,19 +93,17 @@ class Emitter(Writer):
         self.write(store, value, [*self.conditions(store.guards), *checks], extent)
 
     def write(self, store: Store, value: Term, conditions: Sequence[Term], extent: Term) -> None:
-        address, mask = self._address(store.slot, store.offset, conditions, value, extent)
+        address, mask = self.address(store.slot, store.offset, conditions, value, extent)
         if store.combine:
-            self.line(
-                f'{_ATOMICS[store.combine]}({address}, {value}{f", {mask}" if mask else ""}, sem="relaxed")'
-            )
+            self.line(f'{_ATOMICS[store.combine]}({arguments(address, value, mask)}, sem="relaxed")')
         else:
-            self.line(f"tl.store({address}, {value}{f', {mask}' if mask else ''})")
+            self.line(f"tl.store({arguments(address, value, mask)})")
 
     def read(self, load: ir.Load) -> Term:
-        address, mask = self._address(load.slot, load.offset, self.conditions(load.guards))
-        return self.let("v", f"tl.load({address}{f', {mask}, 0' if mask else ''})", address.shape)
+        address, mask = self.address(load.slot, load.offset, self.conditions(load.guards))
+        return self.let("v", f"tl.load({arguments(address, mask, mask and 0)})", address.shape)
 
-    def _address(
+    def address(
         self, slot: int, offset: Dim, conditions: Sequence[Term], *more: Term
     ) -> tuple[Term, Term | None]:
         position = self.index(offset)
@@ -180,7 +178,7 @@ class Emitter(Writer):
         dtype = self.body[lookup.operands[0]].dtype
         if dtype.itemsize < 4:
             value = self.let("v", spelling.cast(value.text, dtype, torch.int32), value.shape)
-        self._note(lookup.var)
+        self.note_range(lookup.var)
         valid = self.let(
             "valid", f"({value} >= 0) & ({value} < {self.index(lookup.var.extent)})", value.shape
         )

@@ -20,6 +20,12 @@ def tx_integer_power(base, exponent):
         square *= square
     return tl.where((exponent < 0) & (tl.abs(base) != 1), base * 0, result)
 
+def tx_gcd(a, b):
+    a, b = tl.broadcast(tl.abs(a), tl.abs(b))
+    for _ in range(a.dtype.primitive_bitwidth * 3 // 2):  # Euclid's worst case, on Fibonacci numbers.
+        a, b = tl.where(b != 0, b, a), a % tl.where(b != 0, b, b + 1)
+    return a
+
 def tx_shift_left(x, bits):
     return tl.where((bits >= 0) & (bits < x.dtype.primitive_bitwidth), x << bits, x * 0)
 
@@ -43,7 +49,8 @@ def tx_prod(a, b):
     return a * b
 
 def tx_prefetch(pointers):
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+    asm: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(asm, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 """
 
 _NAME = re.compile(r"\btx_\w+")

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 from tritonexec.codegen.contraction import ContractionEmitter, dot
 from tritonexec.codegen.domain import stride
-from tritonexec.codegen.settings import Pointer, Tiles, count, covering, divides, snug
-from tritonexec.codegen.writer import Term
-from tritonexec.fusion.kernel import Dot, Kernel, Load, Ref
-from tritonexec.ir.algebra import ceil_div, is_size, minimum, substitute
+from tritonexec.codegen.matrices import as_matrix, products
+from tritonexec.codegen.settings import Tiles, covering, divides
+from tritonexec.codegen.writer import Term, arguments
+from tritonexec.fusion.kernel import Load, Ref
+from tritonexec.ir.algebra import ceil_div, minimum, substitute
 from tritonexec.ir.expr import Dim, Var, upper, variables
 from tritonexec.ir.indices import product
-from tritonexec.options import Target
 
-_SHAPES = [(128, 128), (128, 64), (64, 64), (64, 32), (64, 16), (16, 32)]  # From the most work a program.
 _ROWS_PER_BAND = (
     8  # Tiles go down a band of rows before they go across, so that both operands stay in the L2.
 )
@@ -24,111 +19,12 @@ _CACHE_LINE = 128
 _MAX_PREFETCHED_LINES = 2048
 
 
-@dataclass(frozen=True)
-class _Matrix:
-    """An operand that the tensor memory accelerator can load: rows of contiguous, aligned elements."""
-
-    slot: int
-    start: Dim
-    rows: Var
-    columns: Var
-    pitch: Dim
-
-
-def _matrix(kernel: Kernel, pointers: Sequence[Pointer], ref: Ref, outer: Var) -> _Matrix | None:
-    load, (k,) = kernel.body[ref], kernel.inner
-    if not isinstance(load, Load) or load.guards or load.operands or not pointers[load.slot].aligned:
-        return None
-    vector = 16 // load.dtype.itemsize
-    for rows, columns in ((outer, k), (k, outer)):
-        pitch = stride(load.offset, rows)
-        if pitch is not None and stride(load.offset, columns) == 1 and upper(columns.extent) <= upper(pitch):
-            start = load.offset - rows * pitch - columns
-            if is_size(start) and divides(vector, start) and divides(vector, pitch):
-                return _Matrix(load.slot, start, rows, columns, pitch)
-    return None
-
-
-def _dots(kernel: Kernel) -> dict[Ref, Dot]:
-    return {ref: step for ref, step in enumerate(kernel.body) if isinstance(step, Dot)}
-
-
-def interpreter_tiles(kernel: Kernel) -> Tiles:
-    (*_, m, n), (k,) = kernel.axes, kernel.inner
-    return Tiles((snug(m.extent, 16, 1024), snug(n.extent, 16, 1024), snug(k.extent, 16, 1024)))
-
-
-def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
-    (*batch, m, n), (k,), dots = kernel.axes, kernel.inner, list(_dots(kernel).values())
-    itemsize = kernel.body[dots[0].operands[0]].dtype.itemsize
-    most_area = 128 * 128 // len(dots) // (4 if itemsize == 4 else 1)  # What the registers can accumulate.
-
-    def programs(rows: int, columns: int) -> int:
-        return (
-            upper(product([var.extent for var in batch])) * count(m.extent, rows) * count(n.extent, columns)
-        )
-
-    def tiles(rows: int, columns: int, depth: int = 0, stages: int = 0) -> Tiles:
-        large = rows * columns >= 128 * 64
-        depth = depth or (
-            32
-            if itemsize == 4
-            else 64
-            if large
-            else 256
-            if columns == 16 and upper(k.extent) >= 2048
-            else 128
-        )
-        while depth > 32 and not divides(depth, k.extent):
-            depth //= 2
-        depth = covering(k.extent, 16, depth)
-        fitting = target.shared_bytes // ((rows + columns * len(dots)) * depth * itemsize)
-        stages = max(1, min(stages or (3 if large else 4), fitting))
-        return Tiles((rows, columns, depth), 8 if rows * columns * len(dots) >= 128 * 128 else 4, stages)
-
-    clipped = ((covering(m.extent, 16, rows), covering(n.extent, 16, columns)) for rows, columns in _SHAPES)
-    shapes = [each for each in dict.fromkeys(clipped) if each[0] * each[1] <= most_area]
-    enough = [programs(*each) >= target.processors // (1 if each[0] == 128 else 2) for each in shapes]
-    best = enough.index(True) if True in enough else len(shapes) - 1
-    if not any(enough) and shapes[best - 1][0] == 64 and 4 * programs(*shapes[best - 1]) >= target.processors:
-        best -= 1  # 64 rows are the fewest that `wgmma` takes.
-    default = tiles(*shapes[best])
-    rows, columns, depth = default.blocks
-    candidates = [default, tiles(rows, columns, max(depth // 2, 32), 5), tiles(rows, columns, 2 * depth, 3)]
-    candidates += [tiles(*each) for each in shapes[best + 1 : best + 3] + shapes[max(best - 1, 0) : best]]
-    plain = all(
-        _matrix(kernel, pointers, ref, outer) for each in dots for ref, outer in zip(each.operands, (m, n))
-    )
-    if (
-        target.capability == 90
-        and plain
-        and itemsize == 2
-        and programs(128, 128) >= target.processors
-        and columns == 128
-    ):
-        persistent = [tiles(128, 128, 64, 4), tiles(128, 256, 64, 3)][: 1 + (upper(n.extent) >= 256)]
-        persistent = [dataclasses.replace(each, persistent_programs=target.processors) for each in persistent]
-        persistent.sort(key=lambda each: _waves(programs(*each.blocks[:2]), each, target))
-        candidates = (
-            persistent + candidates
-            if upper(k.extent) >= 512 and not batch
-            else candidates + persistent * (not batch)
-        )
-    return [*candidates, tiles(covering(m.extent, 16, 32), 16, 16, 2)]
-
-
-def _waves(tile_count: int, tiles: Tiles, target: Target) -> float:
-    """The time to get through all tiles, allowing for wide tiles reading less for each product."""
-    rows, columns, _ = tiles.blocks
-    return count(tile_count, target.processors) * (rows * columns + 32 * (rows + columns))
-
-
 class MatmulEmitter(ContractionEmitter):
     def emit(self, tiles: Tiles) -> Dim:
         self.constants |= dict(zip("MNK", tiles.blocks))
         (*self.batch, self.m, self.n), (self.k,) = self.kernel.axes, self.kernel.inner
         self.needed = self.missing(store.value for store in self.kernel.stores)
-        self.dots = {ref: step for ref, step in _dots(self.kernel).items() if ref in self.needed}
+        self.dots = {ref: step for ref, step in products(self.kernel).items() if ref in self.needed}
         self.counts = ceil_div(self.m.extent, tiles.blocks[0]), ceil_div(self.n.extent, tiles.blocks[1])
         total = product([*(var.extent for var in self.batch), *self.counts])
         if tiles.persistent_programs:
@@ -229,13 +125,13 @@ class MatmulEmitter(ContractionEmitter):
         described = {}
         for step in self.dots.values():
             for side, (ref, outer) in enumerate(zip(step.operands, (self.m, self.n))):
-                matrix = _matrix(self.kernel, self.pointers, ref, outer)
+                matrix = as_matrix(self.kernel, self.pointers, ref, outer)
                 assert matrix is not None
-                rows, columns = matrix.rows, matrix.columns
+                loops = matrix.rows, matrix.columns
                 text = (
-                    f"tl.make_tensor_descriptor({self.pointer(matrix.slot)} + {self.index(matrix.start).operand}, "
-                    f"[{self.index(rows.extent)}, {self.index(columns.extent)}], [{self.index(matrix.pitch)}, 1], "
-                    f"[{blocks[rows]}, {blocks[columns]}])"
+                    f"tl.make_tensor_descriptor({self.pointer(matrix.slot)} + {self.index(matrix.start)}, "
+                    f"[{arguments(*(self.index(var.extent) for var in loops))}], "
+                    f"[{self.index(matrix.pitch)}, 1], [{arguments(*(blocks[var] for var in loops))}])"
                 )
                 described[ref, side] = self.let("descriptor", text), matrix
         tile = Var("tile", total)

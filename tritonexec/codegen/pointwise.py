@@ -12,24 +12,26 @@ from dataclasses import dataclass
 
 from tritonexec.codegen.domain import Domain, fastest_axis, find_domain, merge, reach, stride
 from tritonexec.codegen.emitter import Emitter
-from tritonexec.codegen.settings import MAX_BLOCK, Pointer, Tiles, count, covering, divides, within
-from tritonexec.codegen.writer import Term, broadcast, shape_text
+from tritonexec.codegen.settings import MAX_BLOCK, Pointer, Tiles, covering, divides, within
+from tritonexec.codegen.writer import Term, arguments, broadcast, shape_text
 from tritonexec.fusion.kernel import Kernel, Load, Store
 from tritonexec.fusion.layout import step_along
 from tritonexec.ir.algebra import ceil_div, substitute
-from tritonexec.ir.expr import Dim, Var, upper, variables
+from tritonexec.ir.expr import Dim, Var, upper
 from tritonexec.ir.indices import product, unflatten
 from tritonexec.options import Target
 
 _TILE = ("Y", "X")
+_LANES = "tl.arange(0, RUN)"
 _MIN_TILED = 1 << 10  # Below this many elements, every access hits the cache anyway.
 _MIN_TWO_PATHS = 1 << 16
 _MAX_INTERLEAVED = 8
+_TILE_AREA = 4096
 
 
 @dataclass(frozen=True)
 class _Loops:
-    """The kernel's axes as `values` of one or two tiled variables, and of `outer`, which has one value a program."""
+    """The kernel's axes as `values` of the tiled variables, and of `outer`, which a program holds fixed."""
 
     values: dict[Var, Dim]
     outer: Var
@@ -52,7 +54,7 @@ def _loops(kernel: Kernel) -> _Loops:
         return _Loops(domain.replaced([x], values).values, Var("outer", 1), None, x)
     long, short = sorted([other, axes[-1]], key=lambda var: upper(var.extent) <= _MAX_INTERLEAVED)
     rest = [var for var in axes if var not in (long, short)]
-    folded = rest if upper(long.extent * short.extent) < _MIN_TILED // 4 else []
+    folded = rest if upper(long.extent * short.extent) < _TILE_AREA else []
     (outer, outer_values), (y, y_values) = merge("outer", rest[len(folded) :]), merge("y", [*folded, long])
     x, x_values = merge("x", [short])
     return _Loops(domain.replaced([], outer_values | y_values | x_values).values, outer, y, x)
@@ -94,7 +96,11 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         options = [(first, 4), (2 * first, 4), (2 * first, 8), (4 * first, 8), (128 * vector, 4)]
         blocks = [(covering(loops.x.extent, most=block), warps) for block, warps in options]
         return [Tiles((block,), min(warps, within(block // (32 * vector)))) for block, warps in blocks]
-    area = 4096 if total >= 4096 * target.processors and len(kernel.body) < 64 else 256 * min(vector, 8)
+    area = (
+        _TILE_AREA
+        if total >= _TILE_AREA * target.processors and len(kernel.body) < 64
+        else 256 * min(vector, 8)
+    )
     candidates = []
     for elements, side, warps in [
         (area, 64, 4),
@@ -134,9 +140,9 @@ class PointwiseEmitter(Emitter):
         outer, x = self.loops.outer, self.loops.x
         counts = outer.extent, ceil_div(y.extent, y_block), ceil_div(x.extent, x_block)
         program = self.program(product(counts))
-        self.outer_value, self.y_tile, x_tile = unflatten(program, counts)
+        outer_value, self.y_tile, x_tile = unflatten(program, counts)
         self.replace(
-            {var: substitute(value, {outer: self.outer_value}) for var, value in self.loops.values.items()}
+            {var: substitute(value, {outer: outer_value}) for var, value in self.loops.values.items()}
         )
         self.tile(y, self.y_tile * y_block, ("Y", "1"))
         self.tile(x, x_tile * x_block, ("1", "X"))
@@ -155,41 +161,43 @@ class PointwiseEmitter(Emitter):
         for store in stores:
             self.store(store, tile)
 
-    # A short x that alternates along y, like the channels of a pixel, is too short for a vector. The tile
-    # is one run in memory though, so it is accessed flat and rearranged in the program.
+    # A short x that alternates along y, like the channels of a pixel, is too short for a vector. But the tile
+    # then lies in long runs, so it is accessed flat and rearranged within the program.
 
     def read(self, load: Load) -> Term:
         if load.guards or load.operands or (run := self._flat_run(load.slot, load.offset)) is None:
             return super().read(load)
         address, mask, width = run
-        flat = Term(f"tl.load({address}{f', {mask}, 0' if mask else ''})")
+        flat = self.let("v", f"tl.load({arguments(address, mask, mask and 0)})")
         if width != self.constants["X"]:
-            flat = self.let("v", flat.text)
-            flat = Term(f"tl.gather({flat}, tl.arange(0, Y * X) // X * {width} + tl.arange(0, Y * X) % X, 0)")
+            flat = self.let("v", f"tl.gather({flat}, {_LANES} // X * {width} + {_LANES} % X, 0)")
         return self.let("v", f"tl.reshape({flat}, {shape_text(_TILE)})", _TILE)
 
     def write(self, store: Store, value: Term, conditions: Sequence[Term], extent: Term) -> None:
         if conditions or (run := self._flat_run(store.slot, store.offset)) is None:
             return super().write(store, value, conditions, extent)
         address, mask, width = run
-        flat = self.let("v", f"tl.reshape({broadcast(value, _TILE)}, (Y * X,))")
+        flat = self.let("v", f"tl.reshape({broadcast(value, _TILE)}, (RUN,))")
         if width != self.constants["X"]:
-            source = f"(tl.arange(0, Y * X) // {width} * X + tl.arange(0, Y * X) % {width}) % (Y * X)"
-            flat = self.let("v", f"tl.gather({flat}, {source}, 0)")
-        self.line(f"tl.store({address}, {flat}{f', {mask}' if mask else ''})")
+            flat = self.let(
+                "v", f"tl.gather({flat}, ({_LANES} // {width} * X + {_LANES} % {width}) % RUN, 0)"
+            )
+        self.line(f"tl.store({arguments(address, flat, mask)})")
 
-    def _flat_run(self, slot: int, offset: Dim) -> tuple[str, Term | None, int] | None:
-        y, x, offset = self.loops.y, self.loops.x, self.resolve(offset)
+    def _flat_run(self, slot: int, offset: Dim) -> tuple[Term, Term | None, int] | None:
+        y, x = self.loops.y, self.loops.x
         width = x.extent
         if y is None or not isinstance(width, int) or width > min(_MAX_INTERLEAVED, self.constants["X"]):
             return None
-        if (stride(offset, y), stride(offset, x)) != (width, 1) or {x, y} & variables(offset - y * width - x):
+        offset, run = self.resolve(offset), Var("run", y.extent * width)
+        if stride(offset, x) != 1 or step_along(offset, y) != width:
             return None
-        rows = self.constants["Y"]
-        lanes, skipped = self.lanes(("Y * X",)), self.y_tile * rows * width
-        limits = [f"({lanes} < {rows * width})"] * (width != self.constants["X"])
-        if not divides(rows, y.extent) and count(y.extent, rows):
-            limits.append(f"({lanes} < {self.index(y.extent * width - skipped)})")
-        start = self.index(offset - y * width - x + skipped)
-        mask = self.let("mask", " & ".join(limits)) if limits else None
-        return f"{self.pointer(slot)} + {start.operand} + {lanes}", mask, width
+        if run not in self.known:
+            rows = self.constants["Y"]
+            self.constants["RUN"] = rows * self.constants["X"]
+            lanes = self.tile(run, self.y_tile * rows * width, ("RUN",), masked=False)
+            limits = [f"({_LANES} < {rows * width})"] * (width != self.constants["X"])
+            limits += [f"({lanes} < {self.index(run.extent)})"] * (not divides(rows, y.extent))
+            if limits:
+                self.known["RUN"] = self.let("run_in_range", " & ".join(limits), lanes.shape)
+        return *self.address(slot, substitute(offset, {y: run // width, x: run % width}), []), width

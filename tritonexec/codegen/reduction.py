@@ -59,9 +59,15 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         )
     else:
         blocks = [(1, 8192), (1, 4096), (1, 16384)]
-    warps = [min(within(a * b // (256 if a * b <= 1024 else 512)), 16) for a, b in blocks]
+    warps = [_warps(*each) for each in blocks]
     others = [Tiles(blocks[0], each) for each in (warps[0] // 2, warps[0] * 2) if 1 <= each <= 32]
     return [*map(Tiles, blocks, warps), *others]
+
+
+def _warps(rows: int, run: int) -> int:
+    """Eight or sixteen elements a thread. Where rows are long, all warps lie along one, and share its loads."""
+    elements = rows * run
+    return min(within(elements // (256 if elements <= 1024 else 512)), run // 256 if run >= 1024 else 16, 16)
 
 
 class ReductionEmitter(Emitter):
@@ -149,8 +155,9 @@ class ReductionEmitter(Emitter):
                 if ref in softmax_sums:
                     self._online_softmax(new, old, extra[ref])
                 elif step.kind in POSITIONAL:
-                    wins = f"({new} {'>' if step.kind == 'argmax' else '<'} {old}) | ({new} != {new}) & ({old} == {old})"
-                    better = self.let("better", wins)
+                    symbol = ">" if step.kind == "argmax" else "<"
+                    first_nan = f"({new} != {new}) & ({old} == {old})"
+                    better = self.let("better", f"({new} {symbol} {old}) | {first_nan}")
                     self.line(f"{extra[ref]} = tl.where({better}, {self.known[self.row]}, {extra[ref]})")
                     self.line(f"{old} = tl.where({better}, {new}, {old})")
                 else:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tritonexec.codegen import attention, matmul, pointwise, reduction, spelling
+from tritonexec.codegen import attention, matmul, matmul_tiles, pointwise, reduction, spelling
 from tritonexec.codegen.emitter import Emitter
 from tritonexec.codegen.helpers import helpers_for
 from tritonexec.codegen.settings import Pointer, Tiles
@@ -20,7 +20,7 @@ from tritonexec.plan import Code, Parameter
 _TEMPLATES: dict[Template, tuple[Any, Any]] = {
     Template.POINTWISE: (pointwise, pointwise.PointwiseEmitter),
     Template.REDUCTION: (reduction, reduction.ReductionEmitter),
-    Template.MATMUL: (matmul, matmul.MatmulEmitter),
+    Template.MATMUL: (matmul_tiles, matmul.MatmulEmitter),
     Template.ATTENTION: (attention, attention.AttentionEmitter),
 }
 _IMPORTS = {
@@ -95,7 +95,7 @@ def _module(name: str, ops: Sequence[str], parameters: Sequence[Parameter], emit
 
 
 def _rounds_a_product(kernel: Kernel) -> bool:
-    """LLVM narrows such a product to a half multiply, which could then fuse with an add and skip its rounding."""
+    """LLVM narrows such a product to a half multiply, which could fuse with an add and skip its rounding."""
     rounded = (
         kernel.body[each.operands[0]]
         for each in kernel.body

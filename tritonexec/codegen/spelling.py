@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from tritonexec.ir.types import HALVES, dtype_name
@@ -35,7 +33,7 @@ def literal(spelling: str, dtype: torch.dtype, shape: str = "()") -> str:
 def is_plain(spelling: str, dtype: torch.dtype) -> bool:
     """Whether a bare Python number means the same beside a tensor of `dtype`."""
     if dtype == torch.float32:
-        return spelling == "0.0" or 1e-30 < abs(float(spelling)) < 1e30 < math.inf
+        return spelling == "0.0" or 1e-30 < abs(float(spelling)) < 1e30
     return dtype in (torch.int32, torch.int64) and abs(int(spelling)) < 1 << 31
 
 

@@ -59,6 +59,10 @@ def shape_text(shape: Shape) -> str:
     return f"({', '.join(shape)}{',' * (len(shape) == 1)})"
 
 
+def arguments(*values: object) -> str:
+    return ", ".join(str(value) for value in values if value is not None)
+
+
 def broadcast(term: Term, shape: Shape) -> Term:
     return term if term.shape == shape else Term(f"tl.broadcast_to({term}, {shape_text(shape)})", shape)
 
@@ -123,7 +127,7 @@ class Writer:
         """Binds `var` to a block of values from `start`. Lanes past its extent are masked from here on."""
         (block,) = (each for each in shape if each != "1")
         first = start if isinstance(start, str) else self.index(start).text
-        self._note(var)
+        self.note_range(var)
         self.known[var] = lanes = self.let(
             var.name, f"{first} + " * (first != "0") + self.lanes(shape).text, shape
         )
@@ -171,11 +175,11 @@ class Writer:
             self.known[key] = self.let("mask", " & ".join(map(str, key)), common_shape(*key))
         return self.known[key] if len(key) > 1 else key[0] if key else None
 
-    def _note(self, x: Dim) -> None:
+    def note_range(self, x: Dim) -> None:
         self.needs_wide |= max(-lower(x), upper(x)) > _NARROW_LIMIT
 
     def _spell(self, x: Dim) -> Term:
-        self._note(x)
+        self.note_range(x)
         if isinstance(x, int):
             return Term(str(x))
         if isinstance(x, Symbol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,11 +19,12 @@ from tritonexec.fusion.roles import is_fixed, under_rearranging, under_reshapes
 from tritonexec.fusion.tasks import KernelTask, Move, OpaqueTask, Task
 from tritonexec.ir.algebra import maximum
 from tritonexec.ir.expr import Index, Var
-from tritonexec.ir.graph import Constant, Graph, Input, Node, State, Stored
+from tritonexec.ir.graph import Constant, Graph, Node, Origin, State, Stored
 from tritonexec.ir.indices import Condition, dense_strides, less, loop_index, offset_of, product, unflatten
 from tritonexec.ir.types import TensorType
 from tritonexec.plan import Buffer, Layout, Role
-from tritonexec.primitives import Full, Opaque, Reshape, Scatter, View
+from tritonexec.primitives import Opaque, Reshape, Scatter, View
+from tritonexec.primitives.transfers import Transfer, is_host
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class _Assembly:
             if isinstance(node.op, Stored):
                 role = Role.STATE if isinstance(node.op, State) else Role.CONSTANT
                 self.memory[node] = _buffer(role, node.op.name, node, Layout(), node.op.name)
+        self.has_gpu = not all(is_host(node.device or "cpu") for node in graph.nodes)
+        self.computed = {node.origin for node in self.memory}
         self.outputs = tuple(
             _buffer(Role.OUTPUT, position, output.node, layout, output.name)
             for position, (output, layout) in enumerate(zip(graph.outputs, outputs, strict=True))
@@ -76,7 +79,7 @@ class _Assembly:
         tasks += [
             self._move(node, source or self.memory[node], target) for node, source, target in final_moves
         ]
-        tasks = [_copy_kernel(task) if isinstance(task, Move) else task for task in coalesce(tasks)]
+        tasks = [self._surviving(task) if isinstance(task, Move) else task for task in coalesce(tasks)]
         read = {buffer for task in tasks for buffer in task.buffers}
         constants = {self.memory[n]: n.op.tensor for n in self.graph.nodes if isinstance(n.op, Constant)}
         return Fused(
@@ -133,6 +136,20 @@ class _Assembly:
     def _move(node: Node, source: Buffer, target: Buffer) -> Move:
         return Move((source, target), target.device, (node.origin,))
 
+    def _surviving(self, move: Move) -> Task:
+        """Beside a GPU, the host copies with torch rather than in the interpreter."""
+        source, target = move.buffers
+        if self.has_gpu and is_host(move.device) and source.type == target.type:
+            types = source.type, target.type
+            return OpaqueTask(move.buffers, move.device, move.origins, Transfer(move.device), types, 1)
+        return _copy_kernel(move)
+
+    def _origins(self, nodes: Collection[Node]) -> tuple[Origin, ...]:
+        """The source ops of a kernel, less those whose work is done and of which only a view is left."""
+        own = [n for n in nodes if n.inputs and not (isinstance(n.op, View) and n.origin in self.computed)]
+        self.computed |= {node.origin for node in own if not isinstance(node.op, View)}
+        return tuple(dict.fromkeys(node.origin for node in own or nodes))
+
     def _opaque_tasks(self, group: Group) -> list[Task]:
         first = group.anchors[0]
         assert isinstance(first.op, Opaque) and first.device is not None
@@ -184,7 +201,7 @@ class _Assembly:
         self.memory |= {
             node: buffer for node, buffer in (written | dict(fresh)).items() if node not in self.memory
         }
-        origins = tuple(dict.fromkeys(n.origin for n in lowering.nodes if not isinstance(n.op, Full | Input)))
+        origins = self._origins(lowering.nodes)
         source_ops = tuple(dict.fromkeys(origin.op for origin in origins)) or ("copy",)
         kernel = Kernel(
             group.template, group.axes, group.inner, tuple(lowering.body), tuple(stores), source_ops
@@ -193,7 +210,7 @@ class _Assembly:
 
 
 def _lay_out_roots(group: Group, roots: list[Node]) -> None:
-    """Loops over the first root's shape; or, if their sizes differ, over as many elements as the largest has."""
+    """Loops over the first root's shape; or, if their counts differ, flat over the largest count."""
     shapes = [
         under_rearranging(each.inputs[1] if isinstance(each.op, Scatter) else each).type.shape
         for each in roots

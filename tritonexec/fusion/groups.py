@@ -43,6 +43,7 @@ from tritonexec.primitives.reductions import POSITIONAL
 LOOKBACK = 4  # How many recent groups an independent node may join. Further back, lifetimes suffer.
 MAX_STORES = 64
 MAX_REDUCTIONS = 8
+MAX_REPEATED_LOADS = 8
 SMALL = 1 << 16  # Up to here a launch costs more than idle lanes, so roots of any shape share a kernel.
 
 
@@ -100,6 +101,8 @@ class Grouping:
         elif is_anchor(node):
             self._place_anchor(node)
         elif not self._follow_members(node):
+            if self._rereads_too_much(node):
+                self.materialise(node.inputs[0])
             self._weights[node] = self._lighten(node)
             self.needs[node] = Needs.of([self.needs[each] for each in node.inputs])
             if node in self.barriers:
@@ -152,6 +155,13 @@ class Grouping:
                 if (weight := self._weigh(node)).size <= 1:
                     break
         return weight
+
+    def _rereads_too_much(self, node: Node) -> bool:
+        """Whether `node` has each row of a reduction repeat many loads, as a GEMV would after a pooling."""
+        if not isinstance(node.op, Expand) or len(self._weight(node.inputs[0]).loads) <= MAX_REPEATED_LOADS:
+            return False
+        users = self.graph.users
+        return any(isinstance(each.op, Reduce) for user in users[node] for each in users[user])
 
     def _admit(self, group: Group, weight: Weight) -> bool:
         total = Weight.union([group.weight, weight])

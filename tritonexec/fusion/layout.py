@@ -46,13 +46,15 @@ def _source_offset(node: Node, index: Index, group: Group, memory: Mapping[Node,
             node = node.inputs[0]
         elif isinstance(node.op, Pointwise):
             node = min(node.inputs, key=lambda each: (_is_broadcast(each), each not in group.members))
-        elif isinstance(node.op, Cast | Pad | Concat) or (
-            isinstance(node.op, Attention) and node.type.shape == node.inputs[0].type.shape
-        ):
+        elif isinstance(node.op, Cast | Pad | Concat) or _has_shape_of_query(node):
             node = node.inputs[0]
         else:
             return flatten(index, node.type.shape)
     return offset_of(index, memory[node].strides)
+
+
+def _has_shape_of_query(node: Node) -> bool:
+    return isinstance(node.op, Attention) and node.type.shape == node.inputs[0].type.shape
 
 
 def _is_broadcast(node: Node) -> bool:
