@@ -55,7 +55,10 @@ def test_other_weights_are_stored_with_k_fastest():
 
 
 @pytest.mark.parametrize(("precision", "itemsize"), [(None, 4), ("float16", 2)])
-def test_tied_embeddings_are_held_once(precision, itemsize):
+@pytest.mark.parametrize("copied", [False, True])
+def test_tied_embeddings_are_held_once(precision, itemsize, copied):
     ids, table = torch.tensor([1, 7]), torch.randn(50, 8)
-    graph = traced(lambda g, x: g.constant(table, "in").index_select(0, x) @ g.constant(table.T, "out"), ids)
+    head = table.T.contiguous() if copied else table.T
+    graph = traced(lambda g, x: g.constant(table, "in").index_select(0, x) @ g.constant(head, "out"), ids)
     assert weight_bytes(optimise(graph, precision)) == table.numel() * itemsize
+    assert_close(graph, optimise(graph), ids)

@@ -16,12 +16,11 @@ import torch
 
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.types import compute_dtype
-from tritonexec.passes.constants import MAX_VIEWS
 from tritonexec.passes.pointwise_rules import before_broadcast, needless_cast, neutral_operand
-from tritonexec.passes.rewriting import Rewriter, filled, function_of, number, replay, rewired
+from tritonexec.passes.rewriting import Rewriter, behind_views, filled, function_of, number, replay, rewired
 from tritonexec.passes.softmax import Matcher
 from tritonexec.passes.view_rules import VIEW_RULES
-from tritonexec.primitives import Attention, Cast, Matmul, Permute, Pointwise, Reshape, View
+from tritonexec.primitives import Attention, Cast, Matmul, Permute, Pointwise, Reshape
 
 HIDING = -1e4  # A fill below this is meant to give its key no weight.
 ABSORBING = -1e30  # Adding a score to this leaves it unchanged, just as if it had replaced the score.
@@ -128,12 +127,9 @@ def _scaled(node: Node) -> tuple[Node, float] | None:
 
 def _unscaled(node: Node, new: Mapping[Node, Node]) -> tuple[Node, float]:
     """Takes a scale off the queries or the keys, where ONNX exporters put it."""
-    views, x = [], node
-    while isinstance(x.op, View) and x.device == node.device and len(views) < MAX_VIEWS:
-        views.append(x)
-        (x,) = x.inputs
+    x, views = behind_views(node, node.device)
     scaled = _scaled(x) if x.device == node.device else None
-    return (replay(views[::-1], new[scaled[0]]), scaled[1]) if scaled else (new[node], 1)
+    return (replay(views, new[scaled[0]]), scaled[1]) if scaled else (new[node], 1)
 
 
 def _attention(node: Node, scores: _Scores, safe: bool, new: Mapping[Node, Node]) -> Node:

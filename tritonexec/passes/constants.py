@@ -17,11 +17,11 @@ from tritonexec.ir.expr import Index, Symbol, Var, variables_of
 from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.indices import loop_index
 from tritonexec.ir.types import TensorType
-from tritonexec.passes.rewriting import filled, number, rewired, sole_user
+from tritonexec.passes.rewriting import MAX_VIEWS, filled, number, rewired, sole_user
 from tritonexec.primitives import Cast, Expand, Iota, Permute, Pointwise, Reshape, View
+from tritonexec.primitives.checks import static
 from tritonexec.primitives.pointwise import is_widening
 
-MAX_VIEWS = 12  # How far back a chain of views is followed.
 _names: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -35,7 +35,7 @@ def gather_constants(graph: Graph) -> Graph:
             return rewired(node, operands)
         whole = node.op.tensor.detach()
         tensor = whole[tuple(slice(None if stride else 1) for stride in whole.stride())]  # Without repeats.
-        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
         if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
             order = list(range(tensor.ndim))
         lying = tensor.permute(order)
@@ -130,7 +130,7 @@ def read(node: Node, index: Index, loops: Index) -> torch.Tensor | None:
         return None
     if not set(used) <= set(loops):
         return None
-    shape = [var.extent if var in used else 1 for var in loops]
+    shape = static([var.extent if isinstance(var, Var) and var in used else 1 for var in loops])
     grids = {
         var.name: torch.arange(var.extent).view(-1, *[1] * loops[::-1].index(var))  # type: ignore[arg-type]
         for var in used

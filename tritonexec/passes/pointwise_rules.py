@@ -10,10 +10,9 @@ from tritonexec.ir.expr import Index
 from tritonexec.ir.graph import Node
 from tritonexec.ir.indices import loop_index
 from tritonexec.ir.types import TensorType
-from tritonexec.passes.constants import MAX_VIEWS
 from tritonexec.passes.elements import COMPARISONS, Reasoner, evaluate_numbers
-from tritonexec.passes.rewriting import Rewriter, Rules, filled, function_of, inner, number
-from tritonexec.primitives import Cast, Expand, Full, Pointwise, View
+from tritonexec.passes.rewriting import Rewriter, Rules, behind_views, filled, function_of, inner, number
+from tritonexec.primitives import Cast, Expand, Full, Pointwise
 from tritonexec.primitives.pointwise import is_widening
 
 # The operand that leaves the other as it is, and the positions where it may stand. Adding +0.0 is not among
@@ -98,10 +97,7 @@ def needless_cast(rewriter: Rewriter, node: Node) -> Node | None:
     x, target = node.inputs[0], node.type.dtype
     if x.type.dtype == target:
         return x
-    views: list[Node] = []
-    while isinstance(x.op, View) and x.device == node.device and len(views) < MAX_VIEWS:
-        views.append(x)
-        (x,) = x.inputs
+    x, views = behind_views(x, node.device)
     if not isinstance(x.op, Cast) or x.device != node.device:
         return None
     source = x.inputs[0].type.dtype
@@ -110,7 +106,7 @@ def needless_cast(rewriter: Rewriter, node: Node) -> Node | None:
     if not (is_widening(source, x.type.dtype) and keeps_kind):
         return None
     (x,) = x.inputs
-    for view in reversed(views):
+    for view in views:
         x = rewriter.make(view, view.op, x)
     return rewriter.make(node, node.op, x)
 

@@ -85,7 +85,7 @@ class _Halving:
             self._hold(node, node.derive(op, *narrow[: len(factors)], *operands[len(factors) :]))
         else:
             self._hold(node, rewired(node, operands))
-            if (value := number(node)) is not None and torch.finfo(self.half).max < abs(value) < math.inf:
+            if torch.finfo(self.half).max < abs(number(node) or 0) < math.inf:
                 self.unfit.add(node)
         return self.wide[node] if node.type.dtype == torch.float32 else self.narrow[node]
 

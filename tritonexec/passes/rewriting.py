@@ -9,12 +9,13 @@ from typing import TypeAlias
 from tritonexec.ir.expr import Dim, Expr
 from tritonexec.ir.graph import Graph, Input, Node, Op, State
 from tritonexec.ir.types import TensorType
-from tritonexec.primitives import Full, Opaque, Pointwise
+from tritonexec.primitives import Full, Opaque, Pointwise, View
 
 # A rule sees a node whose operands are already rewritten, and gives its replacement or None.
 Rule: TypeAlias = Callable[["Rewriter", Node], Node | None]
 Rules: TypeAlias = Mapping[type[Op], Sequence[Rule]]
 
+MAX_VIEWS = 12  # How far back a chain of views is followed.
 MAX_NESTING = 24  # Of rules within rules. Past it a node stays as it is, which is never wrong.
 
 
@@ -63,6 +64,15 @@ def replay(steps: Sequence[Node], operand: Node) -> Node:
     for step in steps:
         operand = step.derive(step.op, operand)
     return operand
+
+
+def behind_views(node: Node, device: str | None) -> tuple[Node, list[Node]]:
+    """What `node` shows, and the views on `device` that lead from there to it."""
+    views: list[Node] = []
+    while isinstance(node.op, View) and node.device == device and len(views) < MAX_VIEWS:
+        views.append(node)
+        (node,) = node.inputs
+    return node, views[::-1]
 
 
 def inner(node: Node, position: int = 0) -> Op | None:

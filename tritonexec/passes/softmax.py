@@ -6,8 +6,7 @@ import math
 
 from tritonexec.ir.graph import Node
 from tritonexec.ir.indices import loop_index
-from tritonexec.passes.constants import MAX_VIEWS
-from tritonexec.passes.rewriting import function_of, number
+from tritonexec.passes.rewriting import MAX_VIEWS, function_of, number
 from tritonexec.primitives import Cast, Reduce, Reshape, View
 
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from tritonexec.ir.graph import Graph, Node
+from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.indices import flatten, loop_index
 from tritonexec.passes.constants import private_weight, read_all, store, store_weight, trace, weight_of
 from tritonexec.passes.rewriting import function_of, rewired, sole_user
-from tritonexec.primitives import Cast, Matmul, Permute, Pointwise, Reduce, Reshape, Slice
+from tritonexec.primitives import Cast, Gather, Matmul, Permute, Pointwise, Reduce, Reshape, Slice
 
 MAX_MERGED = 4  # More would hold the results of distant layers in memory all at once.
 MAX_EPILOGUE = 24  # Ops between a matmul and the place where it meets another.
@@ -100,12 +100,24 @@ def _merge(group: Sequence[Node], left: Node) -> Node:
 
 def lay_out_weights(graph: Graph) -> Graph:
     """Stores a weight as `[..., N, K]`, unless it lies so already or something else reads it too."""
+    looked_up = [node.inputs[0] for node in graph.nodes if isinstance(node.op, Gather)]
+    tables = {node.type.shape: node.op for node in looked_up if isinstance(node.op, Constant)}
 
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
         users = graph.users[node]
         is_weight = users and all(isinstance(each.op, Matmul) and each.inputs[1] is node for each in users)
         if is_weight and node not in graph.results and private_weight(graph, node) and not _is_laid_out(node):
-            return store_weight(node, weight_of(node), "transpose", [node])
+            weight = weight_of(node)
+            table = tables.get(tuple(weight.mT.shape))
+            # ONNX files hold a tied embedding twice, once transposed.
+            if (
+                table
+                and table.tensor.dtype == weight.dtype
+                and weight.ndim == 2
+                and table.tensor.equal(weight.T)
+            ):
+                return node.derive(Permute((1, 0)), node.derive(table))
+            return store_weight(node, weight, "transpose", [node])
         return rewired(node, operands)
 
     return graph.map(rebuild)
