@@ -193,7 +193,7 @@ def test_under_torch_compile(device):
 def test_json_names_the_op(device, tmp_path):
     dynamic_graph().save(tmp_path / "graph.json")
     assert "tl.store" not in (tmp_path / "graph.json").read_text()
-    with pytest.raises(tx.UnsupportedError, match="custom.moments"):
+    with pytest.raises(tx.UnsupportedError, match=r"custom\.moments"):
         tx.load_graph(tmp_path / "graph.json")
     graph = tx.load_graph(tmp_path / "graph.json", custom_ops=[moments])
     assert_dynamic_results(tx.compile(graph, device=device), device)
@@ -285,9 +285,9 @@ def test_a_constant_cannot_be_dynamic():
 
 
 def test_only_a_jit_function_will_do():
-    with pytest.raises(tx.GraphError, match="expected a @triton.jit function"):
+    with pytest.raises(tx.GraphError, match=r"expected a @triton\.jit function"):
         tx.custom_op(lambda x: x, outputs=lambda x: x, grid=(1,))
-    with pytest.raises(tx.GraphError, match="give its `.fn`"):
+    with pytest.raises(tx.GraphError, match=r"give its `\.fn`"):
         tx.custom_op(triton.heuristics({})(tangled_kernel), outputs=lambda x: x, grid=(1,))
 
 

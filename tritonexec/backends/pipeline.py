@@ -9,7 +9,6 @@ This module does not import torch: run as a program, it is the worker that compi
 
 from __future__ import annotations
 
-import hashlib
 import linecache
 import os
 import pickle
@@ -34,7 +33,8 @@ from tritonexec.backends.language_lock import LANGUAGE_LOCK
 WARP_SIZE = 32
 TENSOR_MEMORY_COLUMNS = 512
 
-_DEFINING = threading.Lock()  # Kernels that differ only in their settings share a file name.
+# The front end is Python, so threads gain nothing there, and `ast.parse` is not thread-safe in Python 3.11.
+_FRONT_END = threading.Lock()
 
 
 class Request(TypedDict):
@@ -70,7 +70,7 @@ def _in_threads(requests: Sequence[Request]) -> Outcomes:
 
 def _in_worker(requests: Sequence[Request]) -> Outcomes:
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+    environment["PYTHONPATH"] = os.pathsep.join([*sys.path, str(Path(__file__).parents[2])])
     pending = set(range(len(requests)))
     with tempfile.TemporaryFile() as orders:
         pickle.dump(list(requests), orders)
@@ -103,22 +103,18 @@ def _attempt(request: Request) -> Outcome:
 
 
 def _compile(request: Request) -> Outcome:
-    function, constants = _define(request["source"], request["name"]), request["constants"]
-    names = function.arg_names
-    signature = {name: "constexpr" if name in constants else request["types"][name] for name in names}
-    promises = {(names.index(name),): [["tt.divisibility", 16]] for name in request["divisible"]}
-    source = ASTSource(function, signature, constants, promises)
-
     target = GPUTarget("cuda", request["capability"], WARP_SIZE)
     backend = make_backend(target)
     options = backend.parse_options(dict(request["options"]))
-    stages: dict[str, Any] = {}
-    backend.add_stages(stages, options, source.language)
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
     codegen = backend.get_codegen_implementation(options)
-    module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
+    with _FRONT_END:
+        source = _source(request)
+        module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
     metadata, results = {"target": target, **vars(options)}, {}
     for name, stage in stages.items():
         results[name] = module = stage(module, metadata)
@@ -134,16 +130,23 @@ def _compile(request: Request) -> Outcome:
     }
 
 
+def _source(request: Request) -> ASTSource:
+    function, constants = _define(request["source"], request["name"]), request["constants"]
+    names = function.arg_names
+    signature = {name: "constexpr" if name in constants else request["types"][name] for name in names}
+    promises = {(names.index(name),): [["tt.divisibility", 16]] for name in request["divisible"]}
+    return ASTSource(function, signature, constants, promises)
+
+
 def _define(source: str, name: str) -> Any:
     """`triton.jit` reads a function's text through `linecache`, once, as it is applied."""
-    filename = f"<kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    filename = "<kernel>"
     namespace: dict[str, Any] = {"__name__": "kernel"}
-    with _DEFINING:
-        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
-        try:
-            exec(compile(source, filename, "exec", dont_inherit=True), namespace)
-        finally:
-            linecache.cache.pop(filename, None)
+    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+    try:
+        exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+    finally:
+        linecache.cache.pop(filename, None)
     return namespace[name]
 
 

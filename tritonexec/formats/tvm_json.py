@@ -6,6 +6,7 @@ import math
 import os
 import reprlib
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -81,11 +82,11 @@ def _integers(data: Any, what: str) -> list[int]:
 def _rows(data: dict[str, Any], count: int) -> list[range]:
     """The entries of each node."""
     starts = _integers(field(data, "node_row_ptr", list), "'node_row_ptr'")
-    is_rising = starts[:1] == [0] and all(a < b <= MAX_NODES for a, b in zip(starts, starts[1:]))
+    is_rising = starts[:1] == [0] and all(a < b <= MAX_NODES for a, b in pairwise(starts))
     require(
         is_rising and len(starts) == count + 1, f"'node_row_ptr' must be {count + 1} offsets rising from 0"
     )
-    return [range(start, stop) for start, stop in zip(starts, starts[1:])]
+    return [range(start, stop) for start, stop in pairwise(starts)]
 
 
 def _entries(attrs: dict[str, Any], nodes: list[Any], rows: list[range]) -> tuple[Entry, ...]:

@@ -1,4 +1,4 @@
-"""A call of a user's own kernel, with its rules already applied: plain data, in terms of the graph's sizes."""
+"""A call of a user's own kernel, with its rules applied: plain data, in terms of the graph's sizes."""
 
 from __future__ import annotations
 

@@ -58,6 +58,11 @@ def _select(operand: Handle, lanes: np.ndarray | None) -> np.ndarray:
     return operand.data.ravel() if lanes is None else operand.data[lanes]
 
 
+def _tile(descriptor: Any, offsets: list[Handle]) -> tuple[Handle, Handle]:
+    pointer, inside = descriptor.materialize_pointers(offsets)
+    return pointer, inside if isinstance(inside, Handle) else Handle(inside, tl.int1)  # Bare in Triton 3.6.
+
+
 class Builder(InterpreterBuilder):
     """Its methods end in `*_` where Triton's versions differ in which cache hints they pass."""
 
@@ -101,7 +106,8 @@ class Builder(InterpreterBuilder):
         return _map(_ON_ONE_BIT.get(op, op) if a.data.dtype == bool else op, a.dtype, a, b)
 
     def create_select(self, condition: Handle, a: Handle, b: Handle) -> Handle:
-        return _map(lambda a, b, condition: np.where(condition, a, b), a.dtype, a, b, condition)
+        # Triton's IR has no signs, so one side may be signed and the other not.
+        return _map(lambda a, b, condition: np.where(condition, a, b.view(a.dtype)), a.dtype, a, b, condition)
 
     def create_maxnumf(self, a: Handle, b: Handle) -> Handle:
         return _map(np.fmax, a.dtype, a, b)
@@ -161,7 +167,7 @@ class Builder(InterpreterBuilder):
         return self.create_masked_load(pointer, None, None)
 
     def create_masked_load(
-        self, pointer: Handle, mask: Handle | None, other: Handle | None, *_: Any, **__: Any
+        self, pointer: Handle, mask: Handle | None, other: Handle | None, *_: Any
     ) -> Handle:
         dtype = pointer.dtype.element_ty
         kind, shape = numpy_dtype(dtype), pointer.data.shape
@@ -170,7 +176,7 @@ class Builder(InterpreterBuilder):
             values = self.memory.load(addresses.ravel(), kind).reshape(addresses.shape)
             return Handle(_spread(values, shape), dtype)
         if other is not None:
-            filling = _distinct(other.data).view(kind)
+            filling = _distinct(other.data)
         else:
             filling = numerics.poison(dtype) if self.strict else np.zeros((), kind)
         addresses, lanes, filling = np.broadcast_arrays(
@@ -186,6 +192,18 @@ class Builder(InterpreterBuilder):
     def create_masked_store(self, pointer: Handle, value: Handle, mask: Handle | None, *_: Any) -> None:
         lanes = _active_lanes(mask)
         self.memory.store(_select(pointer, lanes).view(np.int64), _select(value, lanes))
+
+    def create_descriptor_load(self, descriptor: Any, offsets: list[Handle], *_: Any) -> Handle:
+        pointer, inside = _tile(descriptor, offsets)
+        dtype = pointer.dtype.element_ty
+        padding = np.nan if descriptor.padding == ir.PADDING_OPTION.PAD_NAN else 0
+        return self.create_masked_load(
+            pointer, inside, Handle(np.full(1, padding, numpy_dtype(dtype)), dtype)
+        )
+
+    def create_descriptor_store(self, descriptor: Any, value: Handle, offsets: list[Handle]) -> None:
+        pointer, inside = _tile(descriptor, offsets)
+        self.create_masked_store(pointer, value, inside)
 
     def create_atomic_rmw(self, op: Any, pointer: Handle, value: Handle, mask: Handle, *_: Any) -> Handle:
         return self._update(pointer, mask, _ATOMICS[op.name], value)
