@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
 from tritonexec.errors import Error
 from tritonexec.ir.algebra import evaluate, substitute
-from tritonexec.ir.expr import Dim, Index, Symbol, variables_of
+from tritonexec.ir.expr import Dim, Index, Symbol, lower, upper, variables_of
 from tritonexec.ir.indices import dense_strides
 from tritonexec.plan import Layout
 
@@ -52,6 +52,15 @@ def buckets_among(symbol: Symbol, wanted: int | Iterable[int]) -> list[int]:
     if not sizes or not all(isinstance(size, Integral) and symbol.lo <= size <= symbol.hi for size in sizes):
         raise Error(f"the size {symbol} takes integers from {symbol.lo} to {symbol.hi}, but {wanted!r} came")
     return list({bucket_of(size): size for size in map(int, sizes)}.values())
+
+
+def samples_around(symbols: Sequence[Symbol], sizes: Mapping[str, int]) -> Iterator[Mapping[str, int]]:
+    """`sizes`, and others from both ends of its bucket: enough to meet a bound, or a common divisor."""
+    yield sizes
+    buckets = {symbol.name: narrow(symbol, sizes[symbol.name]) for symbol in symbols}
+    for step in range(64):
+        yield {name: min(lower(bucket) + step, upper(bucket)) for name, bucket in buckets.items()}
+        yield {name: max(upper(bucket) - step, lower(bucket)) for name, bucket in buckets.items()}
 
 
 def variant_for(

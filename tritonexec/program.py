@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import os
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tritonexec.buckets import Variant, buckets_among, variant_for
+from tritonexec.buckets import Variant, buckets_among, samples_around, variant_for
 from tritonexec.errors import BindingError, Error
 from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Graph, Input, State
@@ -100,17 +99,16 @@ class Program:
         """`given`, completed from the example, and then by small round sizes that the graph takes."""
         self._check_names(given or {})
         known = {**self.example, **(given or {})}
-        for guess in (2, 1, *(1 << power for power in range(2, 12)), 2):
-            sizes = {s.name: known.get(s.name, max(s.lo, min(guess, s.hi))) for s in self.symbols}
-            with contextlib.suppress(BindingError):
-                self.check_sizes(sizes)
-                break
-        return sizes
+        guesses = [
+            {s.name: known.get(s.name, max(s.lo, min(guess, s.hi))) for s in self.symbols}
+            for guess in (2, 1, *(1 << power for power in range(2, 12)))
+        ]
+        return next(filter(self._takes, guesses), guesses[0])
 
     def prebuild(self, sizes: SizeChoices | None = None) -> None:
         """Builds the plans for dense tensors at `sizes`, as in `{"batch": 1, "length": range(1, 513)}`.
 
-        A size that is left out has its value in the example.
+        A size that is left out has its value in the example. Buckets that the graph cannot take are skipped.
         """
         if self.family:
             if sizes:
@@ -119,8 +117,12 @@ class Program:
         choices = self._choices(sizes or {})
         if (count := math.prod(map(len, choices.values()))) > MAX_PLANS:
             raise Error(f"these sizes need {count} plans, and a program keeps at most {MAX_PLANS}")
-        for values in itertools.product(*choices.values()):
-            self._dense_plan(dict(zip(choices, values)))
+        wanted = [dict(zip(choices, values)) for values in itertools.product(*choices.values())]
+        possible = [each for each in wanted if any(map(self._takes, samples_around(self.symbols, each)))]
+        if not possible:
+            self.check_sizes(wanted[0])
+        for each in possible:
+            self._dense_plan(each)
 
     def specialised(self, tensors: Sequence[torch.Tensor]) -> Program:
         """The program for a call on `tensors`, where the graph itself depends on them."""
@@ -169,6 +171,13 @@ class Program:
 
         graph = with_sizes(self.graph, dict(variant.sizes))
         return compile_plan(graph, self.options, variant.inputs, variant.outputs)
+
+    def _takes(self, sizes: Sizes) -> bool:
+        try:
+            self.check_sizes(sizes)
+        except BindingError:
+            return False
+        return True
 
     def _check_names(self, sizes: object) -> None:
         names = [symbol.name for symbol in self.symbols]

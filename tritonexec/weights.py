@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from tritonexec.errors import Error
 from tritonexec.ir.graph import Graph, Node, Stored
 
 
@@ -53,7 +54,10 @@ def _with_tensors(graph: Graph, change: Callable[[torch.Tensor], torch.Tensor]) 
     def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
         op = node.op
         if isinstance(op, Stored):
-            op = dataclasses.replace(op, tensor=change(op.tensor))
+            try:
+                op = dataclasses.replace(op, tensor=change(op.tensor))
+            except RuntimeError as error:
+                raise Error(f"cannot copy {op.name!r}, a {node.type}, to host memory: {error}") from None
         return dataclasses.replace(node, op=op, inputs=inputs)
 
     return graph.map(rebuild)

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 import tritonexec as tx
+from ops import elementwise
 from tritonexec.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -134,6 +135,15 @@ def test_a_built_file_runs(cli):
     Path("model.json").unlink()
     assert "[8, 26]" in cli("run model.tx -i x.npy -i k.npy")
     assert "apply to `build`" in cli("run model.tx --precision float16", status=1)
+
+
+def test_custom_ops_come_from_a_module(cli):
+    g = tx.GraphBuilder()
+    g.build(y=elementwise.leaky_relu(g.input("x", (2, 3)) - 1, slope=0.5)).save("custom.json")
+    cli("build custom.json --custom-ops ops.elementwise")
+    for source in ("custom.json", "custom.tx"):
+        assert "[-0.5, 0, 1, 2, 3, 4]" in cli(f"run {source} -i x.npy --custom-ops ops.elementwise")
+        assert "leaky_relu" in cli(f"run {source} -i x.npy", status=1)
 
 
 def test_an_onnx_file_runs(cli):

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -31,8 +33,8 @@ def pip(*arguments):
 @pytest.fixture
 def checkout(tmp_path):
     """A copy, since building leaves files behind."""
-    pytest.importorskip("pip")
-    pytest.importorskip("setuptools", minversion="70.1")
+    if find_spec("pip") is None or int(version("setuptools").partition(".")[0]) <= 70:
+        pytest.skip("needs pip, and a setuptools that builds wheels by itself")
     unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "venv")
     return shutil.copytree(ROOT, tmp_path / "checkout", ignore=unwanted)
 

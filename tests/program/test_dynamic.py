@@ -77,6 +77,17 @@ def test_build_makes_every_plan_of_bounded_sizes():
     assert len(tx.build(scaled("n"), sizes={"n": [3, 5, 40]}).plans) == 2
 
 
+def test_buckets_that_the_graph_cannot_take_are_not_built(device):
+    g = tx.GraphBuilder()
+    x = g.input("x", (g.dim("n", max=300),))
+    table = g.constant(torch.randn(70), "table").narrow(0, 0, x.shape[0])
+    program = tx.compile(g.build((x + table).reshape(-1, 3)), device=device).program
+    program.prebuild({"n": range(1, 301)})
+    assert [upper(plan.inputs[0].type.shape[0]) for plan in program.plans] == [16, 64, 128]
+    with pytest.raises(tx.BindingError, match="n = 200"):
+        program.prebuild({"n": 200})
+
+
 def test_the_plans_are_bounded_and_a_dropped_one_is_built_again(device, monkeypatch):
     monkeypatch.setattr(programs, "MAX_PLANS", 2)
     ex = tx.compile(scaled("n"), device=device)

@@ -44,7 +44,8 @@ def _choices(arguments: Namespace) -> dict[str, Any]:
 
 
 def _source(arguments: Namespace) -> Any:
-    if ops := _custom_ops(arguments):
+    """A JSON graph is handed its custom ops. A `.pt2` file finds them, once they are imported."""
+    if (ops := _custom_ops(arguments)) and not arguments.source.endswith(".pt2"):
         return load_graph(arguments.source, custom_ops=ops)
     return arguments.source
 
