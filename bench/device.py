@@ -79,9 +79,9 @@ class Device:
 
     def bytes_held(self) -> int:
         """Live tensors, and the whole of each CUDA graph's pool, which nothing else can use."""
-        gc.collect()
         if not self.is_gpu:
             return 0
+        gc.collect()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         return sum(

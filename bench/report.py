@@ -173,6 +173,6 @@ def format_report(report: Report) -> str:
             if each["study"] == study
         ]
         if records:
-            records.sort(key=lambda each: (order.get(each.get("workload"), 0), not is_peer(each)))
+            records.sort(key=lambda each: (order.get(each.get("workload", ""), 0), not is_peer(each)))
             sections.append(f"{title}\n\n{_table(records)}")
     return "\n\n".join(sections)

@@ -165,7 +165,7 @@ def _resnet(batch: int, small: bool) -> Built:
     from transformers import ResNetConfig, ResNetForImageClassification
 
     sizes: dict[str, Any] = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]} if small else {}
-    config = ResNetConfig(num_labels=10 if small else 1000, **sizes)
+    config = ResNetConfig(**sizes | {"num_labels": 10 if small else 1000})
     return _images(ResNetForImageClassification(config), batch, small)
 
 
