@@ -21,7 +21,7 @@ _FOREIGN = {
     b"GGUF": "a GGUF file",
     b"\x89HDF": "an HDF5 file",
     b"\x93NUMPY": "a NumPy array",
-    b"<": "HTML or XML, perhaps the page of a failed download",
+    b"<": "a web page or other markup, perhaps from a failed download",
     b"{": "JSON",
 }
 

@@ -33,7 +33,9 @@ class NeedsValues(Exception):
     """A value is wanted at compile time, and comes from these inputs of the graph."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self.names, self.wanted_by = names, ""
+        self.names = names
+        self.wanted_by = ""
+        self.steers = ""  # For control flow: which of its operands the value is.
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ def _definition(operator: Operator, operands: Sequence[Any], attributes: Mapping
     types = [each.node.type if isinstance(each, Value) else None for each in operands]
     present = tuple(name if each is not None else "" for name, each in zip(operator.inputs, operands))
     proto = schemas.function_body(replace(operator, inputs=present), attributes, types)
-    return parse_function(proto, {operator.domain: operator.opset})
+    return parse_function(proto, operator.opsets)
 
 
 def _require_matching_types(operator: Operator, operands: Sequence[Any]) -> None:

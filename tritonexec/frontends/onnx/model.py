@@ -25,12 +25,16 @@ class Operator:
 
     op: str
     domain: str
-    opset: int
+    opsets: Mapping[str, int]  # By domain, the versions in force where it stands.
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
     function: Body | None = None  # For a call of one of the model's own functions.
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get(self.domain, 0)
 
     @property
     def subgraphs(self) -> list[Body]:

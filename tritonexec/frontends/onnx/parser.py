@@ -178,7 +178,7 @@ class _Parser:
     def operator(self, node: onnx.NodeProto, opsets: Opsets) -> Operator:
         name = node.name or next(filter(None, node.output), "")
         domain = _domain(node.domain)
-        key, opset = (node.domain, node.op_type, node.overload), opsets.get(domain, 0)
+        key = node.domain, node.op_type, node.overload
         if key in self.functions and key not in self.bodies:
             self.bodies[key] = self.function(self.functions[key], opsets)
         attributes = {}
@@ -188,7 +188,7 @@ class _Parser:
         operator = Operator(
             node.op_type,
             domain,
-            opset,
+            opsets,
             name,
             tuple(node.input),
             tuple(node.output),

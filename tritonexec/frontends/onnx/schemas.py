@@ -11,6 +11,7 @@ from onnx import defs, helper
 
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx.model import Body, Operator
+from tritonexec.frontends.onnx.sizes import NeedsSizes
 from tritonexec.frontends.onnx.tensors import ELEMENT_TYPES
 from tritonexec.ir.types import TensorType
 
@@ -98,6 +99,8 @@ def function_body(
         )
     function = onnx.FunctionProto.FromString(serialised)
     if not function.node:
+        if any(each and not isinstance(each.numel, int) for each in types):
+            raise NeedsSizes  # Some bodies are written only for known sizes.
         raise UnsupportedError("ONNX defines no body for these attributes and input types")
     for position in range(len(function.output)):
         if not any(operator.outputs[position : position + 1]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -40,12 +40,11 @@ def convert(model: Model) -> Graph | GraphFamily:
     try:
         if graph := _for_all_sizes(model, {}):
             return graph
-        wanted: Sequence[str] = ()
+        deciding = _deciding_names(model.body)
     except NeedsValues as need:
-        if not all(_can_specialise(types[names.index(name)]) for name in need.names):
+        deciding = _deciding_names(model.body).union(() if need.steers else need.names)
+        if not all(name in deciding and _can_specialise(types[names.index(name)]) for name in need.names):
             raise _depends_on_data(need) from None
-        wanted = need.names
-    deciding = {*wanted, *_deciding_names(model.body)}
     positions = tuple(i for i, name in enumerate(names) if name in deciding and _can_specialise(types[i]))
     g = GraphBuilder()
     inputs = tuple(g.input(name, each.shape, each.dtype).node for name, each in zip(names, types))
@@ -82,11 +81,16 @@ def _can_specialise(tensor: TensorType) -> bool:
     count = tensor.numel
     if isinstance(count, int):
         return count <= MAX_VALUE_ELEMENTS and (tensor.rank <= 1 or count <= 1)
-    return tensor.rank == 1 and not tensor.dtype.is_floating_point
+    return tensor.rank == 1
 
 
 def _depends_on_data(need: NeedsValues) -> UnsupportedError:
     names = ", ".join(map(repr, need.names))
+    if need.steers:
+        return UnsupportedError(
+            f"{need.wanted_by}: this control flow does not fold: its {need.steers} depends on the input "
+            f"{names}, and not only on constants and shapes"
+        )
     return UnsupportedError(f"{need.wanted_by}: a shape that depends on the data in {names} is not supported")
 
 

@@ -27,10 +27,8 @@ def _settled(call: Call, value: Value, what: str) -> int:
     try:
         elements = call.elements(value)
     except NeedsValues as need:
-        raise UnsupportedError(
-            f"this control flow does not fold: its {what} depends on the input "
-            f"{', '.join(map(repr, need.names))}, and not only on constants and shapes"
-        ) from None
+        need.steers = what
+        raise
     require(len(elements) == 1, f"its {what} must be one number, not {value.node.type}")
     return exact(elements[0])
 

@@ -9,7 +9,7 @@ from tritonexec.builder.norms import standardise
 from tritonexec.builder.operands import floating
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import Call, axis_of, compatible, lowers
-from tritonexec.frontends.onnx.sizes import divided, same
+from tritonexec.frontends.onnx.sizes import divided, same_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
 from tritonexec.primitives.checks import require
 
@@ -26,9 +26,10 @@ def _affine(x: Value, scale: Value, bias: Value | None) -> Value:
     return x * scale + bias.to(x.dtype)
 
 
-def _require_channels(x: Value, parameter: Value) -> None:
-    require(x.ndim >= 2 and parameter.ndim == 1, f"{parameter.node.type} does not scale {x.node.type}")
-    same(x.shape[1], parameter.shape[0], "the counts of channels")
+def _require_channels(x: Value, *parameters: Value) -> None:
+    require(x.ndim >= 2, f"{x.node.type} has no channels")
+    for each in parameters:
+        same_shape(each.shape, x.shape[1:2])
 
 
 @lowers("LayerNormalization")
@@ -62,16 +63,16 @@ def group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
+    width = divided(x.shape[1], num_groups, f"{x.shape[1]} channels do not make {num_groups} groups")
     if call.opset < 21 and scale.shape == (num_groups,):  # These were once given for each group.
-        width = divided(x.shape[1], num_groups, f"{x.shape[1]} channels do not make {num_groups} groups")
         scale, bias = scale.repeat_interleave(width), bias.repeat_interleave(width)
-    _require_channels(x, scale)
+    _require_channels(x, scale, bias)
     return x.group_norm(num_groups, scale, bias, epsilon)
 
 
 @lowers("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    _require_channels(x, scale)
+    _require_channels(x, scale, bias)
     return x.instance_norm(weight=scale, bias=bias, eps=epsilon)
 
 
@@ -95,7 +96,7 @@ def batch_norm(
         )
     flat = x.unsqueeze(1) if x.ndim == 1 else x if spatial else x.flatten(1)
     scale, bias, mean, variance = (each.flatten() for each in (scale, bias, mean, variance))
-    _require_channels(flat, scale)
+    _require_channels(flat, scale, bias, mean, variance)
     if not training_mode:
         return flat.batch_norm(mean, variance, scale, bias, eps=epsilon).reshape(x.shape)
     seen_variance, seen_mean = floating(flat).var_mean([0, *range(2, flat.ndim)], correction=0)

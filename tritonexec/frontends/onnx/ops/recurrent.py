@@ -85,6 +85,7 @@ def _unroll(
     same_shape(input_weights.shape, (count, gates * width, x.shape[2]))
     same_shape(weights.shape, (count, gates * width, hidden_size or width))
     biases = g.zeros(count, 2 * gates * width, dtype=x.dtype) if biases is None else biases
+    same_shape(biases.shape, (count, 2 * gates * width))
     zeros = g.zeros(count, batch, width, dtype=x.dtype)
     starts = [zeros if each is None else each.transpose(0, 1) if layout else each for each in initial]
     for each in starts:
@@ -175,6 +176,9 @@ def lstm(
     input_forget: int = 0,
     **common: Any,
 ) -> tuple[Value, ...]:
+    if peepholes is not None:
+        same_shape(peepholes.shape, (r.shape[0], 3 * r.shape[-1]))
+
     def cell(way: _Direction, share: Value, state: State) -> State:
         (hidden, memory), (f, g, squash, *_) = state, way.activations
         *gates, candidate = (share + way.recur(hidden)).chunk(4, 1)

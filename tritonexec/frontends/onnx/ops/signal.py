@@ -32,12 +32,12 @@ def _transform(x: Value, length: int, inverse: int, onesided: int) -> Value:
     if length > _LONGEST:
         raise UnsupportedError(f"Fourier transforms are supported up to a length of {_LONGEST}, not {length}")
     half = length // 2 + 1
-    inputs = min(exact(x.shape[-2]), half if inverse and onesided else length)
+    inputs = min(exact(x.shape[-2]), half if inverse else length)
     matrix = _rotations(inputs, half if onesided and not inverse else length, length, 1 if inverse else -1)
-    if inverse and onesided:  # Each frequency but the first and the middle one stands for its mirror too.
+    if inverse:  # Each frequency but the first and the middle one stands for its mirror too.
         mirrored = 2 * torch.arange(inputs) % length != 0
-        matrix = matrix[..., :1] * (1 + mirrored).view(-1, 1, 1, 1)
-    matrix = matrix[:, :parts] / (length if inverse else 1)
+        matrix = matrix[..., :1] * (1 + mirrored).view(-1, 1, 1, 1) / length
+    matrix = matrix[:, :parts]
     # Summed directly, float32 would lose far more than an FFT does.
     rows = x.narrow(-2, 0, inputs).flatten(-2).to(torch.float64)
     result = rows @ literal(x.builder, matrix.flatten(2).flatten(0, 1))
@@ -54,10 +54,12 @@ def dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Value:
+    if inverse and not onesided:
+        raise UnsupportedError("the inverse transform is supported only with onesided=1, to a real signal")
     axis = axis_of((1 if call.opset < 20 else -2) if axis is None else axis, x.ndim)
     require(axis < x.ndim - 1, "the last axis holds real and imaginary parts, and cannot be transformed")
     if length is None:
-        length = 2 * (exact(x.shape[axis]) - 1) if inverse and onesided else exact(x.shape[axis])
+        length = 2 * (exact(x.shape[axis]) - 1) if inverse else exact(x.shape[axis])
     return _transform(x.movedim(axis, -2), length, inverse, onesided).movedim(-2, axis)
 
 

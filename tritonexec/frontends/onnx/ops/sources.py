@@ -11,7 +11,7 @@ from tritonexec.builder.promotion import Scalar
 from tritonexec.frontends.onnx.folding import literal, vector
 from tritonexec.frontends.onnx.lowering import Call, along, axis_of, lowers
 from tritonexec.frontends.onnx.ops.reshaping import as_shape
-from tritonexec.frontends.onnx.sizes import exact, is_negative
+from tritonexec.frontends.onnx.sizes import exact, is_negative, same_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
 from tritonexec.ir.algebra import ceil_div, maximum
 from tritonexec.ir.expr import Dim, Expr
@@ -82,7 +82,7 @@ def _range_length(*bounds: Scalar) -> Dim:
 
 @lowers("OneHot")
 def one_hot(call: Call, indices: Value, depth: Dim, values: Value, *, axis: int = -1) -> Value:
-    require(values.shape == (2,), f"it needs an off value and an on value, not {values.node.type}")
+    same_shape(values.shape, (2,))
     rank = indices.ndim + 1
     axis = axis_of(axis, rank)
     indices = indices.to(torch.int64).unsqueeze(axis)

@@ -70,6 +70,12 @@ def _halves(total: Dim, auto_pad: str) -> tuple[Dim, Dim]:
     return (less, total - less) if auto_pad == "SAME_UPPER" else (total - less, less)
 
 
+def _require_groups(channels: Dim, groups: int, bias: Value | None, outputs: Dim) -> None:
+    divided(channels, groups, f"{channels} channels do not make {groups} groups")
+    if bias is not None:
+        same_shape(bias.shape, (outputs,))
+
+
 @lowers("Conv")
 def conv(
     x: Value,
@@ -86,6 +92,7 @@ def conv(
     kernel = same_shape(weight.shape[2:], tuple(kernel_shape) or weight.shape[2:])
     window = Geometry.given(kernel, strides, pads, dilations).over(x, auto_pad)
     same(x.shape[1], weight.shape[1] * group, "the channels of the input and of the weight")
+    _require_groups(weight.shape[0], group, bias, weight.shape[0])
     return convolve(x, weight, bias, window.strides, window.pads, window.dilations, group)
 
 
@@ -107,6 +114,7 @@ def conv_transpose(
     choice("auto_pad", auto_pad or "NOTSET", _AUTO_PADS)
     window = Geometry.given(weight.shape[2:], strides, () if auto_pad == "VALID" else pads, dilations)
     same(x.shape[1], weight.shape[0], "the channels of the input and of the weight")
+    _require_groups(weight.shape[0], group, bias, weight.shape[1] * group)
     rank, cuts = x.ndim - 2, []
     for axis, (before, after) in enumerate(window.pads):
         size, step, extra = (
