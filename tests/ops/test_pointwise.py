@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import tritonexec as tx
 from tests.ops.comparing import DTYPES, Case, both_engines, check, graph_of, special_values
 from tritonexec.builder import OPS
-from tritonexec.ir.types import HALVES, dtype_name
+from tritonexec.ir.types import HALVES, INTEGERS, dtype_name
 from tritonexec.primitives import FUNCTIONS
 
 MODULES = ("arithmetic", "logic", "transcendental", "activations")
@@ -31,7 +31,13 @@ VARIANTS = {
     "addcmul": [{}, {"value": 3}],
     "addcdiv": [{}, {"value": 0.3}],
     "to": [{"dtype": torch.float64}],
-    "clamp": [{"min": 1}, {"max": 2.5}, {"min": -1, "max": 2}, {"min": 3, "max": 1}, {"min": float("nan")}],
+    "clamp": [
+        {"min": 1},
+        {"max": 2.5},
+        {"min": -1, "max": 2},
+        {"min": 3, "max": 1},
+        {"min": torch.nan, "max": 2},
+    ],
     "isclose": [{}, {"rtol": 0.5, "atol": 0.25, "equal_nan": True}],
     "nan_to_num": [{}, {"nan": 1.0, "posinf": 2.0, "neginf": -3.0}],
     "logit": [{}, {"eps": 0.25}],
@@ -45,7 +51,11 @@ VARIANTS = {
     "hardshrink": [{}, {"lambd": 0.1}],
     "softshrink": [{}, {"lambd": 1.5}],
 }
-INTEGER_CASTS = {"byte", "char", "short", "int", "long"}
+OPERAND_KINDS = {
+    **dict.fromkeys(["div", "floor_divide", "remainder", "fmod"], "division"),
+    **dict.fromkeys(["byte", "char", "short", "int", "long"], "integer cast"),
+    **dict.fromkeys(["gcd", "lcm"], "magnitude"),
+}
 SIGNED_ZEROS = {"neg", "abs", "mul", "div", "floor", "ceil", "trunc", "round", "copysign", "sqrt", "where"}
 EXACT = {*SIGNED_ZEROS - {"sqrt"}, "nextafter", "fmod", "frac", "maximum", "minimum", "nan_to_num"}
 
@@ -79,15 +89,15 @@ def operands(kind, dtype, count):
     x, *others = combinations(dtype, count)
     if kind == "division" and not dtype.is_floating_point:
         return x, torch.where((others[0] == 0) | (others[0].long() == -1), 5, others[0]).to(dtype)
+    if kind == "magnitude" and dtype in INTEGERS:
+        return tuple(each.clamp(min=-100 * dtype.is_signed, max=100) for each in (x, *others))
     if kind == "integer cast" and dtype.is_floating_point:
         return (x.nan_to_num(0, 0, 0).abs().clamp(max=100),)
     return x, *others
 
 
 def arguments(name, dtype):
-    divides = name in ("div", "floor_divide", "remainder", "fmod")
-    kind = "division" if divides else "integer cast" if name in INTEGER_CASTS else "any"
-    x, *others = operands(kind, dtype, operand_count(name))
+    x, *others = operands(OPERAND_KINDS.get(name, "any"), dtype, operand_count(name))
     match name:
         case "where":
             return x > 0, *others

@@ -122,6 +122,15 @@ def remainder(x: Operand, other: Operand) -> Value:
     return (rest + other).where(_overshoots(rest, other), rest) if x.dtype.is_signed else rest
 
 
+gcd = primitive("gcd", 2)
+
+
+@op
+def lcm(x: Operand, other: Operand) -> Value:
+    divisor = gcd(x, other)
+    return abs(apply("div", x, divisor.where(divisor != 0, 1)) * other)
+
+
 _FAST_POWERS: dict[float, Callable[[Value], Value]] = {
     3: lambda x: x * x * x,
     0.5: lambda x: x.sqrt(),

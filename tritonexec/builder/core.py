@@ -314,7 +314,8 @@ class GraphBuilder:
         require(name not in self._names, f"there is already a value named {name!r}")
         if isinstance(value.node.op, Input | Stored):
             return Value(self, Node.make(Reshape(value.shape), [value.node], self._new_origin("view", name)))
-        origin, renamed, stack = self._new_origin(old.op, name), {}, [value.node]
+        origin, stack = self._new_origin(old.op, name), [value.node]
+        renamed: dict[Node, Node] = {}
         while stack:
             node = stack[-1]
             if pending := [each for each in node.inputs if each.origin == old and each not in renamed]:

@@ -160,7 +160,7 @@ def tile(x: Value, *dims: Dim | Sequence[Dim]) -> Value:
 def repeat_interleave(x: Value, repeats: Dim, dim: int | None = None) -> Value:
     if isinstance(repeats, Value):
         raise UnsupportedError("the size of the result would depend on the values of `repeats`")
-    require(not below(*to_sizes([repeats]), 0), "repeats cannot be negative")
+    require(not below(to_sizes([repeats])[0], 0), "repeats cannot be negative")
     x, axis = (flatten(x), 0) if dim is None else (x, own_axis(x, dim))
     shape = replaced(x.shape, axis, x.shape[axis] * repeats)
     return remap(x, shape, lambda index: replaced(index, axis, index[axis] // repeats))

@@ -57,7 +57,7 @@ def slice_(x: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = N
 def narrow(x: Value, dim: int, start: Dim, length: Dim) -> Value:
     axis = own_axis(x, dim)
     first, size = from_end(start, x.shape[axis]), x.shape[axis]
-    outside = below(first, 0) or below(*to_sizes([length]), 0) or below(size, first + length)
+    outside = below(first, 0) or below(to_sizes([length])[0], 0) or below(size, first + length)
     require(not outside, f"{length} elements from {start} do not fit in a size of {size}")
     return _take(x, axis, first, length)
 

@@ -71,6 +71,7 @@ FUNCTIONS: dict[str, Function] = {
     "div": Function(_truncating_div, "tx_divide({0}, {1})", "{0} // {1}", cost=4),
     "fmod": Function(torch.fmod, "libdevice.fmod({0}, {1})", "{0} % {1}", cost=10),
     "pow": Function(torch.pow, "libdevice.pow({0}, {1})", "tx_integer_power({0}, {1})", cost=20),
+    "gcd": Function(torch.gcd, on_int="tx_gcd({0}, {1})", cost=100),
     "neg": Function(torch.neg, "{0} * -1.0", "-{0}"),  # Triton's unary minus loses the sign of zero.
     "abs": Function(torch.abs, "tl.abs({0})", "tl.abs({0})"),
     "maximum": _extreme(torch.maximum, "maximum", on_bool="|"),

@@ -24,7 +24,7 @@ from tritonexec.primitives.checks import require
 
 _MAX_TRIED = 1 << 24
 
-_CLASSES = {
+_CLASSES: dict[str, Any] = {
     PRIMITIVE + each.__name__.lower(): each
     for each in vars(primitives).values()
     if isinstance(each, type) and issubclass(each, Op) and each not in (Pointwise, View, Opaque)
@@ -33,7 +33,7 @@ NAMES = frozenset([*_CLASSES, *(PRIMITIVE + function for function in FUNCTIONS)]
 
 
 @functools.cache
-def _attributes(kind: type) -> dict[str, tuple[Any, Any]]:
+def _attributes(kind: Any) -> dict[str, tuple[Any, Any]]:
     """The type and the default of each attribute."""
     hints = typing.get_type_hints(kind)
     return {each.name: (hints[each.name], each.default) for each in dataclasses.fields(kind) if each.repr}
@@ -45,7 +45,7 @@ def write_primitive(op: Op, sizes: SizeWriter) -> tuple[str, dict[str, Any]]:
     name = PRIMITIVE + type(op).__name__.lower()
     if _CLASSES.get(name) is not type(op):
         raise UnsupportedError(f"the op {type(op).__name__} has no JSON form")
-    chosen = (key for key, (_, default) in _attributes(type(op)).items() if getattr(op, key) != default)
+    chosen = (key for key, (_, default) in _attributes(_CLASSES[name]).items() if getattr(op, key) != default)
     return name, {key: write_attribute(getattr(op, key), sizes) for key in chosen}
 
 

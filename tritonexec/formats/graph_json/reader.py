@@ -18,7 +18,7 @@ from tritonexec.formats.graph_json.schema import CUSTOM, expect, field, hint, on
 from tritonexec.formats.graph_json.sizes import read_symbols
 from tritonexec.formats.graph_json.tensors import CONTENT_KEYS, raw_bytes, read_contents
 from tritonexec.ir.calling import Calling
-from tritonexec.ir.expr import Symbol, variables_of
+from tritonexec.ir.expr import Dim, Symbol, variables_of
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, State, Stored
 from tritonexec.ir.sizes import map_expressions
 from tritonexec.primitives import Remap, Reshape
@@ -78,7 +78,8 @@ class _Reader:
 
     def graph(self) -> Graph:
         inputs = tuple(self._source("input", entry) for entry in self._entries("inputs"))
-        require(len({each.op.name for each in inputs}) == len(inputs), "two inputs have one key")  # type: ignore[attr-defined]
+        keys = {entry.get("key", entry["name"]) for entry in self._entries("inputs")}
+        require(len(keys) == len(inputs), "two inputs have one key")
         for kind in ("constant", "state"):
             for entry in self._entries(kind + "s"):
                 self._source(kind, entry)
@@ -156,7 +157,7 @@ class _Reader:
         for op, node in uses:
             if op not in known:
                 missing.setdefault(op, []).append(node)
-        lines = []
+        lines: list[str] = []
         for op, nodes in missing.items():
             advice = (
                 " (supply it in custom_ops)" if op.startswith(CUSTOM) else hint(op, known) * (len(lines) < 20)
@@ -254,8 +255,12 @@ def _origin(entry: Entry, name: str, op: str) -> Origin:
 def _require_known_sizes(graph: Graph) -> None:
     """A call gives sizes their values through the inputs' shapes alone."""
     given = set(graph.symbols)
+
+    def checked(size: Dim) -> Dim:
+        for symbol in variables_of(Symbol, size):
+            require(symbol in given, f"it uses the size {symbol}, which no input has")
+        return size
+
     for node in graph.nodes:
-        used: list[Any] = []
-        map_expressions((node.op, node.type), lambda size: used.append(size) or size)  # type: ignore[func-returns-value]  # noqa: B023
-        for symbol in variables_of(Symbol, *used):
-            require(symbol in given, f"node {node.origin.name!r} uses the size {symbol}, which no input has")
+        with within(f"node {node.origin.name!r} ({node.origin.op})"):
+            map_expressions((node.op, node.type), checked)
