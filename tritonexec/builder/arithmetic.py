@@ -127,8 +127,9 @@ gcd = primitive("gcd", 2)
 
 @op
 def lcm(x: Operand, other: Operand) -> Value:
+    x, other = unify(x, other)
     divisor = gcd(x, other)
-    return abs(apply("div", x, divisor.where(divisor != 0, 1)) * other)
+    return abs(apply("div", x, divisor.where(divisor != 0, 1))) * abs(other)
 
 
 _FAST_POWERS: dict[float, Callable[[Value], Value]] = {
