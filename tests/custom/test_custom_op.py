@@ -294,3 +294,9 @@ def test_only_a_jit_function_will_do():
 def test_a_kernel_that_overruns_is_stopped_in_the_interpreter():
     with pytest.raises(tx.Error, match=r"(?s)element 8 of x, which has 8.*tl\.load"):
         moments(torch.ones(1, 8), columns=9)
+
+
+def test_there_is_no_gradient():
+    x = torch.ones(4, requires_grad=True)
+    with pytest.raises(tx.UnsupportedError, match="no gradient"):
+        (ops.add(x, x) + x).sum().backward()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import torch
 
@@ -36,7 +37,7 @@ def parse_target(name: str) -> Target:
 
 def target_of(device: str) -> Target:
     """The architecture and figures of a GPU that is present."""
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     capability = 10 * gpu.major + gpu.minor
     if capability < min(_ARCHITECTURES):
         raise UnsupportedError(f"{device} ({gpu.name}) is sm_{capability}, but sm_80 or later is needed")

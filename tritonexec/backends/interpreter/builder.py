@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from triton._C.libtriton import ir
-from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions
+from triton.runtime.interpreter import TensorHandle as Handle
 
 from tritonexec.backends.interpreter import numerics
 from tritonexec.backends.interpreter.memory import Memory
 from tritonexec.backends.interpreter.numerics import LIBDEVICE, numpy_dtype
-
-Handle = TensorHandle
 
 _ATOMICS: dict[str, Callable[..., np.ndarray]] = {
     **dict.fromkeys(("ADD", "FADD"), np.add),

@@ -80,7 +80,12 @@ def _allocate(inputs: Any, key: str, template: str, integers: Any) -> list[torch
     return _find(key)._allocate(inputs, _filled(template, integers))
 
 
+def _refuse_gradient(*_: Any) -> None:
+    raise UnsupportedError("a custom op has no gradient")
+
+
 _LIBRARY = torch.library.Library("tritonexec", "DEF")
 _LIBRARY.define("custom(Tensor[] inputs, str key, str template, SymInt[] integers) -> Tensor[]")
 _LIBRARY.impl("custom", _run, "CompositeExplicitAutograd")
 torch.library.register_fake(OPERATOR, _allocate, lib=_LIBRARY)
+torch.library.register_autograd(OPERATOR, _refuse_gradient, lib=_LIBRARY)
