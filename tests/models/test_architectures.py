@@ -50,6 +50,15 @@ def test_any_batch_and_length(device, name, named):
     assert len(ex.program.plans) == 3
 
 
+@long
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The given buffer is not writable")
+def test_a_dynamic_file_serves_size_one(device, tmp_path):
+    module, example, inputs = zoo.build("bert")[0], zoo.tokens(), zoo.tokens(1, 1)
+    shapes = {name: {0: Dim.DYNAMIC, 1: Dim.DYNAMIC} for name in example}
+    torch.export.save(torch.export.export(module, (), example, dynamic_shapes=shapes), tmp_path / "bert.pt2")
+    assert_accurate(tx.compile(tmp_path / "bert.pt2", device=device)(**inputs), module, **inputs)
+
+
 def test_a_layer_reached_through_a_slice_keeps_its_name():
     module, make_inputs = zoo.build("llama")
     graph = from_torch(module, make_inputs(), device_names=("model.layers.0.mlp", "model.layers"))

@@ -100,6 +100,7 @@ OTHERS = {
     "gemma2": library("Gemma2ForCausalLM", **DECODER, head_dim=16, sliding_window=4),
     "gpt_neox": library("GPTNeoXForCausalLM", **TEXT, **LAYERS),
     "mistral": library("MistralForCausalLM", **DECODER, sliding_window=4),
+    "mixtral": library("MixtralForCausalLM", **DECODER, num_local_experts=4, initializer_range=0.2),
     "mobilenet_v2": library("MobileNetV2Model", pixels(32), depth_multiplier=0.1, initializer_range=0.3),
     "mpnet": library("MPNetModel", **TEXT, **LAYERS),
     "opt": library("OPTModel", **TEXT, **LAYERS, ffn_dim=48, word_embed_proj_dim=32),
@@ -130,6 +131,9 @@ OTHERS = {
         num_mel_bins=8,
         max_source_positions=10,
         pad_token_id=0,
+        bos_token_id=1,
+        eos_token_id=2,
+        decoder_start_token_id=1,
     ),
     "transformer": layer(
         lambda: nn.Transformer(16, 2, 1, 1, 24, batch_first=True), src=(2, 5, 16), tgt=(2, 3, 16)

@@ -79,7 +79,7 @@ def test_options_and_unsupported_ops_reach_the_caller(device, executors):
     x = torch.ones(2, 2, device=device)
     torch.compile(lambda x: x @ x, backend=backend, options={"precision": "float16"})(x)
     assert executors[0].program.options.precision == "float16"
-    with pytest.raises(tx.UnsupportedError, match="digamma"):
-        torch.compile(lambda x: x.digamma(), backend=backend)(x)
+    with pytest.raises(tx.UnsupportedError, match="polygamma"):
+        torch.compile(lambda x: x.polygamma(1), backend=backend)(x)
     with pytest.raises(Exception, match="no options"):
         torch.compile(lambda x: x + 1, backend=backend, options={"fast": True})(x)

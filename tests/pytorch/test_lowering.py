@@ -86,7 +86,7 @@ def test_strides_are_followed_only_where_inputs_cannot_change_them(device):
 class Unlucky(nn.Module):
     def forward(self, x):
         chosen = x[x > 0].exp().sum()
-        return torch.linalg.inv(x).digamma() + chosen, torch.fft.fft(x).abs(), torch.rand_like(x)
+        return torch.linalg.inv(x).polygamma(1) + chosen, torch.fft.fft(x).abs(), torch.rand_like(x)
 
 
 def test_all_unsupported_ops_are_listed_with_their_places(device):
@@ -97,12 +97,12 @@ def test_all_unsupported_ops_are_listed_with_their_places(device):
         "aten.index",
         "depend on the values",
         "linalg_inv",
-        "digamma",
+        "polygamma",
         "complex64",
         "random numbers",
     ):
         assert part in message
-    assert "node 'digamma' in 1, " in message and "test_lowering.py:" in message
+    assert "node 'polygamma' in 1, " in message and "test_lowering.py:" in message
     assert "aten.exp" not in message and "aten.add" not in message
 
 

@@ -163,6 +163,15 @@ def test_an_assigned_attribute_is_state_if_it_keeps_its_type(device):
         tx.compile(Assigns(sum, None), (torch.ones(2),), device=device)
 
 
+def test_an_assignment_leaves_other_holders_of_the_tensor_alone(device):
+    normalised = nn.utils.spectral_norm(nn.Linear(2, 3)).eval()  # Its `weight` starts as `weight_orig`.
+    assert not tx.compile(normalised, (torch.ones(2),), device=device).state
+    module = Assigns(sum, torch.zeros(2))
+    module.initial = module.seen
+    with pytest.raises(tx.UnsupportedError, match="several attributes"):
+        tx.compile(module, (torch.ones(2),), device=device)
+
+
 def test_overlapping_state_is_refused(device):
     whole = torch.zeros(4)
     part = whole[1:]

@@ -121,6 +121,8 @@ def _by_name(
     source: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]]:
     """The arguments in the order of the signature, with `*args` as `args_0`, `args_1` and so on."""
+    if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise UnsupportedError("TorchScript is not supported: give the module that it was made from")
     try:
         signature = inspect.signature(source.forward if isinstance(source, torch.nn.Module) else source)
     except (TypeError, ValueError):  # Built-ins have none.

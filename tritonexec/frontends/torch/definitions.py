@@ -120,6 +120,23 @@ def _embedding_bag(
     return (pooled[:bags].to(weight.dtype),)
 
 
+def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    if min == max:
+        raise NotImplementedError("it needs a range")
+    inside = ((x >= min) & (x <= max)).flatten()
+    slot = ((x.flatten() - min) * bins / (max - min)).long().clamp(0, bins - 1)
+    return torch.zeros(bins, dtype=torch.int64, device=x.device).scatter_add(0, slot, inside.long())
+
+
+def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None = None, *_: Any) -> Tensor:
+    """A mixture of experts, whose runs of rows each have their own weight. All weights meet all rows here."""
+    if ends is None or (x.ndim, weights.ndim) != (2, 3):
+        raise NotImplementedError("only groups of rows are supported")
+    group = torch.searchsorted(ends, torch.arange(x.shape[0], device=x.device), right=True).unsqueeze(1)
+    chosen = group.clamp(max=weights.shape[0] - 1).expand(1, -1, weights.shape[2])
+    return (x @ weights).gather(0, chosen)[0].masked_fill(group == weights.shape[0], 0)
+
+
 def _lstm_cell(x: Tensor, state: Pair, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Pair:
     enter, forget, fresh, leave = (F.linear(x, w_x, b_x) + F.linear(state[0], w_h, b_h)).chunk(4, -1)
     cell = forget.sigmoid() * state[1] + enter.sigmoid() * fresh.tanh()
@@ -142,6 +159,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "_cdist_forward": _distances,
     "_embedding_bag": _embedding_bag,
     "_embedding_bag_forward_only": _embedding_bag,
+    "_grouped_mm": _grouped_product,
     "addbmm": _addbmm,
     "bilinear": _bilinear,
     "bucketize": lambda values, edges, **options: _searchsorted(edges, values, **options),
@@ -150,6 +168,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "cummin": _running(torch.le),
     "embedding_bag": _embedding_bag,
     "gru_cell": _gru_cell,
+    "histc": _histogram,
     "kthvalue": _kth,
     "logcumsumexp": _logcumsumexp,
     "lstm.input": _lstm,
@@ -158,4 +177,5 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "median.default": lambda x: _median(x.flatten(), 0)[0],
     "median.dim": _median,
     "searchsorted": _searchsorted,
+    "transformers::grouped_mm_fallback": _grouped_product,
 }

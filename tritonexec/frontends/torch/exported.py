@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import distinct
 from tritonexec.frontends.torch.formulas import parse_guard
-from tritonexec.frontends.torch.sizes import SizeNames, declared_names, shape_env_of
+from tritonexec.frontends.torch.sizes import SizeNames, declared_names, shape_env_of, was_traced_here
 from tritonexec.ir.calling import Calling
 from tritonexec.ir.nests import Nest
 
@@ -38,6 +38,7 @@ class Exported:
     size_names: SizeNames
     tensor_names: Mapping[Hashable, str] = field(default_factory=dict)  # By `identity`.
     module_names: Mapping[str, str] | None = None  # The user's names for the children of the root.
+    held_twice: frozenset[Hashable] = frozenset()  # The tensors that several attributes hold.
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
@@ -64,7 +65,7 @@ def describe(program: ExportedProgram) -> Exported:
 
     inputs = [node.meta.get("val") for node in user_inputs(program)]
     parameters = tuple((name, _nest(value)) for name, value in arguments.items())
-    guards = () if _knows_its_guards(program) else _stored_guards(program, arguments, inputs)
+    guards = () if was_traced_here(shape_env_of(inputs)) else _stored_guards(program, arguments, inputs)
     return Exported(program, Calling(parameters, _nest(result), guards), declared_names(inputs))
 
 
@@ -81,11 +82,6 @@ def _nest(value: Any) -> Nest:
     if list(map(id, leaves)) != list(map(id, expected)):
         raise UnsupportedError("the program takes or returns a class that flattens in a way of its own")
     return nest
-
-
-def _knows_its_guards(program: ExportedProgram) -> bool:
-    shape_env = shape_env_of(node.meta.get("val") for node in user_inputs(program))
-    return shape_env is None or bool(shape_env.var_to_sources)
 
 
 def _stored_guards(program: ExportedProgram, arguments: dict[str, Any], inputs: list[Any]) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ class _Importer:
         names = _output_names(self.exported.calling.result)
         outputs = [Output(name, self._result(each).node) for name, each in zip(names, returned)]
         extra = returned[len(names) :]
-        assignments = [*walker.assignments, *zip(extra[::2], extra[1::2], strict=True)]
+        assignments = [*walker.assignments, *self._of_one_place(extra)]
         assignments += [
             (self.by_name[spec.target], each)
             for each, spec in results
@@ -79,6 +79,19 @@ class _Importer:
         )
         _refuse_overlapping_state(graph)
         return _with_state(graph)
+
+    def _of_one_place(self, pairs: Sequence[Alias]) -> Iterator[tuple[Alias, Alias]]:
+        """Assigning to an attribute leaves alone the others that hold the same tensor, so it is no update."""
+        returned = self.program.graph.output_node().args[0]
+        nodes = returned[len(returned) - len(pairs) :: 2]
+        for node, old, new in zip(nodes, pairs[::2], pairs[1::2]):
+            op = self.sources[old.storage].node.op if old.storage in self.sources else None
+            if not isinstance(op, Constant) or identity(op.tensor) not in self.exported.held_twice:
+                yield old, new
+            elif len(node.users) > 1 or returned.count(node) > 1:
+                raise UnsupportedError(
+                    f"the source assigns to one of several attributes that hold {op.name!r}: give it a clone"
+                )
 
     def _updates(self, assignments: Sequence[Any], outputs: Sequence[Output]) -> tuple[Update, ...]:
         final = {storage: storage.value.node for storage in self.sources}

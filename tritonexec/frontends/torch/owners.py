@@ -7,7 +7,7 @@ import dis
 import functools
 import inspect
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -58,12 +58,12 @@ class Owners:
         return Owners(modules, tensors)
 
     @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[Snapshot]:
         """Undoes what tracing does to attributes. Fake tensors take its other writes, save to scalars."""
         scalars = [(x, x.detach().clone()) for x in self.tensors.values() if x.numel() == 1 and not x.is_meta]
         snapshot = Snapshot(self)
         try:
-            yield
+            yield snapshot
         finally:
             snapshot.restore()
             for tensor, value in scalars:
@@ -78,6 +78,12 @@ class Snapshot:
         held = [item for prefix, module in owners.modules.items() for item in _attributes(module, prefix)]
         tables = [(name, vars(each) if _is_record(each) else each) for name, each in held]
         self._tables = [(name, x, x.copy()) for name, x in tables if isinstance(x, dict | list | set | deque)]
+
+    def held_twice(self) -> frozenset[Hashable]:
+        """The `identity` of each tensor that is in several places."""
+        held = (x for _, _, saved in self._tables for x in _contents(saved) if torch.is_tensor(x))
+        counts = Counter(identity(x) for x in held if x.layout == torch.strided)
+        return frozenset(key for key, count in counts.items() if count > 1)
 
     def assignments(self) -> Iterator[tuple[str, Any, torch.Tensor]]:
         """Each place that has been given a tensor since: its name, what it held, and the tensor."""

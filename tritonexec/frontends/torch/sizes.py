@@ -70,6 +70,11 @@ def shape_env_of(values: Iterable[Any]) -> Any:
     return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
 
 
+def was_traced_here(shape_env: Any) -> bool:
+    """After a load from a file, the guards of `shape_env` are the loader's, and not the program's."""
+    return bool(shape_env and shape_env.var_to_sources)
+
+
 def is_data_dependent(expression: Any) -> bool:
     kinds = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
     return any(symbol_is_type(symbol, kinds) for symbol in expression.free_symbols)
@@ -172,7 +177,7 @@ class Sizes:
         return finish
 
     def _conditions(self) -> Iterator[Any]:
-        for guard in self.shape_env.guards if self.shape_env else ():
+        for guard in self.shape_env.guards if was_traced_here(self.shape_env) else ():
             condition = guard.expr.xreplace(self.shape_env.replacements)
             if condition.free_symbols and not is_data_dependent(condition):
                 yield condition

@@ -11,7 +11,7 @@ from typing import Any
 from tritonexec.builder import OPS, Value
 from tritonexec.builder.resize import resize
 from tritonexec.errors import UnsupportedError
-from tritonexec.primitives import Bitcast
+from tritonexec.frontends.torch import custom_calls
 
 Rule = Callable[..., Any]
 
@@ -28,7 +28,7 @@ _SAME = """
     gt heaviside hypot isclose isfinite isinf isnan isneginf isposinf ldexp le lerp lgamma log log10 log1p
     log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor logit lt masked_fill maximum
     minimum mul nan_to_num ne neg pow rad2deg reciprocal remainder round rsqrt rsub sgn sign signbit sin sinc
-    sinh sqrt square sub tan tanh true_divide trunc type_as where xlogy
+    sinh sqrt square sub tan tanh true_divide trunc type_as where xlogy digamma i0 nextafter
 
     celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish prelu relu relu6
     selu sigmoid silu softplus softshrink threshold
@@ -66,9 +66,6 @@ _RENAMED = {
     "lift_fresh": "detach",
     "lift_fresh_copy": "detach",
     "linalg_vector_norm": "vector_norm",
-    "special_entr": "entr",
-    "special_ndtr": "ndtr",
-    "special_xlog1py": "xlog1py",
     "split_with_sizes": "split",
     "squeeze_": "squeeze",
     "t_": "t",
@@ -77,6 +74,7 @@ _RENAMED = {
     "unsafe_split": "split",
     "unsafe_split_with_sizes": "split",
     "unsqueeze_": "unsqueeze",
+    **{f"special_{name}": name for name in ("entr", "erfcx", "i1", "log_ndtr", "ndtr", "ndtri", "xlog1py")},
     **{f"{name}.correction": name for name in ("std", "std_mean", "var", "var_mean")},
     **{f"{name}.dim": name for name in ("std", "std_mean", "var", "var_mean")},
 }
@@ -147,6 +145,7 @@ RULES: dict[str, Rule] = {
     **{f"max_pool{n}d_with_indices": _with_indices(f"max_pool{n}d") for n in (1, 2, 3)},
     **{f"adaptive_max_pool{n}d": _with_indices(f"adaptive_max_pool{n}d") for n in (1, 2, 3)},
     "native_dropout": lambda x, p, train: (_dropout(x, p, train is not False), x.ones_like().bool()),
+    custom_calls.OPERATOR: custom_calls.lower,
     "rrelu": _rrelu,
     "scaled_dot_product_attention": _attention,
     "_scaled_dot_product_flash_attention": _flash_attention,
@@ -202,12 +201,6 @@ def _broadcast_in_dim(like: Value, x: Value, _: Any, axes: Sequence[int]) -> Val
     return x.reshape([sizes.get(axis, 1) for axis in range(like.ndim)]).expand(like.shape)
 
 
-def _reinterpret(like: Value, x: Value, *_: Any) -> Value:
-    if like.dtype.itemsize != x.dtype.itemsize:
-        raise Refusal("it views a tensor as a dtype of another width")
-    return x if like.dtype == x.dtype else x.builder.emit(Bitcast(like.dtype), x)
-
-
 _BLANKS = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided"
 
 # These take one more argument first: zeros with the shape and the dtype of the result.
@@ -224,7 +217,6 @@ TYPED_RULES: dict[str, Rule] = {
     "arange": lambda like, *args, **_: like.builder.arange(*args, dtype=like.dtype),
     "linspace.default": lambda like, *args, **_: like.builder.linspace(*args, dtype=like.dtype),
     "eye": lambda like, *args, **_: like.builder.eye(*args, dtype=like.dtype),
-    "view.dtype": _reinterpret,
     "prims::broadcast_in_dim": _broadcast_in_dim,
     "prims::iota": lambda like, n, start, step, **_: like.builder.arange(n) * step + start,
     **{f"upsample_nearest{n}d": _upsample("nearest") for n in (1, 2, 3)},

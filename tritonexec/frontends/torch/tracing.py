@@ -96,7 +96,7 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         _check_weights(owners)
         devices = _devices(owners, arguments.examples)
         tensors = tuple(map(stand_in, arguments.examples, names, devices))
-        with owners.preserved(), _branches() as guards, _explained(names), torch.no_grad():
+        with owners.preserved() as before, _branches() as guards, _explained(names), torch.no_grad():
             call = _Call(source, arguments, owners)
             flat = _Flat(call.__call__, list(owners.modules.values()))
             shapes = (tuple(axes),) if any(axes) else None
@@ -113,6 +113,7 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         given_names([node.meta["val"] for node in user_inputs(program)], axes),
         {identity(x): name for name, x in reversed(owners.tensors.items()) if x.layout == torch.strided},
         {f"owner{position}": name for position, name in enumerate(owners.modules)},
+        before.held_twice(),
     )
 
 
