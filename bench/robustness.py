@@ -8,6 +8,7 @@ import resource
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -72,18 +73,9 @@ def sanitize(tool: str, device: str) -> Study:
     if program is None:
         yield {"tool": tool, "skipped": "compute-sanitizer is neither on PATH nor in CUDA_HOME"}
         return
-    command = [
-        program,
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "1",
-        sys.executable,
-        "-m",
-        __name__,
-        device,
-        *SANITIZED,
-    ]
+    # Libraries probe the driver with calls that are meant to fail, and those are no faults of a kernel.
+    options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    command = [program, *options, sys.executable, "-m", __name__, device, *SANITIZED]
     # With torch's cache, a read past one tensor's end would land in memory that the tool takes for valid.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(
@@ -94,7 +86,7 @@ def sanitize(tool: str, device: str) -> Study:
     yield {"tool": tool, "summary": summary, "correct": done.returncode == 0}
 
 
-def run_small_models(device: str, names: list[str]) -> bool:
+def run_small_models(device: str, names: Sequence[str]) -> bool:
     """Whether all are right. Torch's side stays on the host, so that the tool sees only our kernels."""
     correct = True
     for name in names:

@@ -1,0 +1,114 @@
+"""The studies themselves, on the small configurations."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from bench import comparison, dynamic, host, robustness
+from bench.__main__ import main
+from bench.answers import Answer
+from bench.jobs import Job, run_jobs
+from bench.runners import RUNNERS
+from bench.worker import TURN
+from bench.workloads import WORKLOADS
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr("bench.device.ROUND_SECONDS", 1e-4)
+    with torch.no_grad():
+        yield
+
+
+def records_of(study):
+    return [record for record in study if record != TURN]
+
+
+def test_a_comparison_times_and_checks_each_runner(device):
+    runners = ["eager", "tritonexec", "eager-graph"]
+    records = records_of(comparison.compare("bias_gelu", runners, device, small=True))
+    assert [(each["runner"], each.get("failure"), each["correct"]) for each in records] == [
+        (name, None, True) for name in runners
+    ]
+    assert (records[1]["launches"], records[1]["arena_bytes"]) == (1, 0)
+    assert records[1]["bytes_moved"] == 2 * (3 * 24 * 64 + 64)
+
+
+def test_a_runner_that_is_wrong_or_raises_is_reported_and_the_rest_go_on(device, monkeypatch):
+    plain = RUNNERS["eager"]
+    monkeypatch.setitem(RUNNERS, "wrong", replace(plain, make=lambda *_: lambda a, b: a + b))
+    monkeypatch.setitem(RUNNERS, "broken", replace(plain, make=lambda *_: 1 / 0))
+    wrong, broken, eager = records_of(
+        comparison.compare("transpose_add", ["wrong", "broken", "eager"], device, True)
+    )
+    assert not wrong["correct"]
+    assert broken["failure"].startswith("ZeroDivisionError")
+    assert eager["correct"]
+
+
+@pytest.mark.parametrize("value", [float("nan"), 0.5])
+def test_one_bad_element_makes_an_answer_wrong(value):
+    module, make_inputs = WORKLOADS["add_layer_norm"].build(small=True)
+    inputs = make_inputs()
+    answer, result = Answer(module, inputs), module(*inputs)
+    assert answer.judge(result)["correct"]
+    result[3, 3] += value
+    assert not answer.judge(result)["correct"]
+
+
+def test_the_soak_finds_equal_bits(device):
+    (record,) = records_of(robustness.soak("rope", device, small=True))
+    assert (record["replays"], record["differing"]) == (6, 0)
+
+
+def test_a_missing_sanitizer_is_reported(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    (record,) = robustness.sanitize("memcheck", "cuda")
+    assert "compute-sanitizer" in record["skipped"]
+
+
+def test_a_sanitizer_that_finds_errors_fails_the_study(monkeypatch, tmp_path):
+    tool = tmp_path / "compute-sanitizer"
+    tool.write_text('#!/bin/sh\necho "========= ERROR SUMMARY: 2 errors from $2"\nexit 1\n')
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (record,) = robustness.sanitize("memcheck", "cuda")
+    assert (record["correct"], record["summary"]) == (False, "ERROR SUMMARY: 2 errors from memcheck")
+
+
+@pytest.mark.long
+def test_the_models_that_the_sanitizer_watches_are_right(device):
+    pytest.importorskip("transformers")
+    assert robustness.run_small_models(device, robustness.SANITIZED)
+
+
+def test_with_no_gpu_a_workload_is_built_and_its_calls_are_timed():
+    (record,) = records_of(host.offline("add_sub_4", small=False))
+    assert (record["launches"], record["arena_bytes"]) == (1, 0)
+    assert {"us", "out_us", "bound_us", "compile_s"} <= set(record)
+
+
+def test_a_job_that_is_out_of_time_is_dropped_and_named(tmp_path):
+    records = []
+    run_jobs([[Job("host.scaling", {"nodes": 10})]], 1, tmp_path, 0, records)
+    assert records == [{"study": "scaling", "nodes": 10, "skipped": "out of time"}]
+
+
+@pytest.mark.long
+def test_the_dynamic_studies(device):
+    pytest.importorskip("transformers")
+    assert [each["correct"] for each in records_of(dynamic.against_static(device, True))] == [True, True]
+    assert records_of(dynamic.stream("tritonexec", device, True))[0]["correct"]
+    assert records_of(dynamic.sweep(device, True))[0]["plans"] == 3
+
+
+@pytest.mark.long
+def test_the_command_writes_its_report_and_chart(tmp_path):
+    arguments = ["add_sub_4", "--interpret", "--runners", "eager", "tritonexec", "--output", str(tmp_path)]
+    assert main(arguments) == 0
+    eager, ours = json.loads((tmp_path / "report.json").read_text())["records"]
+    assert ours["speedup"] == eager["us"] / ours["us"]
+    assert "add_sub_4" in (tmp_path / "speedup.svg").read_text()
