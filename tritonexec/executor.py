@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tritonexec.errors import BindingError
 from tritonexec.formats.params import open_params
+from tritonexec.runtime.bindings import Slot
 from tritonexec.runtime.executor import BaseExecutor
 from tritonexec.runtime.tensors import adopt, to_numpy
 
 if TYPE_CHECKING:
+    from tritonexec.debugging import CheckReport
+    from tritonexec.profiling import BenchmarkResult, Report
     from tritonexec.program import Program
 
 Params = bytes | bytearray | memoryview | Mapping[str, Any] | str | os.PathLike[str]
@@ -49,6 +52,62 @@ class Executor(BaseExecutor):
             self._storage.join()
             self._bindings.bind_inputs(tensors, are_parameters=True)
 
+    def profile(self, /, **inputs: Any) -> Report:
+        """Sets `inputs`, and times each step of a run. State and outputs stay as they are."""
+        from tritonexec.profiling import profile
+
+        with self._lock:
+            self._bindings.set_inputs(inputs)  # type: ignore[arg-type]
+            return profile(self, self._program_in_use())
+
+    def benchmark(
+        self,
+        /,
+        device: Any = None,
+        func_name: str = "run",
+        repeat: int = 5,
+        number: int = 5,
+        min_repeat_ms: float | None = None,
+        end_to_end: bool = False,
+        cooldown_interval_ms: float = 0,
+        repeats_to_cooldown: int = 1,
+        **inputs: Any,
+    ) -> BenchmarkResult:
+        """Sets `inputs`, and times whole runs after one to warm up. State and outputs stay as they are.
+
+        Args:
+            device: One of the executor's devices, if given. It is there for TVM's callers.
+            repeat: The count of results. Each is the mean, in seconds, of `number` runs.
+            min_repeat_ms: Raises `number` until a repeat takes this long.
+            end_to_end: Includes uploading the inputs and downloading the outputs.
+            cooldown_interval_ms: A pause after every `repeats_to_cooldown` repeats.
+        """
+        from tritonexec.profiling import Repeats, benchmark
+
+        repeats = Repeats(repeat, number, min_repeat_ms or 0, cooldown_interval_ms, repeats_to_cooldown)
+        with self._lock:
+            self._bindings.set_inputs(inputs)  # type: ignore[arg-type]
+            return benchmark(self, device, func_name, repeats, end_to_end)
+
+    def debug_get_output(self, name: str, out: Any = None) -> Any:
+        """Any value of the source graph, on the inputs and the state as they are now. Nothing changes.
+
+        The result is a new tensor, or `out`, which gets a copy.
+        """
+        from tritonexec.debugging import value_of
+
+        with self._lock:
+            value = value_of(self, self._program_in_use(), name)
+            return self._deliver(Slot.of(adopt(value, repr(name))), out)
+
+    def check(self, /, **inputs: Any) -> CheckReport:
+        """Sets `inputs`, and compares a run with the unfused reference. State and outputs stay the same."""
+        from tritonexec.debugging import check
+
+        with self._lock:
+            self._bindings.set_inputs(inputs)  # type: ignore[arg-type]
+            return check(self, self._program_in_use())
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program, with its weights and its first state, to one file that `tx.load` opens."""
         self.program.save(path)
@@ -72,6 +131,10 @@ class Executor(BaseExecutor):
 
     def __repr__(self) -> str:
         return f"<Executor of {self.program!r}>"
+
+    def _program_in_use(self) -> Program:
+        """The program itself, or its specialisation for the inputs that are set."""
+        return cast("Program", self._bindings.size().program)
 
     def _known(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self._inputs.find(name) is not None]

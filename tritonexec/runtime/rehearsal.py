@@ -16,6 +16,7 @@ from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.layouts import span_of
 from tritonexec.runtime.stepper import Stepper
 from tritonexec.runtime.storage import Storage
+from tritonexec.runtime.tensors import duplicate
 
 
 class Rehearsal:
@@ -27,12 +28,25 @@ class Rehearsal:
         self._instance, self._storage = instance, storage
         written = instance.loaded.hazards.written
         self._tensors = [_scratch(each) if is_written else each for each, is_written in zip(tensors, written)]
-        count = len(self.plan.inputs)
-        self.inputs, self.outputs = (
-            self._tensors[:count],
-            self._tensors[count : count + len(self.plan.outputs)],
-        )
+        first, end = len(self.plan.inputs), len(self.plan.inputs) + len(self.plan.outputs)
+        self.inputs, self.outputs = self._tensors[:first], self._tensors[first:end]
+        self.state = dict(zip(storage.states, self._tensors[end:]))
+        self._carried = [
+            (self._tensors[at], tensors[at])
+            for at in (*range(first), *range(end, len(tensors)))
+            if written[at]
+        ]
         instance.insist(self._tensors)
+
+    @property
+    def advances(self) -> bool:
+        """Whether a run changes what the next one reads."""
+        return bool(self._carried)
+
+    def rewind(self) -> None:
+        """Gives the scratch state and mutated inputs the executor's values again."""
+        for scratch, original in self._carried:
+            cuda_torch.copy(scratch, original)
 
     def run(self) -> None:
         """Queues one whole run, as `Executor.run` does."""
@@ -41,31 +55,48 @@ class Rehearsal:
     def wait(self) -> None:
         self._storage.wait()
 
+    def time_runs(self, count: int) -> float:
+        """The seconds of `count` runs: by the GPU's clock if one does all the work, else by the host's."""
+
+        def runs() -> None:
+            for _ in range(count):
+                self.run()
+
+        buffers = (each for step in self.plan.steps for each in (*step.reads, *step.writes))
+        devices = {buffer.device for buffer in buffers}
+        if len(devices) == 1 and (gpu := self.gpus.get(devices.pop())):
+            return gpu.time(runs)
+        self.wait()
+        return host_time(runs, self.wait)
+
     def time_steps(self) -> list[tuple[Step, float]]:
         """Runs the steps one at a time. Returns the seconds of each, by the clock of its own device."""
+        return [(step, seconds) for step, seconds, _ in self._each_step()]
+
+    def record_steps(self) -> list[list[torch.Tensor]]:
+        """Runs the steps one at a time. Returns a host copy of what each one wrote."""
+        return [
+            [duplicate(stepper.view(buffer), "cpu") for buffer in step.writes]
+            for step, _, stepper in self._each_step()
+        ]
+
+    def _each_step(self) -> Iterator[tuple[Step, float, Stepper]]:
         loaded = self._instance.loaded
         stepper = Stepper(loaded, self.sizes, self._storage, self._tensors)
         values = loaded.values(self.sizes)
         values[: len(self._tensors)] = [each.data_ptr() for each in self._tensors]
-        timed = []
         for position, step in enumerate(self.plan.steps):
             if position in loaded.calls:
                 call = loaded.calls[position]
-                grid, (*arguments, scratch, _) = (
-                    [values[at] for at in slots] for slots in (call.grid, call.arguments)
-                )
+                grid = [values[at] for at in call.grid]
+                *arguments, scratch, _ = (values[at] for at in call.arguments)
                 launch = functools.partial(call.kernel.launch, grid, arguments, scratch)
                 seconds = self.gpus[step.device].time(launch) if min(grid) > 0 else 0.0
             else:
-                # A copy is a GPU's work whichever way it goes.
-                devices = [
-                    buffer.device for buffer in (*step.writes, *step.reads) if buffer.device in self.gpus
-                ]
-                clock = self.gpus[devices[0]].time if devices else _host_time
+                clock = self.gpus[step.device].time if step.device in self.gpus else host_time
                 seconds = clock(functools.partial(stepper.run, step))
                 stepper.finish()
-            timed.append((step, seconds))
-        return timed
+            yield step, seconds, stepper
 
 
 @contextlib.contextmanager
@@ -93,7 +124,8 @@ def _scratch(tensor: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def _host_time(action: Callable[[], None]) -> float:
+def host_time(*actions: Callable[[], object]) -> float:
     start = time.perf_counter()
-    action()
+    for action in actions:
+        action()
     return time.perf_counter() - start
