@@ -46,18 +46,18 @@ class Predictor:
         return batch | {name: self.ex.get_output(name).to("cpu", copy=True).numpy() for name in self.outputs}
 
 
-def predict(path, rows, actors=None, batch_size=64):
-    """The dataset of results. The file travels through Ray, so the nodes need no shared disk."""
+def predict(path, source, target, actors=None, batch_size=64):
+    """From Parquet to Parquet. The program at `path` travels through Ray, so only this machine needs it."""
     import ray.data
 
     gpus = int(ray.cluster_resources().get("GPU", 0))
-    return rows.map_batches(
+    ray.data.read_parquet(source).map_batches(
         Predictor,
         fn_constructor_args=(ray.put(Path(path).read_bytes()), "cuda" if gpus else "cpu"),
         compute=ray.data.ActorPoolStrategy(size=actors or gpus or 1),
         batch_size=batch_size,
         num_gpus=1 if gpus else 0,
-    )
+    ).write_parquet(target)
 
 
 @contextlib.contextmanager
@@ -88,7 +88,7 @@ def cluster(address):
 
 
 def demonstrate(folder, actors):
-    import ray.data
+    import pyarrow.parquet
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 4)).eval()
@@ -99,9 +99,12 @@ def demonstrate(folder, actors):
     program.save(folder / "model.tx")
 
     (source,), (result,) = program.inputs, program.outputs
-    items = [{"id": number, source.name: row.numpy()} for number, row in enumerate(features)]
-    rows = predict(folder / "model.tx", ray.data.from_items(items, override_num_blocks=3), actors).take_all()
-    results = torch.tensor(np.stack([row[result.name] for row in sorted(rows, key=lambda row: row["id"])]))
+    table = pyarrow.table({"id": range(len(features)), source.name: features.tolist()})
+    pyarrow.parquet.write_table(table, folder / "rows.parquet")
+    predict(folder / "model.tx", str(folder / "rows.parquet"), str(folder / "results"), actors)
+
+    rows = pyarrow.parquet.read_table(folder / "results").sort_by("id")
+    results = torch.tensor(np.stack(rows[result.name].to_pylist()), dtype=torch.float32)
     expected = model(features).detach()
     torch.testing.assert_close(results, expected)
     print(f"{len(rows)} rows agree with eager torch to {(results - expected).abs().max():.1e}")
@@ -122,13 +125,10 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with cluster(arguments.address) if arguments.address else private_ray(folder, arguments.actors):
-            if not arguments.paths:
-                return demonstrate(folder, arguments.actors)
-            import ray.data
-
-            program, source, target = arguments.paths
-            rows = ray.data.read_parquet(source)
-            predict(program, rows, arguments.actors, arguments.batch_size).write_parquet(target)
+            if arguments.paths:
+                predict(*arguments.paths, arguments.actors, arguments.batch_size)
+            else:
+                demonstrate(folder, arguments.actors)
 
 
 if __name__ == "__main__":

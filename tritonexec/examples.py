@@ -24,6 +24,7 @@ def example_sizes(graph: Graph, source: Any, example_inputs: Any) -> dict[str, i
 
 
 def _tensors(graph: Graph, source: Any, example_inputs: Any) -> list[Any]:
+    kwargs: Mapping[str, Any]
     if example_inputs is None:
         is_exported = type(source).__name__ == "ExportedProgram"
         args, kwargs = (source.example_inputs if is_exported else None) or ((), {})

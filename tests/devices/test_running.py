@@ -82,7 +82,7 @@ def test_random_placements_agree_with_eager(seed):
 @pytest.mark.parametrize("seed", range(11))
 def test_torchs_share_of_a_mixed_plan_agrees_with_eager(seed, monkeypatch):
     for module in (placement, host_runs, assemble):  # The interpreter stands in for the GPU, as cpu:9.
-        monkeypatch.setattr(module, "is_host", lambda device: device != "cpu:9", raising=False)
+        monkeypatch.setattr(module, "is_host", lambda device: device != "cpu:9")
     ex = check_scattered(seed, "cpu:9", ("cpu", "cpu:9", "cpu"))
     assert HostCall in kinds(ex.plan)
     assert {launch.device for launch in ex.plan.launches} <= {"cpu:9"}

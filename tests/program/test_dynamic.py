@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -132,6 +133,7 @@ def test_a_graph_that_depends_on_an_inputs_values_keeps_a_bounded_set_of_program
     for shape in ((3, 4), (2, 6), (12, 1), (3, 4)):
         assert_close(ex(x, torch.tensor(shape)), x.view(shape))
     assert len(ex.program.plans) == 2
+    assert_close(pickle.loads(pickle.dumps(ex))(x, torch.tensor([4, 3])), x.view(4, 3))
     with pytest.raises(tx.UnsupportedError, match="shape"):
         ex.save(tmp_path / "family.tx")
     assert not list(tmp_path.iterdir())

@@ -10,7 +10,7 @@ BIAS = torch.arange(4.0).to(torch.bfloat16)
 
 def stateful():
     g = tx.GraphBuilder()
-    x, calls = g.input("x", (g.dim("n", max=16), 8)), g.state("calls", torch.tensor(10))
+    x, calls = g.input("x", (g.dim("n", max=32), 8)), g.state("calls", torch.tensor(10))
     hidden = (x @ g.constant(WEIGHT, "weight").T + g.constant(BIAS, "bias")).tanh()
     with g.on("back"):
         g.update(calls, calls + 1)

@@ -52,7 +52,7 @@ def save_outputs(path: str, outputs: Mapping[str, torch.Tensor]) -> None:
     # NumPy has no bfloat16, and float32 holds every value of it.
     arrays = {name: (x.float() if x.dtype == torch.bfloat16 else x).numpy() for name, x in outputs.items()}
     if path.endswith(".npy"):
-        np.save(path, *arrays.values())
+        np.save(path, next(iter(arrays.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:  # `np.savez` cannot take an output named "file".
         for name, array in arrays.items():

@@ -152,7 +152,7 @@ def _read(fetch: Callable[[memoryview, int], None], size: int) -> Tensors:
             continue
         dtype, shape = _DTYPES[header[name]["dtype"]], header[name]["shape"]
         raw = torch.from_numpy(buffer[start + first : start + end])
-        tensors[name] = raw.view(dtype).view(shape) if end > first else torch.empty(shape, dtype=dtype)
+        tensors[name] = raw.view(dtype).view(shape) if end > first else raw.new_empty(shape, dtype=dtype)
     return tensors
 
 

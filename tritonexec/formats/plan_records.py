@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -57,7 +58,7 @@ def write_records(root: Any, refer: Callable[[Any], Any]) -> list[Any]:
             return [kind, position(value.value)]
         if isinstance(value, expr.Expr):
             return [kind, *map(position, value.args)]
-        return [kind, *(position(getattr(value, field.name)) for field in dataclasses.fields(value))]
+        return [kind, *(position(getattr(value, name)) for name in _field_names(kind))]
 
     position(root)
     return records
@@ -86,9 +87,14 @@ def _assemble(kind: str, parts: list[Any], renamed: Mapping[str, str]) -> Any:
     cls = _CLASSES[kind]
     if not hasattr(cls, "__dataclass_fields__"):
         return cls(*parts)
-    fields = dict(zip(cls.__dataclass_fields__, parts, strict=True))
+    fields = dict(zip(_field_names(kind), parts, strict=True))
     if "device" in fields:
         fields["device"] = renamed[fields["device"]]
     if cls is plan.Plan:
         fields["arena_sizes"] = {renamed[device]: size for device, size in fields["arena_sizes"].items()}
     return cls(**fields)
+
+
+@functools.cache
+def _field_names(kind: str) -> list[str]:
+    return [field.name for field in dataclasses.fields(_CLASSES[kind])]

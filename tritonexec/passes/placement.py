@@ -48,7 +48,7 @@ def _homes(graph: Graph, options: Options) -> dict[Node, str]:
             found = ([homes[user]] if user in homes else readers[user] for user in graph.users[node])
             readers[node] = {device: None for devices in found for device in devices}
 
-    floating = {}
+    floating: dict[Node, str] = {}
     for node, devices in reversed(readers.items()):
         if node.inputs:
             floating[node] = floating[node.inputs[0]]
