@@ -16,6 +16,7 @@ from tritonexec.ir.algebra import ceil_div
 from tritonexec.ir.expr import Dim, upper
 from tritonexec.ir.indices import product, unflatten
 from tritonexec.options import Target
+from tritonexec.primitives.contractions import ABSORBING
 
 _SCORES = ("M", "S")
 _NEVER = 'float("-inf")'
@@ -130,8 +131,11 @@ class AttentionEmitter(ContractionEmitter):
                 self.line(f"{scores} = {self._product(self._query('channel'), 'channel', scores)}")
         self.line(f"{scores} *= {spelling.number(repr(float(op.scale)))}")
         for ref in bias:
+            added = spelling.cast(self.value(ref).text, self.body[ref].dtype, self.step.dtype)
+            total = f"{scores} + {added}"
             self.line(
-                f"{scores} += {spelling.cast(self.value(ref).text, self.body[ref].dtype, self.step.dtype)}"
+                f"{scores} = "
+                + (f"tl.where({added} <= {ABSORBING}, {added}, {total})" if op.fills else total)
             )
         causal = [Term(f"({keys} <= {self.queries})", _SCORES)] if op.causal else []
         if (seen := self.conjunction([*filter(None, [self.mask(("1", "S"))]), *causal])) is not None:

@@ -86,7 +86,7 @@ class Emitter(Writer):
         return self.pointer_names[slot]
 
     def store(self, store: Store, everywhere: Shape = ()) -> None:
-        """`everywhere` is the shape of the whole tile, which a scatter covers even if its address does not."""
+        """`everywhere` is the whole tile, which a scatter covers even if its address does not."""
         value = self.value(store.value)
         checks = [self.value(ref) for ref in store.lookups]
         extent = Term("", everywhere if store.lookups else ())

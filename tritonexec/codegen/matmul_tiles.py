@@ -83,7 +83,7 @@ class _Product:
         return Tiles((rows, columns, depth), 8 if rows * columns * len(self.dots) >= 128 * 128 else 4, stages)
 
     def persistent(self, pointers: Sequence[Pointer]) -> list[Tiles]:
-        """With TMA loads, the quickest first: by waves of tiles, where a wide tile reads less for its work."""
+        """With TMA loads, the quickest first: by waves, where a wide tile reads less for its work."""
         operands = (pair for each in self.dots for pair in zip(each.operands, (self.m, self.n)))
         plain = all(as_matrix(self.kernel, pointers, ref, outer) for ref, outer in operands)
         if (

@@ -65,7 +65,7 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
 
 
 def _warps(rows: int, run: int) -> int:
-    """Eight or sixteen elements a thread. Where rows are long, all warps lie along one, and share its loads."""
+    """Eight or sixteen elements a thread. On long rows, all warps lie along one and share its loads."""
     elements = rows * run
     return min(within(elements // (256 if elements <= 1024 else 512)), run // 256 if run >= 1024 else 16, 16)
 

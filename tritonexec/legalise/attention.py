@@ -17,6 +17,7 @@ from tritonexec.legalise.nodes import apply, cast, full, in_chunks, move, positi
 from tritonexec.legalise.reductions import along_last, reduce
 from tritonexec.options import Target
 from tritonexec.primitives import Attention, Matmul
+from tritonexec.primitives.contractions import ABSORBING
 
 _MIN_SPLIT_KEYS = 2048
 _MIN_KEYS_A_PART = 512
@@ -71,6 +72,8 @@ def _spelled_out(node: Node, op: Attention, target: Target) -> Node:
     )
     for each in bias:
         scores = apply("add", scores, each)
+        if op.fills:
+            scores = apply("where", apply("le", each, ABSORBING), each, scores)
     if op.causal:
         scores = apply("where", apply("le", positions(scores, -1), positions(scores, -2)), scores, -math.inf)
     weights, total = _exponentials(scores, op.safe, target)

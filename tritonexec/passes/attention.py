@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -21,9 +20,9 @@ from tritonexec.passes.rewriting import Rewriter, behind_views, filled, function
 from tritonexec.passes.softmax import Matcher
 from tritonexec.passes.view_rules import VIEW_RULES
 from tritonexec.primitives import Attention, Cast, Matmul, Permute, Pointwise, Reshape
+from tritonexec.primitives.contractions import ABSORBING
 
 HIDING = -1e4  # A fill below this is meant to give its key no weight.
-ABSORBING = -1e30  # Adding a score to this leaves it unchanged, just as if it had replaced the score.
 HALF_MIN = torch.finfo(torch.float16).min  # Absorbs a score in float16, but not in the kernel's float32.
 MAX_STEPS = 6  # Scales and masks between the first matmul and the softmax.
 
@@ -142,7 +141,8 @@ def _attention(node: Node, scores: _Scores, safe: bool, new: Mapping[Node, Node]
     operands = [node.derive(Cast(dtype), each) for each in (q, k, v)]
     if scores.masks:
         operands.append(_bias(scores, compute_dtype(dtype), new))
-    result = node.derive(Attention(math.prod([scores.scale, q_scale, k_scale]), safe=safe), *operands)
+    fills = any(mask.fill is not None for mask in scores.masks)
+    result = node.derive(Attention(scores.scale * q_scale * k_scale, safe=safe, fills=fills), *operands)
     return node.derive(Reshape(node.type.shape), node.derive(Cast(node.type.dtype), result))
 
 

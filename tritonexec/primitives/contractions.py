@@ -10,6 +10,8 @@ from tritonexec.ir.graph import Op
 from tritonexec.ir.types import FLOATS, TensorType, compute_dtype
 from tritonexec.primitives.checks import require
 
+ABSORBING = -1e30  # Adding a score to this leaves it unchanged, just as if it had replaced the score.
+
 
 @dataclass(frozen=True)
 class Matmul(Op):
@@ -42,6 +44,7 @@ class Attention(Op):
     The batch axes are equal; grouped-query heads are views. The optional bias is a float `[..., L, S]`,
     and a boolean mask is a bias of 0 and -inf. With `causal`, query i sees keys 0 to i. A row that sees
     no key gives zeros if `safe`, as torch's fused attention does, and else NaN, as a plain softmax does.
+    With `fills`, a bias of `ABSORBING` or less replaces the score, even a NaN, as `masked_fill` does.
 
     With `part="logsumexp"` the result is each row's `[..., L]` normaliser, and with `part="partial"` it is
     the unrounded result. Together they let runs over separate ranges of keys be merged.
@@ -52,6 +55,7 @@ class Attention(Op):
     safe: bool = True
     tf32: bool = False
     part: str = "whole"
+    fills: bool = False
 
     def infer(self, *operands: TensorType) -> TensorType:
         require(len(operands) in (3, 4), "attention takes q, k, v and perhaps a bias")
@@ -69,6 +73,8 @@ class Attention(Op):
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
         q, k, v, *bias = (x.to(compute_dtype(operands[0].dtype)) for x in operands)
         scores = q @ k.mT * self.scale + (bias[0] if bias else 0)
+        if self.fills and bias:
+            scores = bias[0].where(bias[0] <= ABSORBING, scores)
         if self.causal:
             scores = scores.masked_fill(~torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
         if self.part == "logsumexp":
