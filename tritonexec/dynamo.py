@@ -9,7 +9,7 @@ import copy
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import fx
@@ -18,6 +18,7 @@ from torch.export import Dim
 from tritonexec import api
 from tritonexec.errors import BindingError, Error, UnsupportedError
 from tritonexec.frontends.torch.owners import may_overlap
+from tritonexec.ir.graph import Graph
 from tritonexec.lru import LruCache
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ def _accepts(ex: Executor, tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _refuse_shared_writes(ex: Executor, tensors: Sequence[torch.Tensor]) -> None:
-    graph = ex.program.source
+    graph = cast(Graph, ex.program.source)
     touched = graph.results | {update.target for update in graph.updates}
     used = [x for node, x in zip(graph.inputs, tensors) if graph.users[node] or node in touched]
     for update in graph.updates:
@@ -167,7 +168,8 @@ def _with_views_outside(
     owners = Counter(_storage(_example(node)) for node in {*inputs, *returned})
     views: dict[fx.Node, None] = {}
     same: dict[fx.Node, fx.Node] = {}  # In-place ops, which return their first operand.
-    needed, waiting = {}, [(node, owners[_storage(_example(node))] > 1) for node in returned]
+    needed: dict[fx.Node, None] = {}
+    waiting = [(node, owners[_storage(_example(node))] > 1) for node in returned]
     for node, is_shared in waiting:
         if node in views or node in same or node in needed or node.op == "placeholder":
             continue

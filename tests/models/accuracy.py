@@ -1,4 +1,4 @@
-"""The standard for whole models, which is set against the same model in float64."""
+"""The standard for whole models, against eager torch."""
 
 import copy
 
@@ -23,11 +23,13 @@ def error(actual, truth):
 
 
 def assert_accurate(result, module, *args, **kwargs):
-    """In float32 the relative error is under 1e-4. In half types it is at most twice eager's."""
+    """In float32 the relative error is under 1e-4. In half types, against float64, at most twice eager's."""
     with torch.no_grad():
         expected = copy.deepcopy(module)(*args, **kwargs)
-        wide_args, wide_kwargs = as_dtype(torch.float64, (args, kwargs))
-        truths = tensors_of(copy.deepcopy(module).double()(*wide_args, **wide_kwargs))
+        truths = tensors_of(expected)
+        if any(each.dtype in (torch.float16, torch.bfloat16) for each in truths):
+            wide_args, wide_kwargs = as_dtype(torch.float64, (args, kwargs))
+            truths = tensors_of(copy.deepcopy(module).double()(*wide_args, **wide_kwargs))
     assert type(result) is type(expected)
     for actual, eager, truth in zip(tensors_of(result), tensors_of(expected), truths, strict=True):
         assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype)

@@ -142,6 +142,9 @@ OTHERS = {
         lambda: nn.MultiheadAttention(16, 2), query=(5, 2, 16), key=(4, 2, 16), value=(4, 2, 16)
     ),
     "lstm": layer(lambda: nn.LSTM(6, 8, bidirectional=True), input=(3, 2, 6)),
+    "projected_lstm": layer(
+        lambda: nn.LSTM(6, 8, 2, bias=False, batch_first=True, proj_size=4), input=(2, 3, 6)
+    ),
     "gru": layer(lambda: nn.GRU(6, 8, 2, batch_first=True), input=(2, 3, 6)),
     "unet": layer(UNet, x=(1, 3, 8, 8)),
 }

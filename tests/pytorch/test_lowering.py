@@ -18,6 +18,11 @@ FAMILIES = {
         *(x.new_full((2,), 3), x.new_ones(2, dtype=torch.int8), torch.full_like(x, 2.5), torch.eye(2, 3)),
         *(torch.linspace(0, 1, 5), torch.arange(1, 7, 2), torch.scalar_tensor(2), x.to("cpu", torch.int32)),
     ),
+    "integers": lambda x: (
+        torch.linspace(4.3, -3, 50, dtype=torch.int64),
+        torch.gcd((x * 20).int(), (x.T * 20).int()),
+        x.view(torch.int32) >> 23,
+    ),
     "overloads": lambda x: (
         *(2**x, 1 - x, torch.where(x > 0, 1.0, x), (x > 0) ^ (x < 1), x.max(x.T), x.round(decimals=1)),
         *(x.var(0, unbiased=False), x.std(), x.sort(dim=0, descending=True, stable=True), x.norm(dim=1)),

@@ -30,7 +30,8 @@ _INFIX: dict[str, Callable[..., Any]] = {
     "and": lambda *conditions: all(conditions),
     "or": lambda *conditions: any(conditions),
 }
-_OPERATORS = _INFIX | {
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    **_INFIX,
     "not": operator.not_,
     "min": min,
     "max": max,

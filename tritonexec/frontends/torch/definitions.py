@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -137,10 +138,37 @@ def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None = None, *_:
     return (x @ weights).gather(0, chosen)[0].masked_fill(group == weights.shape[0], 0)
 
 
-def _lstm_cell(x: Tensor, state: Pair, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Pair:
-    enter, forget, fresh, leave = (F.linear(x, w_x, b_x) + F.linear(state[0], w_h, b_h)).chunk(4, -1)
-    cell = forget.sigmoid() * state[1] + enter.sigmoid() * fresh.tanh()
+def _lstm_step(gates: Tensor, cell: Tensor) -> Pair:
+    enter, forget, fresh, leave = gates.chunk(4, -1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * fresh.tanh()
     return leave.sigmoid() * cell.tanh(), cell
+
+
+def _lstm_cell(x: Tensor, state: Pair, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Pair:
+    return _lstm_step(F.linear(x, w_x, b_x) + F.linear(state[0], w_h, b_h), state[1])
+
+
+def lstm(x: Tensor, state: Pair, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Torch's own decomposition calls on oneDNN, or in 2.11 gives the last state an axis too many."""
+    if torch.is_tensor(state):
+        raise NotImplementedError("packed sequences are not supported")
+    has_biases, layers, dropout, training, bidirectional, batch_first = options
+    directions, time, last = 1 + bidirectional, int(batch_first), []
+    count = len(weights) // (layers * directions)
+    for layer in range(layers):
+        x, passes = F.dropout(x, dropout, training) if layer else x, []
+        for at, order in zip(range(layer * directions, (layer + 1) * directions), (1, -1)):
+            w_x, w_h, *rest = weights[at * count : (at + 1) * count]
+            b_x, b_h, *projection = rest if has_biases else (None, None, *rest)
+            hidden, cell, steps = state[0][at], state[1][at], []
+            for gates in F.linear(x, w_x, b_x).unbind(time)[::order]:
+                hidden, cell = _lstm_step(gates + F.linear(hidden, w_h, b_h), cell)
+                hidden = functools.reduce(F.linear, projection, hidden)  # type: ignore[arg-type]
+                steps.append(hidden)
+            passes.append(torch.stack(steps[::order], time))
+            last.append((hidden, cell))
+        x = torch.cat(passes, -1)
+    return x, torch.stack([hidden for hidden, _ in last]), torch.stack([cell for _, cell in last])
 
 
 def _gru_cell(x: Tensor, state: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Tensor:
@@ -148,11 +176,6 @@ def _gru_cell(x: Tensor, state: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = Non
     reset, keep = (given[0] + held[0]).sigmoid(), (given[1] + held[1]).sigmoid()
     fresh = (given[2] + reset * held[2]).tanh()
     return (state - fresh) * keep + fresh
-
-
-def _lstm(*args: Any) -> Any:
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):  # type: ignore[arg-type]
-        return torch.ops.aten.lstm.input.decompose(*args)
 
 
 DEFINITIONS: dict[str, Callable[..., Any]] = {
@@ -171,7 +194,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "histc": _histogram,
     "kthvalue": _kth,
     "logcumsumexp": _logcumsumexp,
-    "lstm.input": _lstm,
+    "lstm.input": lstm,
     "lstm_cell": _lstm_cell,
     "masked_scatter": _masked_scatter,
     "median.default": lambda x: _median(x.flatten(), 0)[0],

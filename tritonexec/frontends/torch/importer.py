@@ -36,7 +36,7 @@ class _Importer:
         self.fakes = dict(zip(input_names(exported.calling.parameters), fakes, strict=True))
         self.sizes = Sizes(self.g, self.fakes, exported.size_names, self.program.range_constraints)
         self.weights: dict[Hashable, Alias] = {}
-        self.by_name: dict[str, Alias] = {}  # As the program's signature names them.
+        self.by_name: dict[str, Any] = {}  # As the program's signature names them.
         self.attributes: set[Storage] = set()  # The weights that are neither parameters nor buffers.
         self.sources: dict[Storage, Value] = {}  # What each input and weight held before the run.
 

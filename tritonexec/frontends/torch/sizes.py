@@ -131,9 +131,9 @@ class Sizes:
 
     def conform(self, value: Value, traced: torch.Tensor) -> Value:
         """Gives `value` torch's spelling of its shape, on which the ops that follow agree."""
-        for mine, theirs in zip(value.shape, traced.shape):
-            if isinstance(mine, int) and isinstance(theirs, torch.SymInt) and mine == theirs.node.hint:
-                self._prefer(theirs.node.expr, mine)
+        for mine, size in zip(value.shape, traced.shape):
+            if isinstance(mine, int) and isinstance(size, torch.SymInt) and mine == size.node.hint:
+                self._prefer(size.node.expr, mine)
         shape = self.shape(traced)
         if value.shape == shape:
             return value

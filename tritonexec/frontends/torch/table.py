@@ -28,7 +28,7 @@ _SAME = """
     gt heaviside hypot isclose isfinite isinf isnan isneginf isposinf ldexp le lerp lgamma log log10 log1p
     log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor logit lt masked_fill maximum
     minimum mul nan_to_num ne neg pow rad2deg reciprocal remainder round rsqrt rsub sgn sign signbit sin sinc
-    sinh sqrt square sub tan tanh true_divide trunc type_as where xlogy digamma i0 nextafter
+    sinh sqrt square sub tan tanh true_divide trunc type_as where xlogy digamma i0 nextafter gcd lcm
 
     celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish prelu relu relu6
     selu sigmoid silu softplus softshrink threshold
@@ -215,7 +215,7 @@ TYPED_RULES: dict[str, Rule] = {
     "scalar_tensor": lambda like, value, **_: like.full_like(value),
     "copy": lambda like, _, source, *__: like.full_like(source),
     "arange": lambda like, *args, **_: like.builder.arange(*args, dtype=like.dtype),
-    "linspace.default": lambda like, *args, **_: like.builder.linspace(*args, dtype=like.dtype),
+    "linspace": lambda like, *args, **_: like.builder.linspace(*args, dtype=like.dtype),
     "eye": lambda like, *args, **_: like.builder.eye(*args, dtype=like.dtype),
     "prims::broadcast_in_dim": _broadcast_in_dim,
     "prims::iota": lambda like, n, start, step, **_: like.builder.arange(n) * step + start,

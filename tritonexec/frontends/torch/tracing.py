@@ -21,6 +21,7 @@ from torch.export import Dim
 
 from tritonexec.errors import Error, GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import Arguments, Axes, stand_in
+from tritonexec.frontends.torch.definitions import lstm
 from tritonexec.frontends.torch.exported import EXPORT_LOCK, Exported, user_inputs
 from tritonexec.frontends.torch.formulas import of_sympy
 from tritonexec.frontends.torch.owners import Owners, Snapshot, identity
@@ -100,7 +101,8 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
             call = _Call(source, arguments, owners)
             flat = _Flat(call.__call__, list(owners.modules.values()))
             shapes = (tuple(axes),) if any(axes) else None
-            program = torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
+            with mock.patch.object(torch._VF, "lstm", lstm):
+                program = torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
     if call.forgotten:
         warnings.warn(
             f"the source stores tensors in {', '.join(call.forgotten[:3])}, which the compiled graph forgets "
