@@ -86,6 +86,8 @@ def _count(start: Scalar, end: Scalar, step: Scalar) -> Dim:
 def linspace(
     g: GraphBuilder, start: float, end: float, steps: Dim, dtype: torch.dtype | None = None
 ) -> Value:
+    if dtype is not None and not dtype.is_floating_point:  # Torch drops the fractions of the ends first.
+        start, end = (full(g, (), each, torch.int64) for each in (start, end))  # type: ignore[assignment]
     position = arange(g, steps, dtype=torch.float64)
     stride = full(g, (), end - start, torch.float64) / maximum(steps - 1, 1)
     # The second half counts back from the end, which is then exact.
