@@ -19,10 +19,10 @@ from tritonexec.plan import Binary, Code
 
 OK = real.CUresult.CUDA_SUCCESS
 NOT_READY = real.CUresult.CUDA_ERROR_NOT_READY
-INVALID = real.CUresult.CUDA_ERROR_INVALID_VALUE
 RELAXED = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 GLOBAL = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 CONTEXTS = 0xC000
+FULL_EDGE, EARLY_EDGE = (0, 0, 0), (1, 0, 1)  # From which port, to which, and of which type.
 
 SCALARS = {
     "i1": ctypes.c_int8,
@@ -90,7 +90,6 @@ class FakeDriver:
         self.binaries = {}
         self.launched = []
         self.modules, self.graphs, self.executables, self.events = {}, {}, {}, {}
-        self._nodes = {}
         self._serial = itertools.count(0x10000)
 
     def __getattr__(self, name):
@@ -166,13 +165,6 @@ class FakeDriver:
         return OK, before
 
     # Streams and events.
-
-    @in_context
-    def cuStreamCreate(self, flags):
-        self.require(
-            flags == real.CUstream_flags.CU_STREAM_NON_BLOCKING, "it would hold up the default stream"
-        )
-        return real.CUstream(self.machine.new_stream(self.contexts[-1]).handle)
 
     def cuStreamIsCapturing(self, handle):
         if not self.contexts:
@@ -269,15 +261,17 @@ class FakeDriver:
         values = tuple(kind.from_address(address).value for kind, address in zip(types, addresses))
         return Node(self, int(function), grid, values, dependent)
 
+    def _check_waits(self, node):
+        waits = self.modules[node.module].code.dependent
+        self.require(waits or not node.dependent, "it would not wait for its inputs")
+
     @in_context
     def cuLaunchKernelEx(self, config, function, table, extra):
         early = real.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attributes = config.attrs[: config.numAttrs]
         dependent = any(a.id == early and a.value.programmaticStreamSerializationAllowed for a in attributes)
         node, stream = self._node(function, config, table, dependent), self.stream(config.hStream)
-        self.require(
-            not dependent or self.modules[node.module].code.dependent, "it would not wait for its inputs"
-        )
+        self._check_waits(node)
         self.require(stream.gpu == self.contexts[-1], "a stream of another context")
         self.machine.submit(stream, node)
 
@@ -310,47 +304,38 @@ class FakeDriver:
     # Graphs.
 
     @in_context
-    def cuStreamBeginCapture(self, handle, mode):
-        self.require(int(handle), "the default stream cannot be captured")
-        self._uncaptured(handle).capture = []
+    def cuGraphCreate(self, flags):
+        return real.CUgraph(self.new(self.graphs, {"nodes": {}, "edges": []}))
 
     @in_context
-    def cuStreamGetCaptureInfo(self, handle):
-        capture = self.stream(handle).capture
-        node = self.new(self._nodes, (capture, len(capture) - 1))
-        return OK, real.CUstreamCaptureStatus(1), 0, real.CUgraph(0), [real.CUgraphNode(node)], [None], 1
+    def cuGraphAddKernelNode(self, graph, dependencies, count, parameters):
+        assert len(dependencies) == count == 0
+        node = self._node(parameters.func, parameters, parameters.kernelParams, False)
+        return real.CUgraphNode(self.new(self.live(self.graphs, graph)["nodes"], node))
 
     @in_context
-    def cuStreamEndCapture(self, handle):
-        stream = self.stream(handle)
-        nodes, stream.capture = stream.capture, None
-        return (INVALID, None) if nodes is None else real.CUgraph(self.new(self.graphs, nodes))
+    def cuGraphAddDependencies(self, handle, sources, targets, edges, count):
+        graph = self.live(self.graphs, handle)
+        assert len(edges) == count
+        for source, target, edge in zip(sources, targets, edges, strict=True):
+            self.require((edge.from_port, edge.to_port, edge.type) in (FULL_EDGE, EARLY_EDGE), "no such edge")
+            node = self.live(graph["nodes"], target)
+            self._check_waits(node := replace(node, dependent=bool(edge.type)))
+            graph["nodes"][int(target)] = node
+            graph["edges"].append((int(source), int(target)))
 
     @in_context(unsafe=True)
     def cuGraphInstantiate(self, handle, flags):
         graph = self.live(self.graphs, handle)
-        return real.CUgraphExec(self.new(self.executables, (graph, list(graph))))
-
-    @in_context
-    def cuGraphKernelNodeGetParams(self, handle):
-        graph, position = self.live(self._nodes, handle)
-        node, parameters = graph[position], real.CUDA_KERNEL_NODE_PARAMS()
-        binary = self.modules[node.module].binary
-        parameters.func, parameters.sharedMemBytes = real.CUfunction(node.module), binary.shared_bytes
-        parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = node.grid
-        parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = 32 * binary.num_warps, 1, 1
-        return parameters
+        self.require(graph["edges"] == list(itertools.pairwise(graph["nodes"])), "kernels would race")
+        return real.CUgraphExec(self.new(self.executables, (handle, dict(graph["nodes"]))))
 
     @in_context
     def cuGraphExecKernelNodeSetParams(self, executable, handle, parameters):
-        (source, nodes), (graph, position) = (
-            self.live(self.executables, executable),
-            self.live(self._nodes, handle),
-        )
-        self.require(source is graph, "a node of another graph")
-        nodes[position] = self._node(
-            parameters.func, parameters, parameters.kernelParams, nodes[position].dependent
-        )
+        graph, nodes = self.live(self.executables, executable)
+        self.require(int(handle) in self.live(self.graphs, graph)["nodes"], "a node of another graph")
+        dependent = nodes[int(handle)].dependent
+        nodes[int(handle)] = self._node(parameters.func, parameters, parameters.kernelParams, dependent)
 
     def cuGraphLaunch(self, executable, handle):
         if not self.contexts:
@@ -358,15 +343,13 @@ class FakeDriver:
         with self.machine.lock:
             self.counts["cuGraphLaunch"] += 1
             stream = self._uncaptured(handle)
-            for node in self.live(self.executables, executable)[1]:
+            for node in self.live(self.executables, executable)[1].values():
                 self.require(self.live(self.modules, node.module).gpu == stream.gpu, "a graph of another GPU")
                 self.machine.submit(stream, node)
         return (OK,)
 
     @in_context
     def cuGraphDestroy(self, handle):
-        graph = self.live(self.graphs, handle)
-        self._nodes = {node: place for node, place in self._nodes.items() if place[0] is not graph}
         self.destroy(self.graphs, handle)
 
     @in_context

@@ -1,6 +1,7 @@
 """What only a real GPU can show: work that is still queued while the host goes on."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -80,6 +81,15 @@ def test_a_first_run_on_a_new_thread(device):
         thread.start()
         thread.join()
     assert x.tolist() == [3] * 4
+
+
+def test_first_runs_while_another_thread_waits_for_the_device(device):
+    program, x = tx.compile(graph(two_kernels, x=[4]), device=device).program, torch.ones(4, device=device)
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(lambda: [tx.Executor(program)(x) for _ in range(100)])
+        while not results.done():
+            torch.cuda.synchronize()
+    assert all(same(y, two_kernels(None, x.cpu())) for y in results.result())
 
 
 def test_a_pinned_input_is_read_on_the_host(device):

@@ -58,8 +58,12 @@ def test_rebinding_patches_only_the_nodes_that_changed(gpu):
 def test_dependent_launches_follow_only_the_chains_own_kernels(gpu):
     steps = chain(gpu, 4, 4)
     steps[2] = affine(gpu, *steps[2].reads, *steps[2].writes, dependent=False)
-    tx.Executor(Handmade(steps))(ONES)
-    assert [node.dependent for node in gpu.driver.launched] == [False, True, False, True]
+    ex, x, y = tx.Executor(Handmade(steps)), gpu(ONES), gpu(ONES)
+    ex(x, out=y)
+    with gpu.capture() as replay:
+        ex(x, out=y)
+    replay()
+    assert [node.dependent for node in gpu.driver.launched] == [False, True, False, True] * 2
 
 
 def test_a_compiled_network_at_changing_sizes(gpu):
@@ -93,7 +97,7 @@ def test_new_sizes_are_patches_and_recent_ones_are_free(gpu, monkeypatch):
             assert same(ex(x, out=y.zero_()), torch.full((size,), 3.0))
 
     sweep(5, 40, 17, 64, 5, 40)
-    assert (gpu.counts["cuStreamBeginCapture"], gpu.counts["cuGraphInstantiate"]) == (1, 2)
+    assert gpu.counts["cuGraphCreate"] == gpu.counts["cuGraphInstantiate"] == 2
     gpu.counts.clear()
     sweep(5, 40, 5)
     assert gpu.counts == {"cuGraphLaunch": 3}
@@ -248,7 +252,9 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("call", ["cuLaunchKernelEx", "cuStreamGetCaptureInfo", "cuGraphInstantiate", PATCH])
+@pytest.mark.parametrize(
+    "call", ["cuGraphAddKernelNode", "cuGraphAddDependencies", "cuGraphInstantiate", PATCH]
+)
 @pytest.mark.parametrize("failure", [interrupt, lambda: driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY])
 def test_a_failure_in_any_driver_call_leaves_the_executor_usable(gpu, call, failure):
     ex, xs, y = chained(gpu), [gpu(n * ONES) for n in range(2)], gpu(ONES)

@@ -10,6 +10,7 @@ import tritonexec as tx
 from tests.runtime import fake_driver
 from tests.runtime.graphs import Handmade, chain, graph, increment, same
 from tritonexec.ir.expr import Symbol
+from tritonexec.runtime.engine import MAX_INSTANCES
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -43,13 +44,13 @@ def test_rebinding(idle):
         ex(idle(torch.ones(4)))
 
     assert_flat(idle, step, 1000)
-    assert idle.counts["cuStreamBeginCapture"] == idle.counts["cuGraphInstantiate"] == 1
+    assert idle.counts["cuGraphCreate"] == idle.counts["cuGraphInstantiate"] == 1
 
 
 def test_changing_sizes(idle):
     ex = tx.Executor(Handmade(chain(idle, Symbol("n", 1, 2000), 2)))
     assert_flat(idle, lambda n: ex(idle(torch.ones(2000 - n))), 1200)
-    assert idle.counts["cuStreamBeginCapture"] == 1
+    assert idle.counts["cuGraphInstantiate"] <= MAX_INSTANCES
 
 
 def test_creating_and_dropping(idle):

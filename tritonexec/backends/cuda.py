@@ -66,10 +66,8 @@ class Gpu:
         self.current_stream = functools.partial(cuda_torch.stream_getter(), index)
         self._kernels: weakref.WeakValueDictionary[Binary, Kernel] = weakref.WeakValueDictionary()
         self._garbage: deque[tuple[Callable[[Any], Any], Any]] = deque()
-        self._capture_lock = threading.Lock()
+        self._collecting = threading.Lock()
         self._process = os.getpid()
-        with self.current():
-            self._capture_stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     @property
     def is_reachable(self) -> bool:
@@ -101,20 +99,6 @@ class Gpu:
         with self.current():
             return bool(check(driver.cuStreamIsCapturing(stream)))
 
-    def capture(self, record: Callable[[Any], None]) -> Any:
-        """The CUDA graph of what `record(stream)` queues. Nothing runs."""
-        stream, relaxed = self._capture_stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self._capture_lock, self.current():
-            try:
-                check(driver.cuStreamBeginCapture(stream, relaxed))
-                record(stream)
-            except BaseException:
-                status, graph = driver.cuStreamEndCapture(stream)
-                if not status:
-                    driver.cuGraphDestroy(graph)
-                raise
-            return check(driver.cuStreamEndCapture(stream))
-
     def kernel(self, binary: Binary) -> Kernel:
         """The loaded binary. It is shared by all who ask, and unloaded when the last one drops it."""
         kernel = self._kernels.get(binary)
@@ -140,7 +124,7 @@ class Gpu:
 
     def collect(self) -> None:
         """Destroys the handles of owners that are gone, unless a capture is under way that this could end."""
-        if not self._garbage or not self.is_reachable or not self._capture_lock.acquire(blocking=False):
+        if not self._garbage or not self.is_reachable or not self._collecting.acquire(blocking=False):
             return
         try:
             with contextlib.suppress(DriverError), self.current():  # A context that has failed frees nothing.
@@ -149,7 +133,7 @@ class Gpu:
                         destroy, handle = self._garbage.popleft()
                         destroy(handle)
         finally:
-            self._capture_lock.release()
+            self._collecting.release()
 
     def _discard(self, destroy: Callable[[Any], Any], handle: Any) -> None:
         self._garbage.append((destroy, handle))
@@ -197,13 +181,23 @@ class Kernel:
 
     def enqueue(self, grid: Sequence[int], table: int, stream: Any, dependent: bool = False) -> None:
         """`table` is the address of a pointer to each parameter. The context must be current."""
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * self._binary.num_warps, 1, 1
-        config.sharedMemBytes, config.hStream = self._binary.shared_bytes, stream
+        config = self._shaped(driver.CUlaunchConfig(), grid)
+        config.hStream = stream
         if dependent:
             early = driver.CUlaunchAttribute()
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
         check(driver.cuLaunchKernelEx(config, self._function, table, 0))
+
+    def node_parameters(self, grid: Sequence[int], table: int) -> Any:
+        """The same launch, as a node of a CUDA graph."""
+        parameters = self._shaped(driver.CUDA_KERNEL_NODE_PARAMS(), grid)
+        parameters.func, parameters.kernelParams = self._function, table
+        return parameters
+
+    def _shaped(self, launch: Any, grid: Sequence[int]) -> Any:
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = grid
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = 32 * self._binary.num_warps, 1, 1
+        launch.sharedMemBytes = self._binary.shared_bytes
+        return launch

@@ -3,6 +3,9 @@
 Every argument and grid size of a chain is a slot in one array of 64-bit values, and the kernels' parameter
 tables point into that array. So a rebinding writes the array once, then tells the driver which nodes read
 a slot that changed. Replays that are already queued keep the values they were queued with.
+
+The graph is built node by node. Capturing it from a stream would fail, along with the other thread, whenever
+another thread called `torch.cuda.synchronize()` meanwhile.
 """
 
 from __future__ import annotations
@@ -34,7 +37,7 @@ class Call:
 
 
 class Chain:
-    """Launches that follow one another on a GPU. They are captured once, for any number of replays."""
+    """Launches that follow one another on a GPU, for any number of replays."""
 
     def __init__(self, calls: Sequence[Call], queue: Queue, pointer_count: int) -> None:
         """The first `pointer_count` slots hold the pointers that change from run to run."""
@@ -45,29 +48,8 @@ class Chain:
         for position, call in enumerate(calls):
             for slot in {*call.arguments, *call.grid}:
                 self.readers[slot].append(position)
-        self.graph: Any = None
-        self.nodes: list[Any] = []
-        self.captured_values: Sequence[int] = ()
-
-    def enqueue(self, position: int, values: Sequence[int], tables: Sequence[int], stream: Any) -> None:
-        call = self.calls[position]
         # Whatever precedes the chain may be writing weights, which a dependent launch reads at once.
-        dependent = call.dependent and position > 0
-        call.kernel.enqueue([values[slot] for slot in call.grid], tables[position], stream, dependent)
-
-    def capture(self, values: Sequence[int], tables: Sequence[int]) -> None:
-        nodes = []
-
-        def record(stream: Any) -> None:
-            for position in range(len(self.calls)):
-                self.enqueue(position, values, tables, stream)
-                # The launch is now all that the capture depends on. The driver reuses this list.
-                dependencies = check(driver.cuStreamGetCaptureInfo(stream))[3]
-                nodes.append(driver.CUgraphNode(int(dependencies[0])))
-
-        gpu = self.queue.gpu
-        graph = gpu.own(self, driver.cuGraphDestroy, gpu.capture(record))
-        self.nodes, self.captured_values, self.graph = nodes, list(values), graph
+        self.starts_early = [call.dependent and position > 0 for position, call in enumerate(calls)]
 
 
 class Replay:
@@ -85,7 +67,7 @@ class Replay:
         self._context_to_check = 0 if self._gpu.is_alone else self._gpu.context_address
         # These three are made by the first launch outside a caller's capture.
         self._executable: Any = None
-        self._parameters: list[Any] = []
+        self._nodes: list[tuple[Any, Any]] = []  # Each with its parameters.
         self._rebound: list[tuple[Any, Any, Any]] = []  # A getter of its pointers, a node, its parameters.
 
     def point(self, pointers: list[int]) -> None:
@@ -108,7 +90,7 @@ class Replay:
         self._values[count:] = array("q", values[count:])
         if self._executable is not None:
             with self._gpu.current():
-                self._patch(self._executable, before)
+                self._patch(before)
 
     def launch(self, tensors: object = None) -> bool:
         """Queues the chain on the current stream. Returns whether a caller's capture recorded it instead."""
@@ -127,8 +109,8 @@ class Replay:
         """Queues the launches one by one, with no graph."""
         with self._gpu.current():
             stream = driver.CUstream(self._current_stream())
-            for position in range(len(self.chain.calls)):
-                self.chain.enqueue(position, self._values, self._tables, stream)
+            for call, table, early in zip(self.chain.calls, self._tables, self.chain.starts_early):
+                call.kernel.enqueue(self._grid(call), table, stream, early)
 
     def _launch_with_care(self) -> bool:
         if not self._queue.join():
@@ -140,26 +122,41 @@ class Replay:
             check(driver.cuGraphLaunch(self._executable, self._queue.handle))
         return False
 
+    def _grid(self, call: Call) -> list[int]:
+        return [self._values[slot] for slot in call.grid]
+
     def _instantiate(self) -> None:
-        chain = self.chain
-        if chain.graph is None:
-            chain.capture(self._values, self._tables)
-        executable = check(driver.cuGraphInstantiate(chain.graph, 0))
-        self._gpu.own(self, driver.cuGraphExecDestroy, executable)
-        self._parameters, rebound = [], []
-        for call, node, table in zip(chain.calls, chain.nodes, self._tables):
-            parameters = check(driver.cuGraphKernelNodeGetParams(node))
-            parameters.kernelParams = table
-            self._parameters.append(parameters)
+        chain, gpu = self.chain, self._gpu
+        graph = gpu.own(
+            self, driver.cuGraphDestroy, check(driver.cuGraphCreate(0))
+        )  # Its nodes name patches.
+        nodes: list[tuple[Any, Any]] = []
+        rebound = []
+        for call, table, early in zip(chain.calls, self._tables, chain.starts_early):
+            parameters = call.kernel.node_parameters(self._grid(call), table)
+            node = check(driver.cuGraphAddKernelNode(graph, [], 0, parameters))
+            if nodes:
+                _add_edge(graph, nodes[-1][0], node, early)
+            nodes.append((node, parameters))
             if slots := [slot for slot in call.arguments if slot < chain.pointer_count]:
                 rebound.append((itemgetter(*slots), node, parameters))
-        self._patch(executable, chain.captured_values)
-        self._executable, self._rebound = executable, rebound
+        executable = gpu.own(self, driver.cuGraphExecDestroy, check(driver.cuGraphInstantiate(graph, 0)))
+        self._nodes, self._rebound, self._executable = nodes, rebound, executable
 
-    def _patch(self, executable: Any, before: Sequence[int]) -> None:
-        chain, values = self.chain, self._values
-        changed = [slot for slot, (old, new) in enumerate(zip(before, values)) if old != new]
+    def _patch(self, before: Sequence[int]) -> None:
+        chain = self.chain
+        changed = [slot for slot, (old, new) in enumerate(zip(before, self._values)) if old != new]
         for position in {position for slot in changed for position in chain.readers.get(slot, ())}:
-            parameters, (x, y, z) = self._parameters[position], chain.calls[position].grid
-            parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = values[x], values[y], values[z]
-            check(driver.cuGraphExecKernelNodeSetParams(executable, chain.nodes[position], parameters))
+            node, parameters = self._nodes[position]
+            parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = self._grid(chain.calls[position])
+            check(driver.cuGraphExecKernelNodeSetParams(self._executable, node, parameters))
+
+
+def _add_edge(graph: Any, first: Any, second: Any, early: bool) -> None:
+    """`second` starts when `first` has ended, or if `early`, when `first` lets its dependents start."""
+    edge = driver.CUgraphEdgeData()
+    if early:
+        edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = int(driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    add = getattr(driver, "cuGraphAddDependencies_v2", driver.cuGraphAddDependencies)  # CUDA 12 has both.
+    check(add(graph, [first], [second], [edge], 1))
