@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tritonexec import passes
 from tritonexec.errors import Error
+from tritonexec.host import on_host
 from tritonexec.ir.graph import Graph
 from tritonexec.options import Options
 from tritonexec.passes import placement
@@ -25,6 +26,7 @@ class Prepared:
     rules: tuple[SizeRule, ...] = ()
 
 
+@on_host()
 def prepare(source: Graph, options: Options, borrowed: bool = True) -> Prepared:
     """`borrowed` says that the source's tensors are the caller's, who may change them later."""
     serial = itertools.count()

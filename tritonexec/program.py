@@ -12,6 +12,7 @@ import torch
 
 from tritonexec.buckets import Variant, buckets_among, samples_around, variant_for
 from tritonexec.errors import BindingError, Error
+from tritonexec.host import on_host
 from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Graph, Input, State
 from tritonexec.ir.sizes import with_sizes
@@ -124,6 +125,7 @@ class Program:
         for each in possible:
             self._dense_plan(each)
 
+    @on_host()
     def specialised(self, tensors: Sequence[torch.Tensor]) -> Program:
         """The program for a call on `tensors`, where the graph itself depends on them."""
         if self.family is None:
@@ -166,6 +168,7 @@ class Program:
         variant = variant_for(self.symbols, sizes, inputs, outputs)
         return self.variants.get_or_make(variant, lambda: self._compile(variant))
 
+    @on_host()
     def _compile(self, variant: Variant) -> Plan:
         from tritonexec.compiler import compile_plan
 

@@ -157,3 +157,17 @@ def test_names_never_reach_the_source(device):
     executor = tx.compile(g.build(y), device=device)
     assert executor(torch.zeros(2, 3)).sum() == 6
     assert "import os" not in executor.plan.launches[0].source
+
+
+def test_the_callers_default_device_does_not_reach_the_compiler(device, tmp_path):
+    x, weight, scale = r(1, 3, 8, 8), r(16, 3, 3, 3), r(16, 1, 1)
+    with torch.device("meta"):
+        g = tx.GraphBuilder()
+        y = g.input("x", x.shape, x.dtype).conv2d(g.constant(weight)) * g.constant(scale) + g.arange(6)
+        g.build(y).save(tmp_path / "graph.json")
+        tx.compile(tmp_path / "graph.json", device=device).save(tmp_path / "program.tx")
+        executor = tx.load(tmp_path / "program.tx", device=device)
+        actual = executor(x)
+    torch.testing.assert_close(
+        actual.cpu(), F.conv2d(x, weight) * scale + torch.arange(6), rtol=1e-4, atol=1e-4
+    )

@@ -56,6 +56,16 @@ def test_a_dynamic_length_keeps_its_vectors():
     assert set(global_accesses(launch.ptx)) == {("ld", 128), ("st", 128)}
 
 
+def test_a_square_root_is_correctly_rounded():
+    (launch,) = launches(lambda x: x.sqrt(), shaped(4096, dtype=F32))
+    assert "sqrt.rn.f32" in launch.ptx and "sqrt.approx" not in launch.ptx
+
+
+def test_a_loop_past_2_31_is_not_compiled_away():
+    (launch,) = launches(lambda x: x.cumsum(0), shaped(2**31 + 16, dtype=F32))
+    assert ("st", 128) in global_accesses(launch.ptx)
+
+
 def test_indices_widen_only_when_they_must():
     (large,) = launches(lambda a, b: a + b, shaped(65537, 1, dtype=U8), shaped(1, 32768, dtype=U8))
     (small,) = launches(lambda a, b: a + b, shaped(1024, 1, dtype=U8), shaped(1, 32768, dtype=U8))
@@ -63,10 +73,10 @@ def test_indices_widen_only_when_they_must():
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_half_product_is_rounded_before_it_is_added(dtype):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, F32])
+def test_a_product_is_rounded_before_it_is_added(dtype):
     (launch,) = launches(lambda a, b, c: a * b + c, *[shaped(4096, dtype=dtype)] * 3)
-    assert not launch.code.contract
+    assert not re.search(r"fma\.rn\.f(16|32)", launch.ptx)
     assert not re.search(r"\bmul\.(f16|bf16|f32)", launch.ptx)  # Without `.rn`, ptxas may fuse it.
 
 

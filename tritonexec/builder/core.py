@@ -202,7 +202,7 @@ class GraphBuilder:
 
     def constant(self, tensor: Any, name: str | None = None) -> Value:
         """A weight, which is not copied. Executors share weights by name, so the default is a digest."""
-        tensor = torch.as_tensor(tensor).detach()
+        tensor = _where_it_lies(tensor)
         if name is not None:
             return self._store(Constant(name, tensor))
         name = f"constant_{_digest(tensor)}"
@@ -212,7 +212,7 @@ class GraphBuilder:
 
     def state(self, name: str, tensor: Any) -> Value:
         """A buffer that starts as `tensor`, and keeps what `update` gives it from one run to the next."""
-        return self._store(State(name, torch.as_tensor(tensor).detach()))
+        return self._store(State(name, _where_it_lies(tensor)))
 
     def update(self, target: Value, value: Value) -> None:
         """Makes a state or an input hold `value` after each run. Within a run it has its old value."""
@@ -354,8 +354,12 @@ def _blame(origin: Origin) -> Iterator[None]:
         raise
 
 
+def _where_it_lies(data: Any) -> torch.Tensor:
+    return (data if isinstance(data, torch.Tensor) else torch.as_tensor(data, device="cpu")).detach()
+
+
 def _digest(tensor: torch.Tensor) -> str:
-    dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten())
+    dense = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.flatten())
     digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
     digest.update(dense.view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]

@@ -71,7 +71,7 @@ class AttentionEmitter(ContractionEmitter):
         self.queries = self.tile(m, row * self.constants["M"], ("M", "1"))
         self.tile(n, column * self.constants["N"], ("1", "N"))
         self.wait_for_previous_kernel()
-        end = self.index(self.s.extent).text
+        end = self.bound(self.s.extent)
         if self.step.op.causal:
             end = f"tl.minimum({end}, {self.index((row + 1) * self.constants['M'])})"
         best, total, mixed = self._walk_keys(end)

@@ -103,7 +103,7 @@ class MatmulEmitter(ContractionEmitter):
         self._start_totals()
         depth = self.constants["K"]
         step = Var("step", ceil_div(self.k.extent, depth))
-        with self.scope(f"for step in range({self.index(step.extent)}):"):
+        with self.scope(f"for step in range({self.bound(step.extent)}):"):
             self.known[step] = Term(f"tl.cast(step, {self.index_type})" if self.wide else "step")
             tiles = {}
             for side, (shape, summed) in enumerate([(("M", "K"), ("1", "K")), (("K", "N"), ("K", "1"))]):

@@ -132,7 +132,7 @@ class ReductionEmitter(Emitter):
     def _loop(self, values: Sequence[Ref]) -> Iterator[None]:
         self.hoist(values, [self.row])
         start = self.name("start")
-        with self.scope(f"for {start} in range(0, {self.index(self.row.extent)}, R):"):
+        with self.scope(f"for {start} in range(0, {self.bound(self.row.extent)}, R):"):
             self.tile(self.row, start, _ALONG)
             yield
 

@@ -11,9 +11,8 @@ from tritonexec.codegen import attention, matmul, matmul_tiles, pointwise, reduc
 from tritonexec.codegen.emitter import Emitter
 from tritonexec.codegen.helpers import helpers_for
 from tritonexec.codegen.settings import Pointer, Tiles
-from tritonexec.fusion.kernel import Apply, Convert, Kernel, Template
+from tritonexec.fusion.kernel import Kernel, Template
 from tritonexec.ir.expr import Dim, Symbol
-from tritonexec.ir.types import HALVES
 from tritonexec.options import Target
 from tritonexec.plan import Code, Parameter
 
@@ -53,10 +52,8 @@ def generate(kernel: Kernel, pointers: Sequence[Pointer], tiles: Tiles, dependen
         programs = emitter.emit(tiles)
         if not emitter.needs_wide:
             break
-    ops = list(
-        dict.fromkeys(re.sub(r"[^A-Za-z0-9]+", "_", op).strip("_")[:40] or "op" for op in kernel.source_ops)
-    )
-    name = "_".join([kernel.template.value, *ops[:_OPS_IN_NAME]])
+    ops = _identifiers(kernel.source_ops)
+    name = "_".join([kernel.template.value, *_identifiers(kernel.main_ops)[:_OPS_IN_NAME]])
     parameters = [
         *(
             Parameter(n, spelling.pointer_type(p.dtype), p.aligned)
@@ -72,9 +69,15 @@ def generate(kernel: Kernel, pointers: Sequence[Pointer], tiles: Tiles, dependen
         tiles.num_warps,
         tiles.num_stages,
         dependent,
-        contract=not _rounds_a_product(kernel),
+        # A product that is rounded for one reader and fused into another's add is two different values:
+        # `exp(x * c - max(x * c))` could overflow. Dots and libdevice have explicit multiply-adds anyway.
+        contract=False,
     )
     return Generated(code, tuple(emitter.sizes), programs)
+
+
+def _identifiers(ops: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(re.sub(r"[^A-Za-z0-9]+", "_", op).strip("_")[:40] or "op" for op in ops))
 
 
 def _module(name: str, ops: Sequence[str], parameters: Sequence[Parameter], emitter: Emitter) -> str:
@@ -92,13 +95,3 @@ def _module(name: str, ops: Sequence[str], parameters: Sequence[Parameter], emit
         *(v for k, v in _IMPORTS.items() if k in functions),
     ]
     return "\n".join([f"# {', '.join(ops)}", *imports, "", "", functions, ""])
-
-
-def _rounds_a_product(kernel: Kernel) -> bool:
-    """LLVM narrows such a product to a half multiply, which could fuse with an add and skip its rounding."""
-    rounded = (
-        kernel.body[each.operands[0]]
-        for each in kernel.body
-        if isinstance(each, Convert) and each.dtype in HALVES
-    )
-    return any(isinstance(each, Apply) and each.function == "mul" for each in rounded)

@@ -147,6 +147,10 @@ class Writer:
     def index(self, x: Dim) -> Term:
         return self._spell(self.resolve(x))
 
+    def bound(self, x: Dim) -> str:
+        """The end of a loop. Triton takes a literal from 2**31 up for unsigned, but compares it signed."""
+        return f"tl.cast({self.index(x)}, tl.int64)" if self.wide else self.index(x).text
+
     def conditions(self, guards: Sequence[Condition]) -> list[Term]:
         terms = []
         for guard in guards:

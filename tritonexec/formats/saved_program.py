@@ -21,6 +21,7 @@ from tritonexec.formats.graph_json import graph_from_json, graph_to_json
 from tritonexec.formats.saved_plans import fingerprint, plans_from_json, plans_to_json, renaming
 from tritonexec.formats.tensor_store import TensorStore
 from tritonexec.formats.text import read_json, write_atomically
+from tritonexec.host import on_host
 from tritonexec.ir import guards
 from tritonexec.options import Options, Target
 from tritonexec.preparation import Prepared
@@ -33,12 +34,14 @@ CustomOps = Mapping[str, Any] | Iterable[Any] | None
 Devices = Mapping[str, machine.Device] | None
 
 
+@on_host()
 def save_program(program: Program, path: str | os.PathLike[str]) -> None:
     tensors = _tensors_of(program)
     with write_atomically(path) as file:
         container.write(file, tensors)
 
 
+@on_host()
 def load_program(
     path: str | os.PathLike[str],
     device: machine.Device | None = None,
@@ -56,11 +59,13 @@ def read_saved(path: str | os.PathLike[str], custom_ops: CustomOps = None) -> Sa
         return _parse(container.read_file(path), supplied, name)
 
 
+@on_host()
 def to_bytes(program: Program) -> bytes:
     container.write(stream := io.BytesIO(), _tensors_of(program))
     return stream.getvalue()
 
 
+@on_host()
 def from_bytes(data: bytes, device: machine.Device | None = None, custom_ops: CustomOps = None) -> Program:
     return _saved_in(data, custom_ops).on(device)
 
@@ -127,6 +132,7 @@ def _tensors_of(program: Program) -> container.Tensors:
     return store.tensors
 
 
+@on_host()
 def _parse(tensors: container.Tensors, custom_ops: Mapping[str, Any], name: str) -> Saved:
     store = TensorStore(tensors)
     manifest = read_json(store.get_bytes("program.json"))

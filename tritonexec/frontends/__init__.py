@@ -11,6 +11,7 @@ from tritonexec.errors import GraphError
 from tritonexec.formats.container import is_container
 from tritonexec.formats.graph_json import graph_from_json
 from tritonexec.formats.text import looks_like_json, read_bytes, read_json
+from tritonexec.host import on_host
 from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Graph
 
@@ -43,6 +44,7 @@ def to_graph(
     return from_torch(source, example_inputs, dynamic_shapes, device_names)
 
 
+@on_host()
 def _load(path: Any, custom_ops: Any, device_names: Collection[str]) -> Graph | GraphFamily:
     if not isinstance(path, str | os.PathLike):
         raise GraphError(f"expected the path of a graph file, and got a {type(path).__name__}")
@@ -61,6 +63,7 @@ def _load(path: Any, custom_ops: Any, device_names: Collection[str]) -> Graph | 
         raise GraphError(f"{path}: {error}") from None
 
 
+@on_host()
 def _from_onnx(source: Any) -> Graph | GraphFamily:
     from tritonexec.frontends.onnx import from_onnx
 

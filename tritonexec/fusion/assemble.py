@@ -23,7 +23,7 @@ from tritonexec.ir.graph import Constant, Graph, Node, Origin, State, Stored
 from tritonexec.ir.indices import Condition, dense_strides, less, loop_index, offset_of, product, unflatten
 from tritonexec.ir.types import TensorType
 from tritonexec.plan import Buffer, Layout, Role
-from tritonexec.primitives import Opaque, Reshape, Scatter, View
+from tritonexec.primitives import Full, Opaque, Reshape, Scatter, View
 from tritonexec.primitives.transfers import Transfer, is_host
 
 
@@ -146,7 +146,13 @@ class _Assembly:
 
     def _origins(self, nodes: Collection[Node]) -> tuple[Origin, ...]:
         """The source ops of a kernel, less those whose work is done and of which only a view is left."""
-        own = [n for n in nodes if n.inputs and not (isinstance(n.op, View) and n.origin in self.computed)]
+        fills: set[Node] = set()  # Equal ones are merged, so their origin may be any op's.
+        for node in nodes:
+            if isinstance(node.op, Full) or (node.inputs and fills.issuperset(node.inputs)):
+                fills.add(node)
+        own = [
+            n for n in nodes if n not in fills and not (isinstance(n.op, View) and n.origin in self.computed)
+        ]
         self.computed |= {node.origin for node in own if not isinstance(node.op, View)}
         return tuple(dict.fromkeys(node.origin for node in own or nodes))
 
@@ -202,10 +208,9 @@ class _Assembly:
             node: buffer for node, buffer in (written | dict(fresh)).items() if node not in self.memory
         }
         origins = self._origins(lowering.nodes)
-        source_ops = tuple(dict.fromkeys(origin.op for origin in origins)) or ("copy",)
-        kernel = Kernel(
-            group.template, group.axes, group.inner, tuple(lowering.body), tuple(stores), source_ops
-        )
+        main = [each for each in origins if each in self.computed] or origins
+        ops = [tuple(dict.fromkeys(each.op for each in chosen)) for chosen in (origins, main) if chosen]
+        kernel = Kernel(group.template, group.axes, group.inner, tuple(lowering.body), tuple(stores), *ops)
         return [*tasks, KernelTask(tuple(lowering.slots), group.device, origins, kernel)]
 
 
@@ -251,7 +256,5 @@ def _copy_kernel(move: Move) -> KernelTask:
     source_index = Reshape(target.type.shape).source_index(index, source.type.shape)
     load = Load(source.type.dtype, (), 0, offset_of(source_index, source.strides))
     axes = tuple(i for i in index if isinstance(i, Var))
-    kernel = Kernel(
-        Template.POINTWISE, axes, (), (load,), (Store(1, offset_of(index, target.strides), 0),), ("copy",)
-    )
+    kernel = Kernel(Template.POINTWISE, axes, (), (load,), (Store(1, offset_of(index, target.strides), 0),))
     return KernelTask(move.buffers, move.device, move.origins, kernel)

@@ -163,7 +163,8 @@ class Kernel:
     inner: tuple[Var, ...]
     body: tuple[Instruction, ...]
     stores: tuple[Store, ...]
-    source_ops: tuple[str, ...]
+    source_ops: tuple[str, ...] = ("copy",)
+    main_ops: tuple[str, ...] = ("copy",)  # Those that are more than views, if any are.
 
     @property
     def loads(self) -> list[Load]:

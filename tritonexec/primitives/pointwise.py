@@ -94,7 +94,7 @@ FUNCTIONS: dict[str, Function] = {
     "trunc": Function(torch.trunc, "libdevice.trunc({0})"),
     "round": Function(torch.round, "libdevice.rint({0})"),
     "copysign": Function(torch.copysign, "libdevice.copysign({0}, {1})"),
-    "sqrt": _libdevice(torch.sqrt, "sqrt"),
+    "sqrt": _libdevice(torch.sqrt, "sqrt_rn"),  # Plain `sqrt` is approximate.
     "rsqrt": _libdevice(torch.rsqrt, "rsqrt"),
     "exp": _libdevice(torch.exp, "exp"),
     "exp2": _libdevice(torch.exp2, "exp2"),

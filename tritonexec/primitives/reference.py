@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from tritonexec.host import on_host
 from tritonexec.ir.expr import Symbol
 from tritonexec.ir.graph import Graph, Node, State
 from tritonexec.ir.sizes import with_sizes
@@ -40,6 +41,7 @@ def walk(
                 del values[operand]
 
 
+@on_host()
 def evaluate(
     graph: Graph,
     inputs: Sequence[torch.Tensor],

@@ -48,9 +48,8 @@ class Iota(Op):
 def convert(value: float, dtype: torch.dtype) -> float:
     """The Python number that `value` becomes in `dtype`."""
     require(isinstance(value, int | float), f"{value!r} is not a number")
+    source = torch.float64 if isinstance(value, float) else torch.int64
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
         require(0 <= value < 1 << 64, "an integer is too large for any dtype")
-        return torch.tensor(value, dtype=torch.uint64).to(dtype).item()
-    return (
-        torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64).to(dtype).item()
-    )
+        source = torch.uint64
+    return torch.tensor(value, dtype=source, device="cpu").to(dtype).item()

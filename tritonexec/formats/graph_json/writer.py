@@ -16,11 +16,13 @@ from tritonexec.formats.graph_json.schema import FORMAT, VERSION, within
 from tritonexec.formats.graph_json.sizes import SizeWriter
 from tritonexec.formats.graph_json.tensors import write_contents
 from tritonexec.formats.text import MAX_BYTES, write_atomically
+from tritonexec.host import on_host
 from tritonexec.ir.graph import Graph, Input, Node, Origin, State, Stored
 from tritonexec.ir.printer import node_names
 from tritonexec.primitives.custom import Custom, custom_calls
 
 
+@on_host()
 def graph_to_json(
     graph: Graph, store_tensor: Callable[[str, torch.Tensor], Any] | None = None
 ) -> dict[str, Any]:

@@ -1,0 +1,15 @@
+"""Keeps the compiler's own tensors on the host, whatever default device the caller has set."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+
+@contextmanager
+def on_host() -> Iterator[None]:
+    """Also a decorator. A device mode slows every torch call, so one is entered only if needed."""
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
