@@ -14,10 +14,10 @@ _HOMES = {
     "Executor": "executor",
     "Graph": "ir.graph",
     "GraphBuilder": "builder",
-    "Program": "program",
+    "Program": "programs.program",
     "build": "api",
     "compile": "api",
-    "custom_op": "custom",
+    "custom_op": "custom.op",
     "load": "api",
     "load_graph": "frontends",
 }
@@ -25,11 +25,11 @@ _HOMES = {
 if TYPE_CHECKING:
     from tritonexec.api import build, compile, load
     from tritonexec.builder import GraphBuilder
-    from tritonexec.custom import custom_op
+    from tritonexec.custom.op import custom_op
     from tritonexec.executor import Executor
     from tritonexec.frontends import load_graph
     from tritonexec.ir.graph import Graph
-    from tritonexec.program import Program
+    from tritonexec.programs.program import Program
 
 __all__ = [
     "BindingError",

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tritonexec.buckets import buckets_among
 from tritonexec.devices import (
     Device,
     check_virtual,
@@ -22,13 +21,14 @@ from tritonexec.devices import (
     targets_of,
 )
 from tritonexec.errors import Error
-from tritonexec.examples import example_sizes
 from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Constant, Graph, Node, State
 from tritonexec.options import Options, Target
-from tritonexec.preparation import prepare
 from tritonexec.primitives.transfers import is_host
-from tritonexec.program import Program, SizeChoices
+from tritonexec.programs.buckets import buckets_among
+from tritonexec.programs.examples import example_sizes
+from tritonexec.programs.preparation import prepare
+from tritonexec.programs.program import Program, SizeChoices
 
 if TYPE_CHECKING:
     from tritonexec.executor import Executor

@@ -15,7 +15,7 @@ from tritonexec.runtime.tensors import adopt, to_numpy
 if TYPE_CHECKING:
     from tritonexec.debugging import CheckReport
     from tritonexec.profiling import BenchmarkResult, Report
-    from tritonexec.program import Program
+    from tritonexec.programs.program import Program
 
 Params = bytes | bytearray | memoryview | Mapping[str, Any] | str | os.PathLike[str]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,7 +41,7 @@ def interpreted(problem: Problem) -> Schedule:
     return Schedule(problem.candidates[0], problem.generate(problem.candidates[0]))
 
 
-def first_that_fits(choices: dict[Problem, Iterable[Tiles]], target: Target) -> dict[Problem, Schedule]:
+def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) -> dict[Problem, Schedule]:
     """Compiles every problem's first choice at once, and goes on to the next where shared memory runs out."""
     remaining = {problem: list(each) for problem, each in choices.items()}
     schedules = {}

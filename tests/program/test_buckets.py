@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonexec as tx
-from tritonexec.buckets import bucket_of, buckets_among, narrow, variant_for
 from tritonexec.ir.algebra import evaluate
 from tritonexec.ir.expr import Symbol
 from tritonexec.ir.indices import dense_strides
 from tritonexec.lru import LruCache
 from tritonexec.plan import Layout
+from tritonexec.programs.buckets import bucket_of, buckets_among, narrow, variant_for
 
 B, N = Symbol("b", 1), Symbol("n", 0, 300)
 

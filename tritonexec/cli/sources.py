@@ -14,7 +14,7 @@ from tritonexec.errors import Error
 from tritonexec.executor import Executor
 from tritonexec.formats.container import is_container
 from tritonexec.frontends import load_graph
-from tritonexec.program import Program, SizeChoices
+from tritonexec.programs.program import Program, SizeChoices
 
 
 def open_executor(arguments: Namespace) -> Executor:
@@ -53,7 +53,7 @@ def _source(arguments: Namespace) -> Any:
 def _custom_ops(arguments: Namespace) -> dict[str, Any]:
     if not arguments.custom_ops:
         return {}
-    from tritonexec.custom import CustomOp
+    from tritonexec.custom.op import CustomOp
 
     found = [value for name in arguments.custom_ops for value in vars(_module(name)).values()]
     return {each.name: each for each in found if isinstance(each, CustomOp)}

@@ -16,7 +16,7 @@ from tritonexec.ir.algebra import evaluate
 from tritonexec.ir.expr import lower, upper
 from tritonexec.ir.types import DTYPES, dtype_name
 from tritonexec.plan import Port
-from tritonexec.program import Program
+from tritonexec.programs.program import Program
 
 FORMATS = (".npy", ".npz", ".safetensors")
 

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
+from tritonexec.backends import cuda_torch
 from tritonexec.debugging.comparison import Comparison, Reference, compare
 from tritonexec.debugging.nans import NanTracker, label
 from tritonexec.debugging.values import compute, results_by_origin
+from tritonexec.host import on_host
 from tritonexec.ir.graph import Graph, Node, Origin, State
-from tritonexec.plan import Buffer, Launch, Role, Step
-from tritonexec.program import Program
+from tritonexec.plan import Buffer, Launch, Role
+from tritonexec.programs.program import Program
 from tritonexec.runtime.executor import BaseExecutor
 from tritonexec.runtime.overlap import Owner
 from tritonexec.runtime.rehearsal import rehearse
@@ -45,18 +45,20 @@ class CheckReport:
     __repr__ = __str__
 
 
+@on_host()
 def check(executor: BaseExecutor, program: Program) -> CheckReport:
     source = program.prepared.source
     results = _results(source)
     with rehearse(executor) as rehearsal:
         inputs = [duplicate(each, "cpu") for each in rehearsal.inputs]
         state = {name: duplicate(each, "cpu") for name, each in rehearsal.state.items()}
+        for output in rehearsal.outputs:  # So that an element which no kernel writes shows.
+            cuda_torch.fill_bytes(output, ones=True)
         rehearsal.run()
         tensors = {Role.INPUT: rehearsal.inputs, Role.OUTPUT: rehearsal.outputs, Role.STATE: rehearsal.state}
         claims = [
             (node, duplicate(tensors[role][key], "cpu"))  # type: ignore[index]
             for (role, key), (_, node) in results.items()
-            if role is not Role.STATE or key in state
         ]
     reference = Reference(source, inputs, state, rehearsal.sizes, program.options.precision)
     nans, expected = NanTracker(source), {}
@@ -73,8 +75,7 @@ def check(executor: BaseExecutor, program: Program) -> CheckReport:
     findings.sort(key=lambda finding: order.get(finding[0], 0))
 
     lines = [f"FAILED: {text}" for _, text in findings] or ["OK: the run agrees with the unfused reference."]
-    titles = (title for (role, key), (title, _) in results.items() if role is not Role.STATE or key in state)
-    lines += [f"  {title}: {_verdict(each)}" for title, each in zip(titles, comparisons)]
+    lines += [f"  {title}: {_verdict(each)}" for (title, _), each in zip(results.values(), comparisons)]
     if not findings and (harmless := min(nans.seen | nans.harmful, default=None)):
         lines.append(f"Note: {harmless.text}{'' if harmless.was_given else ', which reaches no result'}.")
     return CheckReport(findings[0][0].name if findings else None, tuple(lines))
@@ -103,7 +104,10 @@ def _verdict(comparison: Comparison) -> str:
     if distance.unequal:
         return f"{distance.unequal} elements are unequal, as rounding in earlier ops explains"
     caveat = "; too sensitive to rounding for a close check" if limit.largest > LOOSE else ""
-    return f"largest relative error {distance.largest:.2g}, of {limit.largest:.2g} allowed{caveat}"
+    return (
+        f"relative error {distance.largest:.2g} at most ({limit.largest:.2g} allowed), "
+        f"{distance.usual:.2g} at the upper quartile ({limit.usual:.2g} allowed){caveat}"
+    )
 
 
 class _Search:
@@ -176,7 +180,7 @@ class _Search:
         suspects: set[Origin] = set()
         wanted: set[Buffer] = set()
         for at in range(last, -1, -1):
-            step: Step = self._steps[at]
+            step = self._steps[at]
             if at == last or any(b in wanted and (at, i) not in right for i, b in enumerate(step.writes)):
                 suspects.update(step.origins)
                 wanted.update(step.reads)
@@ -186,7 +190,7 @@ class _Search:
         """Has kernels store the suspects' results. A fault that only fusion causes does not show then."""
         results = results_by_origin(self._reference.graph)
         nodes = [node for origin, each in results.items() if origin in suspects for node in each]
-        values: list[torch.Tensor] = compute(self._executor, self._program, nodes)
+        values = compute(self._executor, self._program, nodes)
         claims = [(node, duplicate(value, "cpu")) for node, value in zip(nodes, values)]
         pairs = zip(nodes, compare(self._reference, claims))
         return next(((node, each) for node, each in pairs if not each.agrees), None)

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 import torch
 
 from tritonexec.errors import BindingError
+from tritonexec.host import on_host
 from tritonexec.ir.graph import Graph, Input, Node, Origin, Output, State, Stored, topological
 from tritonexec.ir.printer import node_names
 from tritonexec.ir.sizes import with_sizes
-from tritonexec.preparation import prepare
-from tritonexec.program import Program
+from tritonexec.programs.preparation import prepare
+from tritonexec.programs.program import Program
 from tritonexec.runtime.executor import BaseExecutor
 
 MAX_LISTED = 8
@@ -64,6 +65,7 @@ def find(graph: Graph, name: object) -> Node:
     return nodes[name]
 
 
+@on_host()
 def compute(executor: BaseExecutor, program: Program, nodes: Sequence[Node]) -> list[torch.Tensor]:
     """These nodes of the source, on the executor's inputs and state, which are only read."""
     source, state = program.prepared.source, executor.state

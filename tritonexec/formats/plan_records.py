@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from tritonexec import plan
-from tritonexec.buckets import Variant
 from tritonexec.ir import expr
 from tritonexec.ir.graph import Origin
 from tritonexec.ir.types import DTYPES, TensorType, dtype_name
+from tritonexec.programs.buckets import Variant
 
 _PLAN_CLASSES = [each for each in vars(plan).values() if getattr(each, "__module__", "") == plan.__name__]
 _EXPRESSIONS = [expr.Symbol, expr.Var, expr.FloorDiv, expr.Mod, expr.Min, expr.Max, expr.Sum]

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 import tritonexec
-from tritonexec.buckets import Variant
 from tritonexec.formats.plan_records import read_records, write_records
 from tritonexec.formats.tensor_store import TensorStore
 from tritonexec.ir.graph import Graph
@@ -20,7 +19,8 @@ from tritonexec.options import Options
 from tritonexec.plan import Plan
 from tritonexec.primitives.custom import custom_digest
 from tritonexec.primitives.transfers import HostProgram, OnHost, is_host
-from tritonexec.program import Program
+from tritonexec.programs.buckets import Variant
+from tritonexec.programs.program import Program
 
 
 def fingerprint(graph: Graph) -> dict[str, str]:

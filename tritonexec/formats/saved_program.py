@@ -24,11 +24,11 @@ from tritonexec.formats.text import read_json, write_atomically
 from tritonexec.host import on_host
 from tritonexec.ir import guards
 from tritonexec.options import Options, Target
-from tritonexec.preparation import Prepared
 from tritonexec.primitives.custom import custom_calls
 from tritonexec.primitives.transfers import is_host
-from tritonexec.program import Program
-from tritonexec.size_rules import SizeRule
+from tritonexec.programs.preparation import Prepared
+from tritonexec.programs.program import Program
+from tritonexec.programs.size_rules import SizeRule
 
 CustomOps = Mapping[str, Any] | Iterable[Any] | None
 Devices = Mapping[str, machine.Device] | None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tritonexec.builder import GraphBuilder, Value
-from tritonexec.custom import CustomOp
+from tritonexec.custom.op import CustomOp
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
 from tritonexec.formats.graph_json.schema import hint
 from tritonexec.formats.tvm_json import Call, Entry, TvmGraph

@@ -18,7 +18,7 @@ def map_expressions(value: T, change: Callable[[Expr], Dim]) -> T:
     result: Any = value
     if isinstance(value, Expr):
         result = change(value)
-    elif type(value) is tuple:
+    elif isinstance(value, tuple):
         result = tuple(map_expressions(each, change) for each in value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type | Stored | Graph):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

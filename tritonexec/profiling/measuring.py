@@ -12,7 +12,7 @@ from tritonexec.runtime.executor import BaseExecutor
 from tritonexec.runtime.rehearsal import rehearse
 
 if TYPE_CHECKING:
-    from tritonexec.program import Program
+    from tritonexec.programs.program import Program
 
 MAX_ROUNDS = 9
 PATIENCE = 0.25  # Seconds, after which no other round begins.

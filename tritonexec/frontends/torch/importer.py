@@ -21,10 +21,12 @@ from tritonexec.frontends.torch.lowering import Lowering
 from tritonexec.frontends.torch.owners import identity, may_overlap
 from tritonexec.frontends.torch.sizes import SYMBOLIC, Sizes
 from tritonexec.frontends.torch.walking import Walker
+from tritonexec.host import on_host
 from tritonexec.ir.graph import Constant, Graph, Node, Output, State, Update, topological, with_inputs
 from tritonexec.ir.nests import Nest
 
 
+@on_host()
 def import_graph(exported: Exported, device_names: Collection[str]) -> Graph:
     return _Importer(exported).run(device_names)
 

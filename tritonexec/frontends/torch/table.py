@@ -10,8 +10,8 @@ from typing import Any
 
 from tritonexec.builder import OPS, Value
 from tritonexec.builder.resize import resize
+from tritonexec.custom import torch_operator
 from tritonexec.errors import UnsupportedError
-from tritonexec.frontends.torch import custom_calls
 
 Rule = Callable[..., Any]
 
@@ -145,7 +145,7 @@ RULES: dict[str, Rule] = {
     **{f"max_pool{n}d_with_indices": _with_indices(f"max_pool{n}d") for n in (1, 2, 3)},
     **{f"adaptive_max_pool{n}d": _with_indices(f"adaptive_max_pool{n}d") for n in (1, 2, 3)},
     "native_dropout": lambda x, p, train: (_dropout(x, p, train is not False), x.ones_like().bool()),
-    custom_calls.OPERATOR: custom_calls.lower,
+    torch_operator.OPERATOR: torch_operator.lower,
     "rrelu": _rrelu,
     "scaled_dot_product_attention": _attention,
     "_scaled_dot_product_flash_attention": _flash_attention,

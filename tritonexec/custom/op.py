@@ -10,9 +10,9 @@ import numpy
 import torch
 
 from tritonexec.builder import GraphBuilder, Value
-from tritonexec.custom_rules import Rules
+from tritonexec.custom import torch_operator
+from tritonexec.custom.rules import Rules
 from tritonexec.errors import BindingError, GraphError
-from tritonexec.frontends.torch import custom_calls
 from tritonexec.ir.expr import Expr
 from tritonexec.ir.types import TensorType
 from tritonexec.primitives.checks import require
@@ -63,14 +63,14 @@ class CustomOp:
 
     def __init__(self, name: str, kernel: Any, rules: Rules) -> None:
         self.name, self.kernel, self._rules = name, kernel, rules
-        self._key = custom_calls.register(self, f"{name}-{rules.digest}")
+        self._key = torch_operator.register(self, f"{name}-{rules.digest}")
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         g = next((each.builder for each in inputs if isinstance(each, Value)), None)
         if g is not None:
             results: Sequence[Any] = self._emit(g, inputs, keywords)
         elif inputs and all(isinstance(each, torch.Tensor) for each in inputs):
-            results = custom_calls.call(self._key, inputs, _attributes(keywords))
+            results = torch_operator.call(self._key, inputs, _attributes(keywords))
         else:
             kinds = [type(each).__name__ for each in inputs]
             raise GraphError(

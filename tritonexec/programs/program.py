@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from tritonexec.buckets import Variant, buckets_among, samples_around, variant_for
 from tritonexec.errors import BindingError, Error
 from tritonexec.host import on_host
 from tritonexec.ir.family import GraphFamily
@@ -19,7 +18,8 @@ from tritonexec.ir.sizes import with_sizes
 from tritonexec.lru import LruCache
 from tritonexec.options import Options
 from tritonexec.plan import Layout, Plan, Port
-from tritonexec.preparation import Prepared, place, prepare
+from tritonexec.programs.buckets import Variant, buckets_among, samples_around, variant_for
+from tritonexec.programs.preparation import Prepared, place, prepare
 
 MAX_PLANS = 64
 MAX_SPECIALISATIONS = 32

@@ -13,8 +13,8 @@ from tritonexec.host import on_host
 from tritonexec.ir.graph import Graph
 from tritonexec.options import Options
 from tritonexec.passes import placement
-from tritonexec.size_rules import SizeRule, size_rules
-from tritonexec.weights import snapshot
+from tritonexec.programs.size_rules import SizeRule, size_rules
+from tritonexec.programs.weights import snapshot
 
 
 @dataclass(frozen=True)

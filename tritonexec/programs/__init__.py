@@ -1,0 +1,1 @@
+"""A compiled graph: its own weights, and a plan for each bucket of sizes and layout."""
