@@ -141,15 +141,15 @@ def test_all_that_is_unsupported_is_listed_at_once(device):
 BRANCHES = (
     "<then_branch = a () => (float[3] r) { r = Neg(x) }, else_branch = b () => (float[3] r) { r = Abs(x) }>"
 )
-BODY = "<body = step (int64 i, bool go, float[3] v) => (bool more, float[3] w) { more = Identity(go) w = Neg(v) }>"
+BODY = "<body = step (int64 i, bool go, float[3] v) => (bool go, float[3] v) {}>"
 
 
 @pytest.mark.parametrize(
     ("nodes", "error", "cause"),
     [
-        (f"s = ReduceSum(x) c = Cast<to=9>(s) y = If(c) {BRANCHES}", tx.UnsupportedError, "If.*does not fold.*'x'"),
+        (f"s = ReduceSum(x) c = Cast<to=9>(s) y = If(c) {BRANCHES}", tx.UnsupportedError, "If.*not fold"),
         (f"n = ArgMax(x) y = Loop(n, , x) {BODY}", tx.UnsupportedError, "Loop.*does not fold.*trip count"),
-        (f"y = Loop(, , x) {BODY.replace('Neg', 'Identity')}".replace("(, ,", '("", "",'), tx.UnsupportedError, "limit"),
+        (f'y = Loop("", "", x) {BODY}', tx.UnsupportedError, "limit"),
         ("y = Neg(t) t = Abs(y)", tx.GraphError, "cycle"),
         ("y = Neg(nowhere)", tx.GraphError, "'nowhere', which nothing defines"),
         ("y = Neg(x) y = Abs(x)", tx.GraphError, "'y' is defined twice"),

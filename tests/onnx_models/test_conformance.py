@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +22,13 @@ NOT_TENSOR_WORK = {"ImageDecoder", "TfIdfVectorizer"}
 IN_PART = {"AveragePool", "DFT", "DequantizePacked"}
 REFUSABLE = SHAPED_BY_DATA | RANDOM | NOT_TENSOR_WORK | IN_PART
 
+# Their expected values were corrected in onnx 1.24.
+CORRECTED = {
+    "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
+
 
 @functools.cache
 def all_cases():
@@ -28,14 +36,15 @@ def all_cases():
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+        cases = sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+    is_older = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
+    return [case for case in cases if not (is_older and case.name in CORRECTED)]
 
 
 def load(case):
     """A release of onnx either generates its tests or ships them as files."""
     if case.model is not None:
         return case.model, case.data_sets
-    from pathlib import Path
 
     def read(folder, pattern):
         return [onnx.load_tensor(path) for path in sorted(folder.glob(pattern))]

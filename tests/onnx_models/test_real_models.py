@@ -22,6 +22,7 @@ class FirstOutput(torch.nn.Module):
 
 
 def export(name, path, dynamic, **options):
+    """Writes the model, and gives calls with what eager torch returns for them."""
     pytest.importorskip("onnxscript")
     module, make_inputs = zoo.build(name)
     inputs = make_inputs()
@@ -41,7 +42,8 @@ def export(name, path, dynamic, **options):
         calls += (
             [{"x": torch.randn(3, 3, 32, 32)}] if name == "resnet" else [zoo.tokens(3, 12), zoo.tokens(1, 1)]
         )
-    return [[each.numpy() for each in call.values()] for call in calls]
+    with torch.no_grad():
+        return [(tuple(call.values()), wrapped(*call.values())) for call in calls]
 
 
 EXPORTS = {
@@ -60,9 +62,47 @@ def test_exported_models(name, way, tmp_path, device):
     path = tmp_path / "model.onnx"
     calls = export(name, path, dynamic, **options)
     assert isinstance(tx.load_graph(path), tx.Graph), "one graph should serve all sizes"
-    assert_agrees(path, device, *calls, tolerance=1e-4)
+    ex = tx.compile(path, device=device)
+    for inputs, expected in calls:
+        torch.testing.assert_close(ex(*inputs).cpu(), expected, rtol=1e-4, atol=1e-4)
     if not dynamic:
         assert not main(["run", str(path), "--device", device])
+
+
+class Decoder(torch.nn.Module):
+    """One step of generation, with the cache as inputs and outputs."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask, positions, keys, values):
+        cache = zoo.hf.DynamicCache()
+        cache.update(keys, values, 0)
+        result = self.model(input_ids=ids, attention_mask=mask, position_ids=positions, past_key_values=cache)
+        return result.logits, cache.layers[0].keys, cache.layers[0].values
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")
+def test_a_decoder_whose_cache_grows(tmp_path, device):
+    decoder, path = Decoder(zoo.build("llama")[0]).eval(), tmp_path / "decoder.onnx"
+
+    def step(batch, past, length):
+        positions = torch.arange(past, past + length).repeat(batch, 1)
+        mask = torch.ones(batch, past + length, dtype=torch.int64)
+        return zoo.tokens(batch, length)["input_ids"], mask, positions, *torch.randn(2, batch, 1, past, 16)
+
+    new, cached = {0: "batch", 1: "length"}, {0: "batch", 2: "past"}
+    axes = {"ids": new, "mask": {0: "batch", 1: "total"}, "positions": new, "keys": cached, "values": cached}
+    torch.onnx.export(decoder, step(2, 3, 4), path, input_names=list(axes), dynamic_axes=axes, dynamo=False)
+    assert isinstance(tx.load_graph(path), tx.Graph), "one graph should serve all sizes"
+    ex = tx.compile(path, device=device)
+    for inputs in (step(1, 0, 5), step(1, 5, 1), step(3, 6, 2)):
+        with torch.no_grad():
+            torch.testing.assert_close(
+                [each.cpu() for each in ex(*inputs)], decoder(*inputs), rtol=1e-4, atol=1e-4
+            )
 
 
 @pytest.mark.hub

@@ -18,7 +18,8 @@ from tritonexec.primitives.reference import evaluate
 @pytest.mark.core
 def test_shape_arithmetic_costs_no_kernel(device):
     model = parse("""(float[b, s, 8] x) => (float[b, 2, s, 4] y)
-        <int64 one = {1}, int64[1] first = {0}, int64[1] second = {1}, int64[1] two = {2}, int64[1] rest = {-1}> {
+        <int64 one = {1}, int64[1] first = {0}, int64[1] second = {1},
+         int64[1] two = {2}, int64[1] rest = {-1}> {
         shape = Shape(x)
         batch = Slice(shape, first, second)
         length = Gather(shape, one)
@@ -93,7 +94,7 @@ def test_a_shape_that_is_an_input_specialises_the_plan(device):
     calls = [[floats(6), integers(*shape), integers(axis)] for shape in ((2, 3), (3, -1)) for axis in (0, 1)]
     ex = assert_agrees(model, device, *calls, [floats(12), integers(3, -1), integers(0)], calls[0])
     with pytest.raises(tx.BindingError, match="cannot reshape"):
-        ex(floats(6), integers(-1, -1), integers(0))
+        ex(floats(6), integers(4, 2), integers(0))
     np.testing.assert_allclose(outputs(ex, *calls[1])[0], floats(6).reshape(2, 3).sum(1), rtol=1e-5)
 
     tensors = [torch.from_numpy(each) for each in calls[0]]
@@ -115,6 +116,21 @@ def test_a_rank_that_depends_on_sizes_specialises_the_plan(device):
     model = parse("(float[n, m] x) => (float[k] y) { y = Squeeze(x) }")
     assert from_onnx(model).value_inputs == ()
     assert_agrees(model, device, [floats(1, 3)], [floats(2, 3)], [floats(1, 1)])
+
+
+def test_only_the_sizes_that_matter_are_specialised(device):
+    model = parse(
+        """(float[batch, n] x, float[m, 1] shift) => (float[batch, k] y) {
+        left, right = Split<axis=1>(x)
+        y = Sum(left, right, shift)
+    }""",
+        13,
+    )
+    calls = [[floats(batch, n), floats(m, 1)] for batch, n, m in ((2, 4, 2), (3, 4, 3), (3, 6, 3), (3, 4, 1))]
+    assert_agrees(model, device, *calls)
+    family = from_onnx(model)
+    first, *others = (family.specialise([torch.from_numpy(each) for each in call]) for call in calls)
+    assert [each is first for each in others] == [True, False, False]
 
 
 def test_a_shape_that_depends_on_data_is_refused():

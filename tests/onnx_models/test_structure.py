@@ -13,7 +13,10 @@ LOCAL = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'
 def test_local_functions_nest_and_pass_attributes(device):
     functions = f"""
         {LOCAL} Leak<slope: float = 0.5>(x) => (y) {{ y = LeakyRelu<alpha: float = @slope>(x) }}
-        {LOCAL} Fold<steep>(x, shape) => (y) {{ t = local.Leak<slope: float = @steep>(x) y = Reshape(t, shape) }}
+        {LOCAL} Fold<steep>(x, shape) => (y) {{
+            t = local.Leak<slope: float = @steep>(x)
+            y = Reshape(t, shape)
+        }}
     """
     model = parse(
         "(float[6] x, int64[2] shape) => (float[a, b] y, float[6] z) {"
@@ -40,7 +43,8 @@ def test_a_branch_on_a_size_is_chosen_for_each_call(device):
 def test_a_loop_unrolls_until_its_count_or_its_condition_ends(trips, device):
     model = parse(f"""(float[n] x) => (float[n] last, float[t, n] all)
         <int64 trips = {{{trips}}}, int64 four = {{4}}, bool yes = {{1}}> {{
-        last, all = Loop(trips, yes, x) <body = step (int64 i, bool go, float[n] v) => (bool more, float[n] w, float[n] row) {{
+        last, all = Loop(trips, yes, x) <body = step (int64 i, bool go, float[n] v)
+                                          => (bool more, float[n] w, float[n] row) {{
             more = Less(i, four)
             w = Add(v, x)
             row = Neg(w)
@@ -51,9 +55,13 @@ def test_a_loop_unrolls_until_its_count_or_its_condition_ends(trips, device):
 
 def test_a_scan_runs_backwards_along_any_axis(device):
     model = parse("""(float[2] start, float[2, n] x) => (float[2] last, float[2, n] sums) {
-        last, sums = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
+        last, sums = Scan(start, x) <num_scan_inputs=1,
+            scan_input_axes=[1], scan_input_directions=[1],
             scan_output_axes=[-1], scan_output_directions=[1],
-            body = step (float[2] a, float[2] b) => (float[2] c, float[2] d) { c = Add(a, b) d = Identity(c) }>
+            body = step (float[2] a, float[2] b) => (float[2] c, float[2] d) {
+                c = Add(a, b)
+                d = Identity(c)
+            }>
     }""")
     assert_agrees(model, device, [floats(2), floats(2, 3)], [floats(2), floats(2, 1)])
 
@@ -100,13 +108,17 @@ FORMS = [
     (11, "", "LogSoftmax<axis=2>(x)"),
     (13, "float[4] s = {1, 1, 3, 2}", "Resize(x, , s)"),
     (13, "float[4] s = {1, 1, 2, 2}", 'Resize<mode="linear">(x, , s)'),
-    (13, "int64[4] s = {1, 2, 3, 7}", 'Resize<mode="cubic", coordinate_transformation_mode="align_corners">(x, , , s)'),
+    (13, "int64[4] s = {1, 2, 3, 7}",
+        'Resize<mode="cubic", coordinate_transformation_mode="align_corners">(x, , , s)'),
     (18, "int64[8] p = {0, 0, 2, -1, 0, 0, -1, 2}", 'Pad<mode="edge">(x, p)'),
     (18, "int64 i = {-1}", "Gather<axis=2>(x, i)"),
     (18, "", 'MaxPool<kernel_shape=[3, 2], strides=[2, 2], auto_pad="SAME_UPPER">(x)'),
-    (18, "", "AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 0, 0, 1], ceil_mode=1, count_include_pad=1>(x)"),
+    (18, "",
+        "AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 0, 0, 1],"
+        " ceil_mode=1, count_include_pad=1>(x)"),
     (18, "float[1, 2, 1, 3] w = {1, 2, 3, 4, 5, 6}", 'Conv<strides=[2, 2], auto_pad="SAME_LOWER">(x, w)'),
-    (18, "float[2, 1, 1, 3] w = {1, 2, 3, 4, 5, 6}", "ConvTranspose<strides=[1, 2], pads=[0, 1, 0, 0], group=2>(x, w)"),
+    (18, "float[2, 1, 1, 3] w = {1, 2, 3, 4, 5, 6}",
+        "ConvTranspose<strides=[1, 2], pads=[0, 1, 0, 0], group=2>(x, w)"),
 ]  # fmt: skip
 
 
@@ -153,3 +165,18 @@ def test_packed_formats_agree_with_the_reference(format, width, device):
     np.testing.assert_allclose(
         outputs(tx.compile(model, device=device), blocks.ravel())[0], expected, rtol=1e-6
     )
+
+
+@pytest.mark.parametrize("places", [integers(1, 5), integers([0, 1], [1, 2])])
+def test_sparse_initializers_are_filled_in(places, device):
+    model = parse("(float[2, 3] x) => (float[2, 3] y) { y = Add(x, w) }")
+    stored = map(onnx.numpy_helper.from_array, [floats(2), places], ["w", "places"])
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*stored, [2, 3]))
+    assert_agrees(model, device, [floats(2, 3)])
+
+
+def test_special_values_pass_through_as_in_onnxruntime(device):
+    ops = ["Sign", "Relu", "Round", "Sigmoid", "Softsign", "Reciprocal", "Log"]
+    ends = ", ".join(f"float[6] y{op}" for op in ops)
+    model = parse(f"(float[6] x) => ({ends}) {{ {' '.join(f'y{op} = {op}(x)' for op in ops)} }}")
+    assert_agrees(model, device, [np.array([np.nan, np.inf, -np.inf, 0, -2.5, 1.5], np.float32)])

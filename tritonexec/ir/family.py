@@ -4,35 +4,35 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from tritonexec.errors import BindingError
+from tritonexec.errors import BindingError, UnsupportedError
+from tritonexec.ir.algebra import evaluate
 from tritonexec.ir.expr import Dim, Symbol, lower, upper
 from tritonexec.ir.graph import Graph, Node
-from tritonexec.ir.types import dtype_name
+from tritonexec.ir.types import TensorType, dtype_name
 
 MAX_VALUE_ELEMENTS = 1024
-REMEMBERED_GRAPHS = 64
+REMEMBERED_CALLS = 64
 
 Shapes = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True, eq=False)
 class GraphFamily:
-    """`derive(values by position, shapes)` gives a member.
-
-    It is asked without shapes first, for a graph that serves all sizes, and gives None if there is none.
-    """
+    """`derive(values by position, shapes)` gives a member that takes those shapes, and perhaps others."""
 
     inputs: tuple[Node, ...]
     output_names: tuple[str, ...]
     value_inputs: tuple[int, ...]  # Empty where only the sizes matter.
-    derive: Callable[[Mapping[int, torch.Tensor], Shapes | None], Graph | None] = field(repr=False)
-    _members: OrderedDict[Hashable, Graph | None] = field(default_factory=OrderedDict, init=False, repr=False)
+    derive: Callable[[Mapping[int, torch.Tensor], Shapes], Graph] = field(repr=False)
+    _members: OrderedDict[tuple[Hashable, Shapes], Graph] = field(
+        default_factory=OrderedDict, init=False, repr=False
+    )
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
 
     def specialise(self, tensors: Sequence[torch.Tensor]) -> Graph:
@@ -46,20 +46,15 @@ class GraphFamily:
         key = tuple((value.shape, repr(value.tolist())) for value in values.values())
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
         with self._lock:
-            graph = self._member(key, values, None) or self._member(key, values, shapes)
-        assert graph is not None
-        return graph
-
-    def _member(
-        self, key: Hashable, values: Mapping[int, torch.Tensor], shapes: Shapes | None
-    ) -> Graph | None:
-        if (key, shapes) not in self._members:
-            copies = {position: value.clone() for position, value in values.items()}
-            self._members[key, shapes] = self.derive(copies, shapes)
-            if len(self._members) > REMEMBERED_GRAPHS:
-                self._members.popitem(last=False)
-        self._members.move_to_end((key, shapes))
-        return self._members[key, shapes]
+            if (key, shapes) not in self._members:
+                known = (graph for (other, _), graph in self._members.items() if other == key)
+                graph = next((each for each in known if _takes(each, shapes)), None)
+                copies = {position: value.clone() for position, value in values.items()}
+                self._members[key, shapes] = graph or self.derive(copies, shapes)
+                if len(self._members) > REMEMBERED_CALLS:
+                    self._members.popitem(last=False)
+            self._members.move_to_end((key, shapes))
+            return self._members[key, shapes]
 
     def _check(self, tensors: Sequence[torch.Tensor]) -> None:
         if len(tensors) != len(self.inputs):
@@ -79,6 +74,9 @@ class GraphFamily:
                     f"input {name!r} decides a shape, so it may have at most {MAX_VALUE_ELEMENTS} elements"
                 )
 
+    def save(self, path: object) -> None:
+        raise UnsupportedError(f"only a single graph can be saved, and this is a {self}")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphFamily, (self.inputs, self.output_names, self.value_inputs, self.derive)
 
@@ -87,3 +85,16 @@ class GraphFamily:
         deciding = ", ".join(self.inputs[position].origin.name for position in self.value_inputs)
         cause = f"the values of {deciding}" if deciding else "the sizes of its inputs"
         return f"graph({inputs}) -> {', '.join(self.output_names)}, settled at each call by {cause}"
+
+
+def sizes_of(types: Iterable[TensorType], shapes: Shapes) -> dict[str, int]:
+    """The value of each symbol that is, by itself, a size in `types`."""
+    pairs = (pair for each, shape in zip(types, shapes) for pair in zip(each.shape, shape))
+    return {size.name: given for size, given in pairs if isinstance(size, Symbol)}
+
+
+def _takes(graph: Graph, shapes: Shapes) -> bool:
+    types = [node.type for node in graph.inputs]
+    sizes = sizes_of(types, shapes)
+    within = all(symbol.lo <= sizes[symbol.name] <= symbol.hi for symbol in graph.symbols)
+    return within and shapes == tuple(tuple(evaluate(size, sizes) for size in each.shape) for each in types)

@@ -59,10 +59,10 @@ class _Importer:
 
     def run(self, body: Body, frame: _Frame) -> list[Any]:
         require(frame.depth <= MAX_NESTING, f"subgraphs and functions nest deeper than {MAX_NESTING}")
+        self.lowered += len(body.operators) or 1
+        if self.lowered > MAX_OPERATORS:
+            raise UnsupportedError(f"the model expands to more than the limit of {MAX_OPERATORS} ops")
         for operator in body.operators:
-            self.lowered += 1
-            if self.lowered > MAX_OPERATORS:
-                raise UnsupportedError(f"the model expands to more than the limit of {MAX_OPERATORS} ops")
             with _blame(operator):
                 results = self.lower(operator, frame)
                 made = len(results) >= len(operator.outputs) or not any(operator.outputs[len(results) :])

@@ -108,7 +108,7 @@ def lowers(*ops: str) -> Callable[[F], F]:
     return register
 
 
-def lower_all(table: Mapping[str, Callable[..., Any]]) -> None:
+def lower_all(table: Mapping[str, Any]) -> None:
     for op, function in table.items():
         lowers(op)(function)
 

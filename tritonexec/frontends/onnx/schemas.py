@@ -58,7 +58,8 @@ def check_signature(schema: defs.OpSchema, node: onnx.NodeProto) -> None:
     for formal, name in zip(schema.inputs, node.input):
         if not name and formal.option != defs.OpSchema.FormalParameterOption.Optional:
             raise GraphError(f"its input {formal.name} is required")
-    formals, given = schema.attributes, {each.name: each for each in node.attribute}
+    formals: Mapping[str, Any] = schema.attributes
+    given = {each.name: each for each in node.attribute}
     for name, attribute in given.items():
         if name not in formals:
             raise GraphError(f"version {schema.since_version} of the op has no attribute {name!r}")

@@ -7,10 +7,10 @@ that a call that breaks it is refused. Where no such shapes exist it raises `Nee
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import zip_longest
 
-from tritonexec.ir.algebra import at_most, below, exact_div, substitute
+from tritonexec.ir.algebra import at_most, below, evaluate, exact_div, substitute
 from tritonexec.ir.expr import Dim, Expr, Index, Symbol, lower, upper, variables, variables_of
 from tritonexec.primitives.checks import require
 
@@ -23,14 +23,20 @@ class Narrowing(Exception):
     def __init__(self, symbol: Symbol, replacement: Dim) -> None:
         self.symbol, self.replacement = symbol, replacement
 
+    def admits(self, sizes: Mapping[str, int]) -> bool:
+        size = sizes[self.symbol.name]
+        return lower(self.replacement) <= size <= upper(self.replacement) and size == evaluate(
+            self.replacement, sizes
+        )
+
 
 class NeedsSizes(Exception):
-    """No one graph serves all sizes."""
+    """No one graph serves all sizes. Its arguments, if any, are the sizes whose values would settle it."""
 
 
 def exact(size: Dim) -> int:
     if isinstance(size, Expr):
-        raise NeedsSizes
+        raise NeedsSizes(size)
     return size
 
 
@@ -51,7 +57,7 @@ def same(a: Dim, b: Dim, what: str = "sizes") -> Dim:
     _narrow_range(a - b, lambda gap: gap == 0, lambda gap: below(gap, 0) or below(0, gap))
     for symbol, solution in _solutions(a - b):
         raise Narrowing(symbol, solution)
-    raise NeedsSizes
+    raise NeedsSizes(a - b)
 
 
 def same_shape(a: Index, b: Index) -> Index:
@@ -70,14 +76,14 @@ def is_within(a: Dim, b: Dim) -> bool:
 def require_within(a: Dim, b: Dim, problem: str) -> None:
     require(not below(b, a), problem)
     if not is_within(a, b):
-        raise NeedsSizes
+        raise NeedsSizes(a - b)
 
 
 def divided(a: Dim, b: Dim, problem: str) -> Dim:
     quotient = exact_div(a, b)
     if quotient is None:
         require(isinstance(a, Expr) or isinstance(b, Expr), problem)
-        raise NeedsSizes
+        raise NeedsSizes(a, b)
     return quotient
 
 

@@ -16,9 +16,11 @@ from tritonexec.frontends.onnx.lowering import LOWERINGS
 from tritonexec.frontends.onnx.model import Body, Model, Operator
 from tritonexec.frontends.onnx.sizes import Narrowing, NeedsSizes
 from tritonexec.ir.algebra import substitute
-from tritonexec.ir.family import MAX_VALUE_ELEMENTS, GraphFamily, Shapes
+from tritonexec.ir.expr import Dim, Symbol, variables_of
+from tritonexec.ir.family import MAX_VALUE_ELEMENTS, GraphFamily, Shapes, sizes_of
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.types import TensorType
+from tritonexec.primitives.checks import require
 
 _MAX_NARROWINGS = 512
 
@@ -38,8 +40,8 @@ _VALUES_READ = {"Shape": 0, "Size": 0, "SequenceLength": 0, "EyeLike": 0, "CastL
 def convert(model: Model) -> Graph | GraphFamily:
     names, types = model.body.inputs, model.input_types
     try:
-        if graph := _for_all_sizes(model, {}):
-            return graph
+        return _most_general(model, {}, None)
+    except NeedsSizes:
         deciding = _deciding_names(model.body)
     except NeedsValues as need:
         deciding = _deciding_names(model.body).union(() if need.steers else need.names)
@@ -51,29 +53,36 @@ def convert(model: Model) -> Graph | GraphFamily:
     return GraphFamily(inputs, model.body.outputs, positions, functools.partial(_member, model))
 
 
-def _member(model: Model, values: Mapping[int, torch.Tensor], shapes: Shapes | None) -> Graph | None:
+def _member(model: Model, values: Mapping[int, torch.Tensor], shapes: Shapes) -> Graph:
     try:
-        if shapes is None:
-            return _for_all_sizes(model, values)
-        types = [replace(each, shape=shape) for each, shape in zip(model.input_types, shapes)]
-        return import_graph(model, types, values)
+        return _most_general(model, values, sizes_of(model.input_types, shapes))
     except NeedsValues as need:
         raise _depends_on_data(need) from None
     except GraphError as error:
         raise BindingError(f"the model cannot take these inputs: {error}") from error
 
 
-def _for_all_sizes(model: Model, values: Mapping[int, torch.Tensor]) -> Graph | None:
-    types = list(model.input_types)
-    for _ in range(_MAX_NARROWINGS):
+def _most_general(model: Model, values: Mapping[int, torch.Tensor], sizes: Mapping[str, int] | None) -> Graph:
+    """Leaves open all the sizes that it can. The others get their values in `sizes`, if there are any."""
+    types, attempt = model.input_types, 0
+    while True:
+        attempt += 1
+        change: dict[Symbol, Dim] = {}
         try:
             return import_graph(model, types, values)
         except Narrowing as narrowing:
-            change = {narrowing.symbol: narrowing.replacement}
-            types = [replace(t, shape=tuple(substitute(size, change) for size in t.shape)) for t in types]
-        except NeedsSizes:
-            break
-    return None
+            culprits = variables_of(Symbol, narrowing.symbol, narrowing.replacement)
+            if attempt < _MAX_NARROWINGS and (sizes is None or narrowing.admits(sizes)):
+                change = {narrowing.symbol: narrowing.replacement}
+        except NeedsSizes as need:
+            culprits = variables_of(Symbol, *need.args)
+        if not change:
+            if sizes is None:
+                raise NeedsSizes
+            culprits = culprits or variables_of(Symbol, *(size for each in types for size in each.shape))
+            require(culprits, "one of its shapes cannot be computed")
+            change = {symbol: sizes[symbol.name] for symbol in culprits}
+        types = tuple(replace(t, shape=tuple(substitute(size, change) for size in t.shape)) for t in types)
 
 
 def _can_specialise(tensor: TensorType) -> bool:

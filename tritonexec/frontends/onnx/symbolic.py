@@ -15,6 +15,7 @@ from tritonexec.ir.expr import Dim, Expr, lower
 UNDECIDED = None  # An element that differs between sizes in a way that no expression describes.
 
 _HOLDS_SIZES = (torch.int32, torch.int64, torch.float32, torch.float64)
+_LARGEST_EXACT = 1 << 24  # Past it, float32 skips whole numbers.
 _LARGEST_DENOMINATOR = 1 << 8  # Keeps a float32 product exact for sizes in the tens of thousands.
 
 
@@ -46,6 +47,8 @@ def apply(function: str, dtype: torch.dtype, *elements: Any) -> Any:
         return _DECISIVE[function]
     if function in _ROUNDINGS and isinstance(elements[0], Ratio):
         return _ROUNDINGS[function](elements[0].numerator, elements[0].denominator)
+    if any(isinstance(x, float) and not abs(x) <= _LARGEST_EXACT for x in elements):
+        return UNDECIDED
     operands = [int(x) if isinstance(x, float) and x.is_integer() else x for x in elements]
     if dtype.is_floating_point and function in ("mul", "div") and (ratio := _ratio(function, *operands)):
         return ratio

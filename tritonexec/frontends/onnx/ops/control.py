@@ -60,7 +60,8 @@ def loop(
         if (trips is not None and step >= trips) or not _settled(call, going, "condition"):
             break
         going, *results = call.run(body, g.full((), steps_of(step + 1) - 1, torch.int64), going, *state)
-        state, rows = tuple(results[:carried]), [*rows, results[carried:]]
+        state = tuple(results[:carried])
+        rows.append(results[carried:])
     if rows or len(body.outputs) == 1 + carried:
         return *state, *map(_stacked, zip(*rows))
     # With no step to take, one is still lowered, for the types of what it would collect.

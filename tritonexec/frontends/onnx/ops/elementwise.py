@@ -21,7 +21,7 @@ from tritonexec.primitives import Full
 from tritonexec.primitives.checks import require
 
 _LIKE_TORCH = (
-    *("Abs", "Neg", "Sign", "Reciprocal", "Floor", "Ceil", "Round", "Sqrt", "Erf", "IsNaN"),
+    *("Abs", "Neg", "Reciprocal", "Floor", "Ceil", "Round", "Sqrt", "Erf", "IsNaN"),
     *("Exp", "Expm1", "Log1p", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
     *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
     *("Relu", "Sigmoid", "Softplus", "Softsign", "Mish", "HardSwish"),
@@ -69,6 +69,7 @@ lower_all({op: _unary(op.lower()) for op in _LIKE_TORCH})
 lower_all({op: _chain(function) for op, function in _FUNCTIONS.items()})
 lower_all(
     {
+        "Sign": lambda x: x.where(x.isnan(), x.sign()),
         "Not": _unary("bitwise_not"),
         "BitwiseNot": _unary("bitwise_not"),
         "Where": lambda condition, a, b: OPS["where"](*compatible(condition, a, b)),

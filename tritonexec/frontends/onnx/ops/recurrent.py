@@ -16,7 +16,7 @@ Activation = Callable[[Value], Value]
 State = tuple[Value, ...]
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_ACTIVATIONS: dict[str, Callable[..., Value]] = {
+_ACTIVATIONS: dict[str, Any] = {
     "relu": lambda x: x.relu(),
     "tanh": lambda x: x.tanh(),
     "sigmoid": lambda x: x.sigmoid(),

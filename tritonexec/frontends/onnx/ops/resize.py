@@ -130,7 +130,7 @@ def resize(
         factor = (min if policy == "not_larger" else max)(exact(b) / exact(a) for a, b in zip(old, new))
         factors, new = [factor] * len(axes), tuple(int(factor * exact(size) + 0.5) for size in old)
     regions = list(zip(roi, roi[len(axes) :])) if roi and placement == _CROP else [(0.0, 1.0)] * len(axes)
-    plan = {axis: _Axis(call.g, *each) for axis, *each in zip(axes, old, new, factors, regions, strict=True)}
+    plan = {axis: _Axis(call.g, old[i], new[i], factors[i], regions[i]) for i, axis in enumerate(axes)}
     filter = Filter(cubic_coeff_a if mode == "cubic" else None, bool(exclude_outside))
     result = _resample(x, plan, placement, mode, nearest_mode, filter, bool(antialias))
     for axis, each in plan.items():

@@ -90,7 +90,9 @@ def mel_weights(
     *,
     output_datatype: int = 1,
 ) -> Value:
-    require(0 <= bands <= _LONGEST and 0 <= length <= 16 * _LONGEST, "it has too many bands or frequencies")
+    require(
+        0 <= bands <= _LONGEST // 4 and 0 <= length <= 4 * _LONGEST, "it has too many bands or frequencies"
+    )
     first, last = math.log1p(low / 700), math.log1p(high / 700)
     hertz = 700 * (first + torch.arange(bands + 2).double() * (last - first) / (bands + 2)).expm1()
     edges = ((length + 1) * hertz / sample_rate).floor()
