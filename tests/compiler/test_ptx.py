@@ -145,3 +145,12 @@ def test_only_constants_are_touched_before_the_wait(rows):
 def test_sm_80_runs_without_dependent_launch():
     plan = tx.build(layer(64), target="sm_80").plan
     assert not any(launch.code.dependent or "griddepcontrol" in launch.ptx for launch in plan.launches)
+
+
+def test_threads_finish_reading_a_state_before_any_overwrites_it():
+    g = tx.GraphBuilder()
+    state = g.state("state", torch.randn(1 << 16))
+    g.update(state, state * 0 + 1)
+    (launch,) = tx.build(g.build(g.where(g.input("keep", (1 << 16,), torch.bool), state, 0))).plan.launches
+    assert "tl.debug_barrier()" in launch.source.partition("tl.store")[0]
+    assert "bar" in launch.ptx.partition("st.global")[0].rpartition("ld.global")[2]

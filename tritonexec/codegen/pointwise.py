@@ -155,8 +155,12 @@ class PointwiseEmitter(Emitter):
         for store in stores:  # All loads come first, so that an output may be one of the inputs.
             for ref in (store.value, *store.lookups):
                 self.value(ref)
-        patterns = {(store.offset, self.pointers[store.slot].dtype.itemsize) for store in stores}
-        if len(patterns) > 1 and self.kernel.in_place_slots():  # Threads may not store what they loaded.
+        # Triton deals a tile out to threads by each access's own width, so one thread may load what another
+        # overwrites. With one store, the flow of data orders them.
+        accesses: list[Load | Store] = [*self.kernel.loads, *stores]
+        pointers = [(each.offset, each.guards, self.pointers[each.slot]) for each in accesses]
+        dealings = {(offset, guards, each.dtype.itemsize, each.aligned) for offset, guards, each in pointers}
+        if len(stores) > 1 and len(dealings) > 1 and self.kernel.in_place_slots():
             self.line("tl.debug_barrier()")
         for store in stores:
             self.store(store, tile)

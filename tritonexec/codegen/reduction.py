@@ -34,8 +34,9 @@ def _rows(kernel: Kernel) -> int:
 
 
 def _main_offset(kernel: Kernel) -> Dim:
-    loops = (*kernel.axes, *kernel.inner)
-    return max((load.offset for load in kernel.loads), key=lambda offset: reach(offset, loops), default=0)
+    return max(
+        (load.offset for load in kernel.loads), key=lambda offset: reach(offset, kernel.loops), default=0
+    )
 
 
 def interpreter_tiles(kernel: Kernel) -> Tiles:
@@ -46,7 +47,7 @@ def interpreter_tiles(kernel: Kernel) -> Tiles:
 def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
     (row,), rows = kernel.inner, _rows(kernel)
     spare = within(rows // (2 * target.processors))  # Rows a program can take while all processors are busy.
-    if fastest_axis(_main_offset(kernel), (*kernel.axes, row)) not in (row, None):  # Memory runs across rows.
+    if fastest_axis(_main_offset(kernel), kernel.loops) not in (row, None):  # Memory runs across rows.
         widths = [covering(rows, most=each) for each in (min(max(spare, 16), 64), 32, 128)]
         blocks = [(width, covering(row.extent, most=4096 // width)) for width in widths]
     elif upper(row.extent) <= _MAX_RESIDENT:

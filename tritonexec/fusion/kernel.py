@@ -167,6 +167,10 @@ class Kernel:
     main_ops: tuple[str, ...] = ("copy",)  # Those that are more than views, if any are.
 
     @property
+    def loops(self) -> tuple[Var, ...]:
+        return (*self.axes, *self.inner)
+
+    @property
     def loads(self) -> list[Load]:
         return [each for each in self.body if isinstance(each, Load)]
 

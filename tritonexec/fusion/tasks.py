@@ -51,8 +51,8 @@ class KernelTask(Task):
         accesses: list[Load | Store] = [*self.kernel.loads, *self.kernel.stores]
         for access in accesses:
             loops = variables_of(Var, access.offset)
-            if not set(loops) <= {*self.kernel.axes, *self.kernel.inner}:  # The address is data.
-                loops = [*self.kernel.axes, *self.kernel.inner]
+            if not set(loops) <= set(self.kernel.loops):  # The address is data.
+                loops = list(self.kernel.loops)
             touched[access.slot] = touched.get(access.slot, 0) + product([var.extent for var in loops])
         types = {slot: self.buffers[slot].type for slot in touched}
         return sum(

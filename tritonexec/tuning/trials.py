@@ -9,6 +9,7 @@ import torch
 
 from tritonexec.backends import cuda_torch
 from tritonexec.backends.cuda import open_gpu
+from tritonexec.fusion.kernel import Kernel, Load, Store
 from tritonexec.ir.algebra import evaluate
 from tritonexec.ir.expr import Symbol, upper, variables_of
 from tritonexec.plan import Buffer
@@ -23,7 +24,10 @@ _PATTERN = 65_521  # A prime, so that no two rows of a matrix repeat each other.
 class Trial:
     def __init__(self, problem: Problem, buffers: Sequence[Buffer], device: str) -> None:
         self._device, self._gpu = device, open_gpu(device)
-        self._tensors = [cuda_torch.upload(_sample(buffer), device) for buffer in buffers]
+        self._tensors = [
+            cuda_torch.upload(_sample(buffer.type.dtype, _reach(problem.kernel, slot, buffer)), device)
+            for slot, buffer in enumerate(buffers)
+        ]
         written = problem.kernel.written_slots
         self._outputs = [each for slot, each in enumerate(self._tensors) if slot in written]
         self._activations = [
@@ -63,10 +67,17 @@ class Trial:
         )
 
 
-def _sample(buffer: Buffer) -> torch.Tensor:
+def _reach(kernel: Kernel, slot: int, buffer: Buffer) -> int:
+    """The elements to allocate. A bucket's largest size may be more than the graph takes, and go further."""
+    accesses: list[Load | Store] = [*kernel.loads, *kernel.stores]
+    ends = [upper(each.offset) + 1 for each in accesses if each.slot == slot]
+    return max(
+        1, upper(buffer.span), *(ends if variables_of(Symbol, *(v.extent for v in kernel.loops)) else ())
+    )
+
+
+def _sample(dtype: torch.dtype, count: int) -> torch.Tensor:
     """Random floats and flags. Integers may be indices, so they are 0."""
-    dtype = buffer.type.dtype
-    count = max(upper(buffer.span), buffer.capacity // dtype.itemsize, 1)
     if not dtype.is_floating_point and dtype != torch.bool:
         return torch.zeros(count, dtype=dtype, device="cpu")
     noise = (

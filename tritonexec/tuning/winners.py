@@ -23,5 +23,5 @@ def remember(problem: Problem, target: Target, tiles: Tiles) -> None:
 
 
 def _key(problem: Problem, target: Target) -> str:
-    loops = [(var.extent, var.hi) for var in (*problem.kernel.axes, *problem.kernel.inner)]
+    loops = [(var.extent, var.hi) for var in problem.kernel.loops]
     return repr((triton.__version__, target, loops, problem))
