@@ -26,7 +26,7 @@ MARGIN = 2  # A value may stray this many times as far as the worst trial.
 # The relative error that always passes.
 FLOORS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 # The relative error that a trial gives one op. Wide types allow for libdevice, and for long sums.
-STEPS = {torch.float64: 2**-48, torch.float32: 2**-20, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+STEPS = {torch.float64: 2**-48, torch.float32: 2**-20, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 PRECISIONS = {"tf32": torch.float16, "float16": torch.float16, "bfloat16": torch.bfloat16}  # By mantissa.
 EXACT = {"where", "neg", "abs", "maximum", "minimum", "copysign", "floor", "ceil", "trunc", "round"}
 SUMS = Pointwise("add"), Pointwise("sub")  # A half precision rounds these too.
@@ -85,7 +85,7 @@ class Comparison:
         return all(found <= allowed for found, allowed in zip(self.distance, self.limit))
 
     def allow_for(self, trial: torch.Tensor) -> None:
-        self.noise = Distance(*map(max, self.noise, _distance(trial, self.expected)))
+        self.noise = Distance._make(map(max, self.noise, _distance(trial, self.expected)))
 
     def __str__(self) -> str:
         """The worst element, and what was allowed."""
@@ -164,11 +164,13 @@ class _Shaken(Op):
         if not x.is_floating_point():
             return x
         wide, step = x.to(compute_dtype(x.dtype)), max(STEPS[x.dtype], self.least)
-        errors = torch.rand(x.shape, generator=self.random, dtype=wide.dtype) * 2 - 1 - self.truncates
+        errors = torch.rand(x.shape, generator=self.random, dtype=wide.dtype) * 2 - (
+            2 if self.truncates else 1
+        )
         largest = torch.finfo(x.dtype).max
         shaken = (wide + wide * errors * step).clamp(-largest, largest)
         # Small whole numbers are masks, counts and coordinates, which no order of arithmetic changes.
-        is_exact = ((wide == wide.round()) & (wide.abs() * step < 1 / 8)) | wide.isinf()
+        is_exact = ((wide == wide.round()) & (wide.abs() * step < 1 / 16)) | wide.isinf()
         return wide.where(is_exact, shaken).to(x.dtype)
 
 
