@@ -1,6 +1,7 @@
 """Puts the fake GPUs in the place of torch's CUDA calls, the driver and Triton's compiler."""
 
 import contextlib
+import gc
 
 import torch
 
@@ -16,6 +17,8 @@ class FakeCuda:
     device = "cuda:0"
 
     def __init__(self, monkeypatch, gpus):
+        if torch.cuda.is_initialized():
+            gc.collect()  # Real executors that are garbage must not meet the fake driver.
         self.machine = machine = Machine(gpus)
         self.driver = FakeDriver(machine)
         self.counts = self.driver.counts

@@ -1,5 +1,6 @@
 """What only a real GPU can show: work that is still queued while the host goes on."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -114,6 +115,7 @@ def test_cupy_arrays(device):
 
 
 def test_dropping_an_executor_frees_its_memory(device):
+    gc.collect()
     before = torch.cuda.memory_allocated()
     ex = tx.compile(
         graph(lambda g, x: two_kernels(g, x * g.constant(torch.randn(4096))), x=[4096]), device=device
