@@ -171,3 +171,14 @@ def test_the_callers_default_device_does_not_reach_the_compiler(device, tmp_path
     torch.testing.assert_close(
         actual.cpu(), F.conv2d(x, weight) * scale + torch.arange(6), rtol=1e-4, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_counter_is_not_advanced_while_other_programs_still_read_it(shape, device, monkeypatch):
+    monkeypatch.delenv("TRITONEXEC_CHECK_MEMORY")  # So that the first program, which writes it, runs first.
+    g = tx.GraphBuilder()
+    counter = g.state("counter", torch.zeros(shape))
+    g.update(counter, counter + 1)
+    executor = tx.compile(g.build(g.input("x", (5000,), torch.float32) + counter), device=device)
+    for step in range(2):
+        assert executor(torch.zeros(5000)).unique().tolist() == [step]

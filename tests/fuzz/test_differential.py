@@ -22,6 +22,8 @@ def check(seed, device, monkeypatch):
     monkeypatch.delenv("TRITONEXEC_TILES", raising=False)
     if seed % 2:
         monkeypatch.setenv("TRITONEXEC_TILES", "sm_90")
+    if seed % 4 == 1:  # Programs run in reverse when memory is checked, and either order can hide a race.
+        monkeypatch.delenv("TRITONEXEC_CHECK_MEMORY")
     case = RandomGraph(seed, dynamic=seed % 3 == 0)
     graph, executor = case.graph, tx.compile(case.graph, device=device)
     state = {name: value.node.op.tensor for name, value in case.states.items()}

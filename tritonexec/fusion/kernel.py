@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 import torch
 
-from tritonexec.ir.expr import Dim, Var
+from tritonexec.ir.expr import Dim, Var, variables
 from tritonexec.ir.indices import Condition
 from tritonexec.primitives import Attention
 
@@ -186,5 +186,7 @@ class Kernel:
         offsets: dict[int, set[Dim]] = {}
         for load in self.loads:
             offsets.setdefault(load.slot, set()).add(load.offset)
-        plain = [store for store in self.stores if not store.lookups]
+        # An address that ignores an axis, like a counter's beside a large output, is read by every program.
+        axes = {var for var in self.axes if var.extent != 1}
+        plain = [store for store in self.stores if not store.lookups and axes <= variables(store.offset)]
         return [(slot, store.slot) for store in plain for slot in offsets if offsets[slot] == {store.offset}]
