@@ -14,7 +14,7 @@ from tritonexec.ir.graph import Graph
 from tritonexec.options import Options
 from tritonexec.passes import placement
 from tritonexec.programs.size_rules import SizeRule, size_rules
-from tritonexec.programs.weights import snapshot
+from tritonexec.programs.weights import download, snapshot
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ def prepare(source: Graph, options: Options, borrowed: bool = True) -> Prepared:
         _dump(graph, f"{next(serial):02}_{name}", options)
 
     observe("source", source)
-    optimised = passes.optimise(source, options.precision, observe if options.dump else None)
-    return Prepared(*snapshot(source, optimised, borrowed), size_rules(source))
+    downloaded = download(source)
+    optimised = passes.optimise(downloaded, options.precision, observe if options.dump else None)
+    return Prepared(*snapshot(downloaded, optimised, source if borrowed else None), size_rules(source))
 
 
 def place(optimised: Graph, options: Options) -> Graph:

@@ -11,26 +11,41 @@ from tritonexec.errors import Error
 from tritonexec.ir.graph import Graph, Node, Stored
 
 
-def snapshot(source: Graph, optimised: Graph, borrowed: bool) -> tuple[Graph, Graph]:
-    """Both graphs, holding host tensors only. Those of `optimised` are dense, and nobody else's.
+def download(graph: Graph) -> Graph:
+    """The graph with its tensors on the host. They keep their strides, and tied ones stay tied."""
+    runs: dict[Hashable, torch.Tensor] = {}
 
-    A tensor that a pass made is kept as it is; one of the source is copied if it is `borrowed` from the
-    caller. `source`, which serves debugging alone, takes the same copies, and otherwise keeps pointing at
-    the caller's host tensors.
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu:
+            return tensor
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        run = tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
+        if (key := view_key(run)) not in runs:
+            runs[key] = _host_copy(run)
+        return runs[key].as_strided(tensor.shape, tensor.stride())
+
+    return graph if all(each.is_cpu for each in _tensors(graph)) else _with_tensors(graph, moved)
+
+
+def snapshot(source: Graph, optimised: Graph, borrowed: Graph | None) -> tuple[Graph, Graph]:
+    """Both graphs, of host tensors. Those of `optimised` are made dense, and nobody else's.
+
+    A tensor is copied if it is one of `borrowed`, the caller's graph. `source`, which serves debugging
+    alone, takes the same copies, and otherwise keeps pointing at the caller's tensors.
     """
-    callers = {_storage(node.op.tensor) for node in source.nodes if isinstance(node.op, Stored) and borrowed}
+    callers = set(map(_storage, _tensors(borrowed) if borrowed else ()))
     copies: dict[Hashable, torch.Tensor] = {}
 
     def own(tensor: torch.Tensor) -> torch.Tensor:
         key = view_key(tensor)
         if key not in copies:
             fills_storage = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-            keep = tensor.is_cpu and fills_storage and _storage(tensor) not in callers
+            keep = fills_storage and _storage(tensor) not in callers
             copies[key] = tensor.detach() if keep else _host_copy(tensor)
         return copies[key]
 
     def alias(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach() if tensor.is_cpu and view_key(tensor) not in copies else own(tensor)
+        return tensor.detach() if view_key(tensor) not in copies else own(tensor)
 
     owned = _with_tensors(optimised, own)
     return owned if source is optimised else _with_tensors(source, alias), owned
@@ -39,6 +54,10 @@ def snapshot(source: Graph, optimised: Graph, borrowed: bool) -> tuple[Graph, Gr
 def view_key(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that read the same memory in the same way, as tied weights do."""
     return tensor.device, tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride()
+
+
+def _tensors(graph: Graph) -> list[torch.Tensor]:
+    return [node.op.tensor for node in graph.nodes if isinstance(node.op, Stored)]
 
 
 def _storage(tensor: torch.Tensor) -> Hashable:
