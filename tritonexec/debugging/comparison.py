@@ -157,7 +157,7 @@ class _Shaken(Op):
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
         if not isinstance(self.op, Pointwise | Cast):
-            operands = tuple(map(self._shake, operands))
+            operands = (*map(self._shake, operands[:3]), *operands[3:])  # A fourth is attention's mask.
         return self._shake(self.op.evaluate(*operands))
 
     def _shake(self, x: torch.Tensor) -> torch.Tensor:
@@ -168,7 +168,7 @@ class _Shaken(Op):
             2 if self.truncates else 1
         )
         largest = torch.finfo(x.dtype).max
-        shaken = (wide + wide * errors * step).clamp(-largest, largest)
+        shaken = (wide + wide * (errors * step)).clamp(-largest, largest)
         # Small whole numbers are masks, counts and coordinates, which no order of arithmetic changes.
         is_exact = ((wide == wide.round()) & (wide.abs() * step < 1 / 16)) | wide.isinf()
         return wide.where(is_exact, shaken).to(x.dtype)
@@ -176,9 +176,10 @@ class _Shaken(Op):
 
 def _shaken(node: Node, operands: tuple[Node, ...], precision: str | None, random: torch.Generator) -> Node:
     op = node.op
-    contracts = isinstance(op, Matmul | Attention)
+    # An outer product, as in RoPE's angles, keeps its type under any precision.
+    contracts = isinstance(op, Matmul | Attention) and operands[0].type.shape[-1] != 1
     rounds = (
-        contracts
+        isinstance(op, Matmul | Attention)
         or (isinstance(op, Pointwise) and op.function not in EXACT)
         or (isinstance(op, Reduce | Scan) and op.kind in ARITHMETIC)
         or (isinstance(op, Cast) and op.dtype in HALVES and not is_widening(operands[0].type.dtype, op.dtype))
