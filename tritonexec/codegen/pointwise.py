@@ -93,7 +93,7 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     if loops.y is None:
         plenty = total >= 4 * 1024 * target.processors and len(kernel.body) < 64
         first = max(128 * vector, 1024 if plenty else 0)
-        options = [(first, 4), (2 * first, 4), (2 * first, 8), (4 * first, 8), (128 * vector, 4)]
+        options = [(first, 4), (2 * first, 4), (2 * first, 8), (4 * first, 8), (512, 4)]
         blocks = [(covering(loops.x.extent, most=block), warps) for block, warps in options]
         return [Tiles((block,), min(warps, within(block // (32 * vector)))) for block, warps in blocks]
     area = (

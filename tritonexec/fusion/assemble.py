@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 import torch
 
-from tritonexec.fusion.coalesce import coalesce, is_dense
+from tritonexec.fusion.coalesce import coalesce
 from tritonexec.fusion.demand import stored_values
-from tritonexec.fusion.groups import Group, Grouping
-from tritonexec.fusion.kernel import Guards, Kernel, Load, Store, Template
+from tritonexec.fusion.groups import Grouping
+from tritonexec.fusion.kernel import Kernel, Load, Store, Template
 from tritonexec.fusion.layout import preferred_strides
+from tritonexec.fusion.loops import Group, lay_out_roots, locate
 from tritonexec.fusion.lower import Lowering
-from tritonexec.fusion.roles import is_fixed, under_rearranging, under_reshapes
+from tritonexec.fusion.roles import is_fixed, under_reshapes
 from tritonexec.fusion.tasks import KernelTask, Move, OpaqueTask, Task
-from tritonexec.ir.algebra import maximum
 from tritonexec.ir.expr import Index, Var
 from tritonexec.ir.graph import Constant, Graph, Node, Origin, State, Stored
-from tritonexec.ir.indices import Condition, dense_strides, less, loop_index, offset_of, product, unflatten
+from tritonexec.ir.indices import dense_strides, loop_index, offset_of
 from tritonexec.ir.types import TensorType
 from tritonexec.plan import Buffer, Layout, Role
 from tritonexec.primitives import Full, Opaque, Reshape, Scatter, View
@@ -192,18 +192,16 @@ class _Assembly:
             if node not in written
         ]
         if group.template is Template.POINTWISE:
-            _lay_out_roots(group, [node for node, _ in group.sinks + fresh] + scatters)
+            lay_out_roots(group, [node for node, _ in group.sinks + fresh] + scatters)
         lowering = Lowering(group, self.memory, self._flag)
-        stores = [lowering.store(node, buffer, *_locate(node, group)) for node, buffer in group.sinks + fresh]
+        stores = [lowering.store(node, buffer, *locate(node, group)) for node, buffer in group.sinks + fresh]
         tasks: list[Task] = []
         for node in scatters:
             base = self.memory[node.inputs[0]]
-            written[node] = self._temporary(
-                node,
-                base.strides if base in self.updated or is_dense(base) or base.role is Role.ARENA else None,
-            )
+            may_be_reused = base.role is Role.ARENA or base in self.updated
+            written[node] = self._temporary(node, base.strides if may_be_reused else None)
             tasks.append(self._move(node, base, written[node]))
-            stores.append(lowering.scatter(node, written[node], *_locate(node.inputs[1], group)))
+            stores.append(lowering.scatter(node, written[node], *locate(node.inputs[1], group)))
         self.memory |= {
             node: buffer for node, buffer in (written | dict(fresh)).items() if node not in self.memory
         }
@@ -212,42 +210,6 @@ class _Assembly:
         ops = [tuple(dict.fromkeys(each.op for each in chosen)) for chosen in (origins, main) if chosen]
         kernel = Kernel(group.template, group.axes, group.inner, tuple(lowering.body), tuple(stores), *ops)
         return [*tasks, KernelTask(tuple(lowering.slots), group.device, origins, kernel)]
-
-
-def _lay_out_roots(group: Group, roots: list[Node]) -> None:
-    """Loops over the first root's shape; or, if their counts differ, flat over the largest count."""
-    shapes = [
-        under_rearranging(each.inputs[1] if isinstance(each.op, Scatter) else each).type.shape
-        for each in roots
-    ]
-    counts = list(dict.fromkeys(map(product, shapes)))
-    largest = counts[0]
-    for count in counts:
-        largest = maximum(largest, count)
-    group.shape = shapes[0] if len(counts) == 1 else (largest,)
-    group.index = loop_index(group.shape)
-    group.axes = tuple(i for i in group.index if isinstance(i, Var))
-
-
-def _locate(node: Node, group: Group) -> tuple[Index, Guards]:
-    """The element of `node` that a point of the group's loops computes, and where there is one."""
-    if node in group.members:
-        return group.members[node], ()
-    views = []
-    while node is not under_rearranging(node):
-        views.append(node)
-        (node,) = node.inputs
-    guards: Guards = ()
-    if node.type.numel == product(group.shape):
-        index = Reshape(node.type.shape).result_index(group.index, group.shape)
-    else:
-        (position,) = group.index
-        index = unflatten(position, node.type.shape)
-        guards = (inside,) if isinstance(inside := less(position, node.type.numel), Condition) else ()
-    for view in reversed(views):
-        assert isinstance(view.op, View)
-        index = view.op.result_index(index, view.inputs[0].type.shape)  # type: ignore[assignment]
-    return index, guards
 
 
 def _copy_kernel(move: Move) -> KernelTask:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
-from tritonexec.fusion.groups import Group, Grouping
+from tritonexec.fusion.groups import Grouping
 from tritonexec.fusion.kernel import Template
+from tritonexec.fusion.loops import Group
 from tritonexec.fusion.roles import is_anchor, is_fixed, is_transparent
 from tritonexec.ir.expr import upper
 from tritonexec.ir.graph import Node

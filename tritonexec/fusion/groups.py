@@ -16,14 +16,15 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tritonexec.fusion.kernel import Template
+from tritonexec.fusion.loops import MAX_REDUCTIONS, Group, along_rows, anchor_index, is_sibling, lay_out_loops
 from tritonexec.fusion.roles import dot_operands, is_anchor, is_fixed, is_transparent, under_rearranging
 from tritonexec.fusion.weight import Weight
-from tritonexec.ir.expr import Index, Var, upper, variables
+from tritonexec.ir.expr import Index, upper, variables
 from tritonexec.ir.graph import Graph, Node
-from tritonexec.ir.indices import flatten, loop_index, product, unflatten
+from tritonexec.ir.indices import flatten, product
 from tritonexec.plan import Buffer
 from tritonexec.primitives import (
     Attention,
@@ -34,7 +35,6 @@ from tritonexec.primitives import (
     Opaque,
     Pointwise,
     Reduce,
-    Scan,
     Scatter,
     View,
 )
@@ -42,25 +42,8 @@ from tritonexec.primitives.reductions import POSITIONAL
 
 LOOKBACK = 4  # How many recent groups an independent node may join. Further back, lifetimes suffer.
 MAX_STORES = 64
-MAX_REDUCTIONS = 8
 MAX_REPEATED_LOADS = 8
 SMALL = 1 << 16  # Up to here a launch costs more than idle lanes, so roots of any shape share a kernel.
-
-
-@dataclass(eq=False)
-class Group:
-    position: int
-    template: Template | None  # None for an opaque step.
-    device: str | None
-    shape: Index = ()  # With `index`, the elements that the loops cover; roots are laid over them.
-    index: Index = ()
-    axes: tuple[Var, ...] = ()
-    inner: tuple[Var, ...] = ()
-    anchors: list[Node] = field(default_factory=list)
-    members: dict[Node, Index] = field(default_factory=dict)
-    roots: list[Node] = field(default_factory=list)
-    sinks: list[tuple[Node, Buffer]] = field(default_factory=list)
-    weight: Weight = field(default_factory=Weight)
 
 
 @dataclass(frozen=True)
@@ -254,7 +237,7 @@ class Grouping:
         group, (operand, *_) = found
         index: Index | None = operand
         if isinstance(node.op, Expand):
-            index = _along_rows(node, operand, group)
+            index = along_rows(node, operand, group)
         elif isinstance(node.op, View):
             index = node.op.result_index(operand, node.inputs[0].type.shape)
         return index is not None and self._join(node, group, index)
@@ -270,12 +253,12 @@ class Grouping:
         )
         needs = Needs.of([self.needs[each] for each in node.inputs])
         for group in self._recent(template, node, needs):
-            if _is_sibling(node, group) and self._join(node, group, _anchor_index(node, group)):
+            if is_sibling(node, group) and self._join(node, group, anchor_index(node, group)):
                 return
         group = self._take_over_pointwise(node, needs) or self._open(template, node)
         group.template, group.weight = template, Weight()
-        _lay_out_loops(node, group)
-        self._join(node, group, _anchor_index(node, group))
+        lay_out_loops(node, group)
+        self._join(node, group, anchor_index(node, group))
         if template is Template.REDUCTION:
             self._offer_shared_operands(node, group)
 
@@ -328,64 +311,3 @@ class Grouping:
 
 def _squeezed(shape: Index) -> Index:
     return tuple(size for size in shape if size != 1)
-
-
-def _row_axes(node: Node) -> tuple[int, ...]:
-    return node.op.axes if isinstance(node.op, Reduce) else (node.type.rank - 1,)
-
-
-def _lay_out_loops(anchor: Node, group: Group) -> None:
-    first = anchor.inputs[0].type.shape
-    if isinstance(anchor.op, Matmul | Attention):
-        *batch, rows, columns = (
-            *first[:-1],
-            anchor.inputs[2 if isinstance(anchor.op, Attention) else 1].type.shape[-1],
-        )
-        tiled = Var("m", rows), Var("n", columns)
-        group.shape = (*batch, rows, columns)
-        group.index = (*loop_index(batch, "b"), *(0 if var.extent == 1 else var for var in tiled))
-        group.axes = (*(i for i in group.index[:-2] if isinstance(i, Var)), *tiled)
-        keys = [Var("s", anchor.inputs[1].type.shape[-2])] if isinstance(anchor.op, Attention) else []
-        group.inner = (*keys, Var("k", first[-1]))
-        return
-    axes = _row_axes(anchor)
-    row = Var("r", product([first[axis] for axis in axes]))
-    along = dict(zip(axes, unflatten(row, [first[axis] for axis in axes])))
-    across = loop_index(first)
-    group.shape, group.inner = first, (row,)
-    group.index = tuple(along.get(axis, i) for axis, i in enumerate(across))
-    group.axes = tuple(i for axis, i in enumerate(across) if axis not in axes and isinstance(i, Var))
-
-
-def _anchor_index(anchor: Node, group: Group) -> Index:
-    if isinstance(anchor.op, Reduce):
-        return tuple(i for axis, i in enumerate(group.index) if axis not in anchor.op.axes)
-    return group.index[: anchor.type.rank]
-
-
-def _is_sibling(node: Node, group: Group) -> bool:
-    """Whether an anchor can share the loops of a group that it does not depend on."""
-    first = group.anchors[0]
-    if isinstance(node.op, Matmul):
-        same = node.inputs[0] is first.inputs[0] and node.type.shape == first.type.shape
-        return same and len(group.anchors) < 2
-    if isinstance(node.op, Attention):
-        assert isinstance(first.op, Attention)
-        return node.inputs == first.inputs and dataclasses.replace(node.op, part=first.op.part) == first.op
-    if isinstance(node.op, Scan) or isinstance(first.op, Scan):
-        return False
-    same = node.inputs[0].type.shape == group.shape and _row_axes(node) == _row_axes(first)
-    return same and len(group.anchors) < MAX_REDUCTIONS
-
-
-def _along_rows(expand: Node, index: Index, group: Group) -> Index | None:
-    """The index of a reduction's result when it is broadcast back over the very rows it came from."""
-    if group.template is not Template.REDUCTION:
-        return None
-    (row,), old, new = group.inner, expand.inputs[0].type.shape, expand.type.shape
-    grown = [axis for axis in range(len(new)) if old[axis] != new[axis]]
-    if any(row in variables(i) for i in index) or product([new[axis] for axis in grown]) != row.extent:
-        return None
-    along = dict(zip(grown, unflatten(row, [new[axis] for axis in grown])))
-    result = tuple(along.get(axis, i) for axis, i in enumerate(index))
-    return result if flatten(result, new) == flatten(group.index, group.shape) else None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tritonexec.fusion.groups import Group
+from tritonexec.fusion.loops import Group
 from tritonexec.ir.algebra import substitute
 from tritonexec.ir.expr import Dim, Index, Symbol, Var, upper, variables_of
 from tritonexec.ir.graph import Node

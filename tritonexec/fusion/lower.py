@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import torch
 
 from tritonexec.fusion import kernel as ir
-from tritonexec.fusion.groups import Group
 from tritonexec.fusion.kernel import Guards, Ref, Store
+from tritonexec.fusion.loops import Group
 from tritonexec.ir.expr import Dim, Expr, Index, Var, variables_of
 from tritonexec.ir.graph import Node
 from tritonexec.ir.indices import Condition, at_least, less, offset_of, unflatten

@@ -158,6 +158,10 @@ class Graph:
 
         save_graph(self, path)  # type: ignore[arg-type]
 
+    def __getstate__(self) -> dict[str, object]:
+        """With the nodes first and in order, pickling and copying never recurse through the graph."""
+        return {"nodes": self.nodes, **{f.name: getattr(self, f.name) for f in dataclasses.fields(self)}}
+
     def __str__(self) -> str:
         from tritonexec.ir.printer import format_graph
 

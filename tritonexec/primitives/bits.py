@@ -10,6 +10,8 @@ from tritonexec.ir.graph import Op
 from tritonexec.ir.types import TensorType, dtype_name
 from tritonexec.primitives.checks import require
 
+INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By bytes.
+
 
 @dataclass(frozen=True)
 class Bitcast(Op):
