@@ -180,3 +180,16 @@ def test_special_values_pass_through_as_in_onnxruntime(device):
     ends = ", ".join(f"float[6] y{op}" for op in ops)
     model = parse(f"(float[6] x) => ({ends}) {{ {' '.join(f'y{op} = {op}(x)' for op in ops)} }}")
     assert_agrees(model, device, [np.array([np.nan, np.inf, -np.inf, 0, -2.5, 1.5], np.float32)])
+
+
+def test_each_output_of_an_op_keeps_its_name(device):
+    model = parse("(float[4] x) => (float[2] y) { a, b = Split<num_outputs=2>(x) y = Mul(a, b) }")
+    ex = tx.compile(model, device=device)
+    ex.run(x=floats(4))
+    for name, half in zip("ab", np.split(floats(4), 2)):
+        np.testing.assert_array_equal(ex.debug_get_output(name).cpu().numpy(), half)
+
+
+def test_einsum_keeps_an_integer_type(device):
+    model = parse('(int32[2, 3] x) => (int32[2] y) { y = Einsum<equation="ij->i">(x) }')
+    assert_agrees(model, device, [np.arange(6, dtype=np.int32).reshape(2, 3)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
 from tritonexec.frontends.onnx.parser import MAX_NESTING, parse_function
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.types import TensorType, dtype_name
+from tritonexec.primitives import Reshape
 from tritonexec.primitives.checks import require
 
 MAX_OPERATORS = 200_000  # Once functions are expanded and loops unrolled.
@@ -82,14 +83,31 @@ class _Importer:
             return self.call(operator.function, operands, attributes, replace(frame, prefix=f"{name}/"))
         _require_matching_types(operator, operands)
         lowering = None if operator.domain else LOWERINGS.get(operator.op)
-        # Ops inside control flow keep their own names; those inside a standard op go by that op's.
-        with nullcontext() if operator.subgraphs and lowering else self.g.origin(operator.op, name):
-            call = _Call(self.g, operator.opset, operands, operator.outputs, self, frame)
+        call = _Call(self.g, operator.opset, operands, operator.outputs, self, frame)
+        if lowering and operator.subgraphs:  # The ops inside control flow keep their own names.
+            return lowering(call, attributes)
+        is_single = sum(map(bool, operator.outputs)) == 1
+        with self.g.origin(operator.op, name if is_single else f"{name}/{operator.op}"):
             results = lowering(call, attributes) if lowering else USE_BODY
             if results is USE_BODY:
-                return self.call(_definition(operator, operands, attributes), operands, attributes, frame)
+                results = (
+                    *self.call(_definition(operator, operands, attributes), operands, attributes, frame),
+                )
             results = results if isinstance(results, tuple) else (results,)
-            return [self.folder.folded(each) if isinstance(each, Value) else each for each in results]
+            results = [self.folder.folded(each) if isinstance(each, Value) else each for each in results]
+        if is_single:
+            return results
+        return [
+            self.named(each, operator.op, frame.prefix + name)
+            for each, name in zip(results, operator.outputs)
+        ]
+
+    def named(self, result: Any, op: str, name: str) -> Any:
+        """One of several results, behind a free view that bears its name."""
+        if not isinstance(result, Value) or not result.node.inputs:
+            return result
+        with self.g.origin(op, name):
+            return self.g.emit(Reshape(result.shape), result)
 
     def call(
         self, body: Body, operands: Sequence[Any], attributes: Mapping[str, Any], frame: _Frame

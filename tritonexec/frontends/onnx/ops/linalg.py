@@ -68,7 +68,7 @@ def einsum(*operands: Value, equation: str) -> Value:
             sizes.setdefault(label, []).append((size,))  # type: ignore[arg-type]
     for shapes in sizes.values():
         broadcast_shape(*shapes)
-    return operands[0].builder.einsum(equation, *operands)
+    return operands[0].builder.einsum(equation, *operands).to(operands[0].dtype)
 
 
 @lowers("Det")
