@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy
 import pytest
 import torch
@@ -160,3 +163,20 @@ def test_a_long_chain_needs_no_recursion(g):
     for _ in range(5000):
         x = x + 1
     assert evaluate(g.build(x), [torch.zeros(1)])[0].item() == 5000
+
+
+def test_a_deep_graph_pickles_and_copies():
+    g = tx.GraphBuilder()
+    x = g.input("x", (2,))
+    for _ in range(1000):
+        x = x + 1
+    graph = g.build(x)
+    for twin in (pickle.loads(pickle.dumps(graph)), copy.deepcopy(graph)):
+        assert evaluate(twin, [torch.zeros(2)])[0].tolist() == [1000, 1000]
+
+
+@pytest.mark.parametrize("path", [None, 3, "a\0b"])
+def test_saving_needs_a_path(path):
+    g = tx.GraphBuilder()
+    with pytest.raises(tx.Error, match="path"):
+        g.build(g.input("x", (2,))).save(path)

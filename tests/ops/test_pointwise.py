@@ -177,6 +177,16 @@ def test_edge_shapes(shaped, device, compiled):
 
 
 @both_engines
+def test_frexp_of_extremes(device, compiled):
+    limits = {dtype: torch.finfo(dtype) for dtype in DTYPES if dtype.is_floating_point}
+    inputs = [
+        torch.tensor([f.max, f.tiny, -f.tiny * 0.75, f.tiny * f.eps], dtype=d) for d, f in limits.items()
+    ]
+    cases = [Case(str(x.dtype), lambda _, x: x.frexp(), (x,), x.frexp(), exact=True) for x in inputs]
+    check(cases, device, compiled)
+
+
+@both_engines
 def test_casts(device, compiled):
     cases = []
     for source, target in itertools.product(DTYPES, DTYPES):

@@ -134,3 +134,12 @@ def test_one_graph_serves_every_size(device, compiled):
             expected = [value for each in batch for value in as_list(compute(each, Torch(), x))]
             for (name, _), actual, wanted in zip(outputs, results, expected, strict=True):
                 torch.testing.assert_close(actual.cpu(), wanted, rtol=0, atol=0, msg=f"{name} at n = {n}")
+
+
+@both_engines
+def test_bits_as_another_width(device, compiled):
+    bits = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
+    dtypes = (torch.uint8, torch.int16, torch.float32, torch.int64)
+    views = [(bits.view(source), target) for source in dtypes for target in dtypes]
+    views += [(counting(2, 4), torch.bfloat16), (bits > 0, torch.int32), ((bits > 0).short(), torch.bool)]
+    check([each for x, dtype in views for each in cases(f"x.view({dtype})", x)], device, compiled)

@@ -21,6 +21,7 @@ from tritonexec.builder.promotion import (
     widen,
 )
 from tritonexec.ir.expr import Expr
+from tritonexec.primitives.bits import INTEGER_OF_WIDTH
 from tritonexec.primitives.checks import require
 
 
@@ -176,6 +177,21 @@ def ldexp(x: Value, other: Value) -> Value:
     return x * half.exp2() * (other - half).where(other.isfinite(), other).exp2()
 
 
+@op
+def frexp(x: Value) -> tuple[Value, Value]:
+    """A mantissa from 0.5 up to 1 in magnitude, and the power of two that scales it to `x`."""
+    require(x.dtype.is_floating_point, "frexp takes floats")
+    (wide,) = widen(x, dtype=x.dtype)
+    limits = torch.finfo(wide.dtype)
+    digits = -int(math.log2(limits.eps))
+    half = -int(math.log2(limits.tiny))  # The exponent field of 0.5.
+    is_denormal, is_plain = wide.abs() < limits.tiny, wide.isfinite() & (wide != 0)
+    bits = (wide * 2.0**digits).where(is_denormal, wide).view(INTEGER_OF_WIDTH[wide.dtype.itemsize])
+    power = ((bits >> digits) & (2 * half + 3)) - half
+    mantissa = (bits - (power << digits)).view(wide.dtype).where(is_plain, wide)
+    return cast(mantissa, x.dtype), cast((power - is_denormal * digits).where(is_plain, 0), torch.int32)
+
+
 neg = primitive("neg")
 copysign = primitive("copysign", 2, to_float=True)
 
@@ -184,7 +200,7 @@ copysign = primitive("copysign", 2, to_float=True)
 def nextafter(x: Operand, other: Operand) -> Value:
     """Neighbouring floats of one sign are neighbouring integers."""
     x, other = unify(x, other, dtype=result_type(x, other, to_float=True))
-    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.dtype.itemsize]
+    integers = INTEGER_OF_WIDTH[x.dtype.itemsize]
     bits, outwards = x.view(integers), (x < other) == (x > 0)
     stepped = (bits + 1).where(outwards, bits - 1)
     smallest = (other.view(integers) & torch.iinfo(integers).min) | 1

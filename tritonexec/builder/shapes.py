@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
 
 from tritonexec.builder.arguments import listed, to_axes, to_axis, to_sizes
 from tritonexec.builder.core import Value, alias, op, stretch
-from tritonexec.errors import UnsupportedError
 from tritonexec.ir.algebra import below, maximum, minimum
 from tritonexec.ir.expr import Dim, Index
 from tritonexec.ir.indices import loop_index, product
 from tritonexec.primitives import Bitcast, Permute, Remap, Reshape, Slice
+from tritonexec.primitives.bits import INTEGER_OF_WIDTH
 from tritonexec.primitives.checks import require
 from tritonexec.primitives.views import replaced
 
@@ -43,9 +45,28 @@ def _filled_in(shape: Index, count: Dim) -> Index:
 
 
 def _bits_as(x: Value, dtype: torch.dtype) -> Value:
+    if x.dtype == torch.bool and dtype != torch.bool:
+        x = x.to(torch.uint8)
+    if dtype == torch.bool:
+        return x if x.dtype == dtype else _bits_as(x, torch.uint8) != 0
     if dtype.itemsize != x.dtype.itemsize:
-        raise UnsupportedError("viewing bits as a dtype of another width is not supported")
+        require(x.ndim > 0, "a tensor of rank 0 cannot be viewed as a dtype of another width")
+        regroup = _split_bits if dtype.itemsize < x.dtype.itemsize else _join_bits
+        x = regroup(_bits_as(x, INTEGER_OF_WIDTH[x.dtype.itemsize]), INTEGER_OF_WIDTH[dtype.itemsize])
     return x if dtype == x.dtype else x.builder.emit(Bitcast(dtype), x)
+
+
+def _split_bits(x: Value, narrow: torch.dtype) -> Value:
+    """Each integer as several along the last axis, the lowest bits first."""
+    shifts = x.builder.arange(0, 8 * x.dtype.itemsize, 8 * narrow.itemsize, dtype=x.dtype)
+    return flatten((unsqueeze(x, -1) >> shifts).to(narrow), -2)
+
+
+def _join_bits(x: Value, wide: torch.dtype) -> Value:
+    count, bits = wide.itemsize // x.dtype.itemsize, 8 * x.dtype.itemsize
+    require(x.shape[-1] % count == 0, f"the last size, {x.shape[-1]}, must be a multiple of {count}")
+    parts = reshape(x, *x.shape[:-1], x.shape[-1] // count, count).to(wide) & (2**bits - 1)
+    return functools.reduce(operator.or_, (parts[..., at] << at * bits for at in range(count)))
 
 
 @op
