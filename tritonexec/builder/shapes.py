@@ -10,6 +10,7 @@ import torch
 
 from tritonexec.builder.arguments import listed, to_axes, to_axis, to_sizes
 from tritonexec.builder.core import Value, alias, op, stretch
+from tritonexec.errors import UnsupportedError
 from tritonexec.ir.algebra import below, maximum, minimum
 from tritonexec.ir.expr import Dim, Index
 from tritonexec.ir.indices import loop_index, product
