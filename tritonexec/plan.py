@@ -90,6 +90,8 @@ class Binary:
     num_warps: int
     shared_bytes: int
     scratch_bytes: int = 0  # Of global memory for each program, behind the first hidden parameter.
+    registers: int = 0  # For each thread.
+    spilled_bytes: int = 0  # Each thread's stack: spills, and the arrays of some libdevice functions.
 
 
 @dataclass(frozen=True, kw_only=True)

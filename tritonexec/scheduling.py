@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tritonexec.backends.compilation import CompilationError, OutOfSharedMemory, try_compile_all
+from tritonexec.backends.compilation import OutOfSharedMemory, try_compile_all
 from tritonexec.codegen import Generated, Pointer, Tiles, candidates, generate
-from tritonexec.fusion.kernel import Kernel
+from tritonexec.fusion.kernel import Kernel, Template
 from tritonexec.options import Target
 from tritonexec.plan import Binary
+
+MAX_SPILLED_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,22 @@ def interpreted(problem: Problem) -> Schedule:
 
 
 def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) -> dict[Problem, Schedule]:
-    """Compiles every problem's first choice at once, and goes on to the next where shared memory runs out."""
+    """Compiles every problem's first choice at once, then the next for those that did not fit.
+
+    Shared memory must suffice. Accumulators should stay in registers; if none do, the least spilled wins.
+    """
     remaining = {problem: list(each) for problem, each in choices.items()}
-    schedules = {}
+    compiled: dict[Problem, list[tuple[int, Schedule]]] = {problem: [] for problem in choices}
     while remaining:
         attempts = {problem: problem.generate(each[0]) for problem, each in remaining.items()}
         results = try_compile_all([each.code for each in attempts.values()], target)
         for problem, generated in attempts.items():
-            tiles, result = remaining[problem].pop(0), results[generated.code]
-            if not isinstance(result, CompilationError):
-                schedules[problem] = Schedule(tiles, generated, result)
-                del remaining[problem]
-            elif not (remaining[problem] and isinstance(result, OutOfSharedMemory)):
+            tiles, result, found = remaining[problem].pop(0), results[generated.code], compiled[problem]
+            if isinstance(result, Binary):
+                accumulates = problem.kernel.template in (Template.MATMUL, Template.ATTENTION)
+                found.append((result.spilled_bytes * accumulates, Schedule(tiles, generated, result)))
+            elif not (found or (remaining[problem] and isinstance(result, OutOfSharedMemory))):
                 raise result
-    return schedules
+            if not remaining[problem] or len(found) == MAX_SPILLED_TRIES or (found and not found[-1][0]):
+                del remaining[problem]
+    return {problem: min(found, key=lambda each: each[0])[1] for problem, found in compiled.items()}

@@ -19,7 +19,6 @@ from tritonexec.backends.compilation import (
     OutOfSharedMemory,
     compile_all,
     parse_target,
-    resources,
     try_compile_all,
 )
 from tritonexec.backends.interpreter import interpret
@@ -68,8 +67,7 @@ def test_promises_give_vector_accesses(name):
     assert binary.cubin.startswith(b"\x7fELF") and f".target {name}" in binary.ptx
     assert "ld.global.v4" in binary.ptx and "st.global.v4" in binary.ptx
     assert (binary.symbol, binary.num_warps, binary.shared_bytes, binary.scratch_bytes) == ("kernel", 4, 0, 0)
-    usage = resources(binary)
-    assert 0 < usage.registers < 32 and usage.spilled_bytes == 0
+    assert 0 < binary.registers < 32 and binary.spilled_bytes == 0
 
 
 @pytest.mark.core

@@ -4,7 +4,7 @@ import pytest
 
 import tritonexec as tx
 from bench.workloads import WORKLOADS
-from tritonexec.backends.compilation import parse_target, resources
+from tritonexec.backends.compilation import parse_target
 from tritonexec.plan import Role
 
 pytestmark = pytest.mark.long
@@ -25,7 +25,7 @@ def test_a_workload_meets_its_launch_count_and_fits_the_gpu(name, target):
     weights = sum(each.nbytes for each in (*module.parameters(), *module.buffers()))
     assert sum(each.nbytes for each in plan.constants.values()) <= 1.01 * weights
     for launch in {launch.code: launch for launch in plan.launches}.values():
-        assert resources(launch.binary).spilled_bytes == 0, launch.name
+        assert launch.binary.spilled_bytes == 0, launch.name
         assert launch.binary.shared_bytes <= parse_target(target).shared_bytes
         assert "atom." not in launch.ptx
         assert ("griddepcontrol.wait" in launch.ptx) == (workload.is_model and target == "sm_90")

@@ -35,7 +35,7 @@ ONE_KERNEL = {
     "transposed add": (lambda a, b: a.t() + b, (70, 130), (130, 70)),
     "batched small transposes": (lambda x: x.transpose(1, 2) * 2, (90, 5, 5)),
     "interleaved store": (lambda x: x.permute(0, 2, 3, 1) * 2, (2, 3, 30, 50)),
-    "interleaved load": (lambda x: x.permute(0, 3, 1, 2) * 2, (2, 30, 50, 3)),
+    "interleaved load": (lambda x, scale: x.permute(0, 3, 1, 2) * scale, (2, 70, 50, 3), (2, 3, 1, 1)),
     "interleaved pairs": (lambda x: x.view(2, 2, 2, 16, 48).permute(0, 3, 1, 4, 2) + 1, (2, 4, 16, 48)),
     "reshape after permute": (lambda x: x.t().reshape(6, 35).t().reshape(14, 15) + 1, (10, 21)),
     "ragged and long": (lambda x: x + 1, (70_001,)),

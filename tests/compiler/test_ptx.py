@@ -7,7 +7,6 @@ import torch
 
 import tritonexec as tx
 from tests.compiler.support import global_accesses, graph_of, shaped
-from tritonexec.backends.compilation import resources
 from tritonexec.plan import Role
 
 F32, U8 = torch.float32, torch.uint8
@@ -41,7 +40,7 @@ STREAMS = {
 def test_streams_use_only_128_bit_accesses(name, target):
     (launch,) = launches(*STREAMS[name], target=target)
     assert set(global_accesses(launch.ptx)) == {("ld", 128), ("st", 128)}
-    assert resources(launch.binary).spilled_bytes == 0
+    assert launch.binary.spilled_bytes == 0
 
 
 def test_only_the_last_block_of_a_ragged_tensor_loses_its_vectors():
@@ -87,7 +86,7 @@ def test_matmuls_run_on_tensor_cores_with_pipelined_loads(target, instruction, d
     operands = shaped(128, 768, dtype=dtype), shaped(2304, 768, dtype=dtype)
     (launch,) = launches(lambda x, w: x.linear(w).relu(), *operands, target=target)
     assert instruction in launch.ptx and "cp.async" in launch.ptx
-    assert resources(launch.binary).spilled_bytes == 0
+    assert launch.binary.spilled_bytes == 0
 
 
 @pytest.mark.core

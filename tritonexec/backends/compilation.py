@@ -6,11 +6,8 @@ import dataclasses
 import json
 import os
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tritonexec.backends import cache
@@ -25,15 +22,13 @@ if TYPE_CHECKING:
 __all__ = [
     "CompilationError",
     "OutOfSharedMemory",
-    "Resources",
     "compile_all",
     "parse_target",
-    "resources",
     "target_of",
     "try_compile_all",
 ]
 
-_SECTION = "kernels-1"  # The number is the version of `_pack`'s format.
+_SECTION = "kernels-2"  # The number is the version of `_pack`'s format.
 _SECONDS_BEFORE_PROGRESS = 2.0
 # The variables with which Triton's users change the code that it generates.
 _SETTINGS = re.compile(r"(TRITON_(?!INTERPRET|CACHE|HOME)|DISABLE_|LLVM_|NVPTX_|PTXAS_|USE_IR_LOC).*")
@@ -45,12 +40,6 @@ class CompilationError(Error):
 
 class OutOfSharedMemory(CompilationError):
     """A kernel needs more shared memory than its target has. Smaller tiles or fewer stages may fit."""
-
-
-@dataclass(frozen=True)
-class Resources:
-    registers: int  # For each thread.
-    spilled_bytes: int  # The stack of each thread: spills, and the arrays of some libdevice functions.
 
 
 def compile_all(codes: Iterable[Code], target: Target) -> dict[Code, Binary]:
@@ -73,18 +62,6 @@ def try_compile_all(codes: Iterable[Code], target: Target) -> dict[Code, Binary 
     if missing := {key: requests[code] for code, key in keys.items() if key not in known}:
         known |= _compile(missing)
     return {code: _checked(code, known[key], target) for code, key in keys.items()}
-
-
-def resources(binary: Binary) -> Resources:
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", report))
-    return Resources(int(usage["REG"]), int(usage["STACK"]))
 
 
 def _request(code: Code, target: Target) -> Request:

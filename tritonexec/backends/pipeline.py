@@ -12,6 +12,7 @@ from __future__ import annotations
 import linecache
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -127,7 +128,18 @@ def _compile(request: Request) -> Outcome:
         "num_warps": metadata["num_warps"],
         "shared_bytes": metadata["shared"],
         "scratch_bytes": metadata["global_scratch_size"] or 0,
+        **_resources(results["cubin"]),
     }
+
+
+def _resources(cubin: bytes) -> dict[str, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", report))
+    return {"registers": int(usage["REG"]), "spilled_bytes": int(usage["STACK"])}
 
 
 def _source(request: Request) -> ASTSource:

@@ -169,6 +169,8 @@ class PointwiseEmitter(Emitter):
     # then lies in long runs, so it is accessed flat and rearranged within the program.
 
     def read(self, load: Load) -> Term:
+        if not load.guards and not load.operands and self._is_per_channel(load):
+            return self._read_per_channel(load)
         if load.guards or load.operands or (run := self._flat_run(load.slot, load.offset)) is None:
             return super().read(load)
         address, mask, width = run
@@ -187,6 +189,22 @@ class PointwiseEmitter(Emitter):
                 "v", f"tl.gather({flat}, ({_LANES} // {width} * X + {_LANES} % {width}) % RUN, 0)"
             )
         self.line(f"tl.store({arguments(address, flat, mask)})")
+
+    def _is_per_channel(self, load: Load) -> bool:
+        y, x, used = self.loops.y, self.loops.x, variables(self.resolve(load.offset))
+        is_short = isinstance(x.extent, int) and x.extent <= _MAX_INTERLEAVED
+        return y is not None and is_short and x in used and y not in used
+
+    def _read_per_channel(self, load: Load) -> Term:
+        """As scalars. Triton 3.6 would load a broadcast vector again for every element of the tile."""
+        x, offset = self.loops.x, self.resolve(load.offset)
+        value, *others = (
+            f"tl.load({self.address(load.slot, substitute(offset, {x: channel}), [])[0]})"
+            for channel in range(upper(x.extent))
+        )
+        for channel, other in enumerate(others, 1):
+            value = self.let("v", f"tl.where({self.known[x]} == {channel}, {other}, {value})").text
+        return Term(value, self.known[x].shape)
 
     def _flat_run(self, slot: int, offset: Dim) -> tuple[Term, Term | None, int] | None:
         y, x = self.loops.y, self.loops.x

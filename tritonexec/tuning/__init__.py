@@ -22,9 +22,7 @@ def schedule(
     """Each problem comes with the buffers of one of its launches, which size the tuner's scratch storage."""
     target = options.targets[device]
     known = {problem: tiles for problem in problems if (tiles := winners.recall(problem, target))}
-    choices = {
-        each: [known[each], *each.candidates] if each in known else each.candidates for each in problems
-    }
+    choices = {each: [known[each]] if each in known else each.candidates for each in problems}
     schedules = first_that_fits(choices, target)
     if options.tune:
         untuned = {
