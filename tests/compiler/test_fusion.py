@@ -182,3 +182,13 @@ def test_a_counter_is_not_advanced_while_other_programs_still_read_it(shape, dev
     executor = tx.compile(g.build(g.input("x", (5000,), torch.float32) + counter), device=device)
     for step in range(2):
         assert executor(torch.zeros(5000)).unique().tolist() == [step]
+
+
+def test_reading_rows_before_writing_them_does_not_copy_the_cache(device):
+    g = tx.GraphBuilder()
+    cache, rows = g.state("cache", torch.ones(512, 8)), g.input("rows", (2,), torch.int64)
+    old = cache.index_select(0, rows)
+    g.update(cache, cache.index_copy(0, rows, old * 2))
+    executor = tx.compile(g.build(old.sum()), device=device)
+    assert [executor(torch.tensor([3, 7])).item() for _ in range(3)] == [16, 32, 64]
+    assert executor.plan.arena_bytes <= 256

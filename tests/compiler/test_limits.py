@@ -51,3 +51,8 @@ def test_many_outputs_stay_within_cudas_parameters(start, device):
     x = torch.arange(9.0).view(3, 3)
     plan = checked_plan(lambda x: tuple(start(x) + i for i in range(600)), x, device=device)
     assert max(len(launch.arguments) for launch in plan.launches) < 500
+
+
+def test_reshapes_that_only_add_or_split_axes_never_cut_a_chain(device):
+    chain = repeated(lambda x, i: (x.t().unsqueeze(1) + i).squeeze(1), 200)
+    assert len(checked_plan(chain, torch.arange(24).view(4, 6), device=device).launches) == 1

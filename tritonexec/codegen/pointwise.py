@@ -17,7 +17,7 @@ from tritonexec.codegen.writer import Term, arguments, broadcast, shape_text
 from tritonexec.fusion.kernel import Kernel, Load, Store
 from tritonexec.fusion.layout import step_along
 from tritonexec.ir.algebra import ceil_div, substitute
-from tritonexec.ir.expr import Dim, Var, upper
+from tritonexec.ir.expr import Dim, Var, upper, variables
 from tritonexec.ir.indices import product, unflatten
 from tritonexec.options import Target
 

@@ -31,11 +31,13 @@ from tritonexec.primitives import (
     Bitcast,
     Cast,
     Expand,
+    Gather,
     Matmul,
     Opaque,
     Pointwise,
     Reduce,
     Scatter,
+    Slice,
     View,
 )
 from tritonexec.primitives.reductions import POSITIONAL
@@ -88,7 +90,7 @@ class Grouping:
                 self.materialise(node.inputs[0])
             self._weights[node] = self._lighten(node)
             self.needs[node] = Needs.of([self.needs[each] for each in node.inputs])
-            if node in self.barriers:
+            if node in self.barriers or self._reads_part_of_scatter_base(node):
                 self.materialise(node)
 
     def sink(self, node: Node, buffer: Buffer) -> None:
@@ -145,6 +147,12 @@ class Grouping:
             return False
         users = self.graph.users
         return any(isinstance(each.op, Reduce) for user in users[node] for each in users[user])
+
+    def _reads_part_of_scatter_base(self, node: Node) -> bool:
+        """Such a read is done at once, as in `cache[i] += x`, so that the scatter can then work in place."""
+        if not isinstance(node.op, Gather | Slice) or not is_fixed(base := node.inputs[0]):
+            return False
+        return any(isinstance(user.op, Scatter) and user.inputs[0] is base for user in self.graph.users[base])
 
     def _admit(self, group: Group, weight: Weight) -> bool:
         total = Weight.union([group.weight, weight])

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tritonexec.ir.expr import Dim, Index
 from tritonexec.ir.graph import Node
+from tritonexec.ir.indices import product
 from tritonexec.primitives import Concat, Expand, Gather, Pad, Pointwise, Remap, Reshape, View
 from tritonexec.primitives.pointwise import Cast
 
 MAX_STEPS = 1024  # Triton's compile time grows faster than the length of a kernel.
 MAX_LOADS = 160  # With the stores, this keeps the parameters within CUDA's 4 KB.
-MAX_FOLDS = 24  # Each reshape of a permuted or sliced index can nest its divisions one level deeper.
+MAX_FOLDS = (
+    32  # Each roll, and each merge of permuted or sliced axes, can nest its divisions one level deeper.
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Weight:
     def seen_through(self, node: Node, position: int) -> Weight:
         op = node.op
         if isinstance(op, Reshape):  # It reads the same elements in the same order.
+            if _boundaries(node.inputs[0].type.shape) <= _boundaries(op.shape):  # Splits take no division.
+                return self
             return Weight(self.steps, self.loads, self.folds + self.scrambled, False)
         view = hash((op, position, node if isinstance(op, Gather) else None))
         loads = frozenset((source, hash((path, view))) for source, path in self.loads)
@@ -69,3 +75,7 @@ class Weight:
         return max(
             len(self.steps) * repeats**0.5 / MAX_STEPS, len(self.loads) / MAX_LOADS, self.folds / MAX_FOLDS
         )
+
+
+def _boundaries(shape: Index) -> set[Dim]:
+    return {product(shape[:end]) for end in range(len(shape) + 1)}
