@@ -40,6 +40,7 @@ def folded_heads(q, k, v, keep):
 SPELLINGS = {
     "plain": lambda q, k, v, keep: (q @ k.mT / math.sqrt(8)).softmax(-1) @ v,
     "by_hand": lambda q, k, v, keep: by_hand(0.3 * (q @ k.mT)) @ v,
+    "shifted_first": lambda q, k, v, keep: ((s := q @ k.mT) - s.amax(-1, keepdim=True)).softmax(-1) @ v,
     "added_min": lambda q, k, v, keep: (additive(keep, q, MIN) + q @ k.mT * 0.3).softmax(-1) @ v,
     "added_inf": lambda q, k, v, keep: (q @ k.mT + additive(keep, q, -math.inf)).softmax(-1) @ v,
     "subtracted": lambda q, k, v, keep: (q @ k.mT - additive(keep, q, 3.0)).softmax(-1) @ v,

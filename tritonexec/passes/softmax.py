@@ -41,7 +41,18 @@ class Matcher:
         if not quotient or self._reduced(quotient[1], "sum") is not self.peel(quotient[0]):
             return None
         power = self.operands(quotient[0], "exp")
-        shifted = power and self.operands(power[0], "sub")
+        scores = power and self._unshifted(power[0])
+        if not scores:
+            return None
+        mark = len(self.inside)
+        if again := self._unshifted(scores):  # Some sources take the maximum off before they call softmax.
+            return again
+        del self.inside[mark:]
+        return scores
+
+    def _unshifted(self, node: Node) -> Node | None:
+        """`x`, if `node` is `x - max(x)`."""
+        shifted = self.operands(node, "sub")
         if not shifted or self._reduced(shifted[1], "max") is not self.peel(shifted[0]):
             return None
         return self.peel(shifted[0])
