@@ -67,11 +67,65 @@ def test_a_size_that_would_be_traced_otherwise_is_refused(device):
     def lone(x):
         return x * 0 if x.shape[0] == 1 else x + 1
 
-    for function, dim, bad in [(parity, Dim.AUTO, 5), (lone, Dim("n"), 1), (lambda x: x[1], Dim("n"), 1)]:
+    def seven(x):
+        return x * 0 if x.shape[0] == 7 else x + 1
+
+    def ragged(x):
+        return x * 0 if x.shape[0] % 5 else x + 1
+
+    cases = [(seven, Dim("n"), 7), (ragged, Dim.AUTO, 10)]
+    cases += [(parity, Dim.AUTO, 5), (lone, Dim("n"), 1), (lambda x: x[1], Dim("n"), 1)]
+    for function, dim, bad in cases:
         ex = compiled(function, [(4,)], [{0: dim}], device)
         check_shapes(ex, function, device, [(6,)])
         with pytest.raises(tx.BindingError, match=f"= {bad}"):
             ex(torch.randn(bad))
+
+
+def test_a_squeeze_that_would_drop_a_dynamic_axis_is_refused(device):
+    for function in (lambda x: x.squeeze(0).sum(0), lambda x: x.squeeze().cumsum(0)):
+        ex = compiled(function, [(4, 1, 3)], [{0: Dim("n")}], device)
+        check_shapes(ex, function, device, [(2, 1, 3)])
+        with pytest.raises(tx.BindingError, match="n = 1"):
+            ex(torch.randn(1, 1, 3))
+
+
+def test_a_derived_size_may_be_one(device):
+    def function(x):
+        halved = torch.nn.functional.conv1d(x, torch.ones(2, 2, 3), stride=2, padding=1)
+        return x[..., 1:] - x[..., :-1], halved.relu(), torch.nn.functional.max_pool1d(x, 3, 2, 1)
+
+    ex = compiled(function, [(2, 2, 12)], [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}], device)
+    check_shapes(ex, function, device, [(1, 2, 2)], [(3, 2, 7)])
+
+
+def test_sizes_that_must_agree_need_not_be_declared_equal(device):
+    def function(order, k, v):
+        placed = k.new_zeros(1, 9, 4)
+        placed[:, order.argsort()] = k
+        return torch.nn.functional.scaled_dot_product_attention(placed, k, v)
+
+    shapes = [{0: Dim.AUTO}, {1: Dim.AUTO}, {1: Dim.AUTO}]
+    ex = compiled(function, [(5,), (1, 5, 4), (1, 5, 4)], shapes, device)
+    check_shapes(ex, function, device, [(3,), (1, 3, 4), (1, 3, 4)])
+    for shapes in [(2,), (1, 3, 4), (1, 3, 4)], [(3,), (1, 3, 4), (1, 4, 4)]:
+        with pytest.raises(tx.BindingError, match="k_dim1"):
+            ex(*map(torch.randn, shapes))
+
+
+@pytest.mark.core
+def test_a_slice_of_a_table_serves_the_whole_table(device):
+    table = torch.randn(8, 8)
+
+    def function(x):
+        n = x.shape[0]
+        return x @ table[:n, :n].relu()
+
+    for dim in (Dim("n", max=8), Dim.AUTO):
+        ex = compiled(function, [(4,)], [{0: dim}], device)
+        check_shapes(ex, function, device, [(1,)], [(8,)])
+        with pytest.raises(tx.BindingError, match="= 9"):
+            ex(torch.randn(9))
 
 
 def test_an_example_of_size_one_is_reported(device):

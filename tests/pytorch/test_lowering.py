@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritonexec as tx
-from tests.pytorch.checks import check
+from tests.pytorch.checks import check, check_calls
 from tritonexec.frontends.torch import from_torch
 from tritonexec.primitives import Attention, Matmul
 
@@ -21,7 +21,7 @@ FAMILIES = {
     "integers": lambda x: (
         torch.linspace(4.3, -3, 50, dtype=torch.int64),
         torch.gcd((x * 20).int(), (x.T * 20).int()),
-        x.view(torch.int32) >> 23,
+        *(x.view(torch.int32) >> 23, x.view(torch.uint8), *torch.frexp(x)),
     ),
     "overloads": lambda x: (
         *(2**x, 1 - x, torch.where(x > 0, 1.0, x), (x > 0) ^ (x < 1), x.max(x.T), x.round(decimals=1)),
@@ -142,3 +142,25 @@ def test_submodules_are_put_on_their_devices():
     graph = from_torch(module, (torch.ones(2),), device_names=("1", "1.1"))
     devices = {node.origin.op: node.device for node in graph.nodes[1:]}
     assert devices == {"tanh": None, "sigmoid": "1", "relu": "1.1", "silu": None}
+
+
+def test_a_default_dtype_of_float64_is_honoured(device):
+    def source(n):
+        return (
+            n / 7,
+            n.sqrt(),
+            n * 0.1,
+            torch.where(n > 2e7, 0.1, 0.2),
+            n < 2**24 + 1.5,
+            (n > 0) * 0.1,
+            n // 0.7,
+        )
+
+    n = torch.arange(1, 4) * 2**24 + 1
+    torch.set_default_dtype(torch.float64)
+    try:
+        check_calls(
+            tx.compile(source, (n,), device=device), source, [(n,), (n + 1,)], device, rtol=1e-14, atol=0
+        )
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -177,3 +177,72 @@ def test_overlapping_state_is_refused(device):
     part = whole[1:]
     with pytest.raises(tx.UnsupportedError, match="shares storage"):
         tx.compile(lambda x: part.add_(x).sum() + whole, (torch.ones(3),), device=device)
+
+
+def test_data_is_read_and_written_through(device):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(3))
+            self.count = torch.zeros(3)
+
+        def forward(self, x):
+            self.total.data += x.data
+            self.count.data.add_(1)
+            return self.total * self.count
+
+    check(Counting(), (3,), device=device, calls=2)
+
+
+def test_tracing_leaves_plain_tensors_as_they_were(device):
+    class Decaying(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count, self.gains, self.step = torch.zeros(3), [torch.ones(3)], torch.ones(3)
+
+        def forward(self, x):
+            self.count += 1
+            self.gains[0].mul_(0.5).sub_(self.step)
+            torch.div(self.step, 2, out=self.step)
+            return x * self.count + self.gains[0]
+
+    module = Decaying()
+    ex = tx.compile(module, (torch.ones(3),), device=device)
+    assert_same([module.count, module.gains, module.step], [torch.zeros(3), [torch.ones(3)], torch.ones(3)])
+    check_calls(ex, Decaying(), [(torch.randn(3),)] * 2, device)
+
+
+def test_the_values_of_state_are_never_baked_in(device):
+    count = torch.ones(1)
+
+    def by_item(x):
+        count.add_(1)
+        return x * (count - 1).item()
+
+    def by_list(x):
+        count.add_(1)
+        return x * count.tolist()[0]
+
+    x = torch.ones(1, device=device)
+    ex = tx.compile(by_item, (x,), device=device)
+    assert [ex(x).item() for _ in range(3)] == [1, 2, 3]
+    with pytest.raises(tx.UnsupportedError, match="tolist"):
+        tx.compile(by_list, (x,), device=device)
+
+
+def test_assigning_data_is_refused(device):
+    kept = torch.ones(3)
+
+    def to_intermediate(x):
+        y = x + 1
+        y.data = x * 5
+        return y + 1
+
+    def to_weight(x):
+        kept.data = kept + x
+        return kept * 2
+
+    for source in (to_intermediate, to_weight):
+        with pytest.raises(tx.UnsupportedError, match="copy_"):
+            tx.compile(source, (torch.ones(3),), device=device)
+    assert kept.tolist() == [1, 1, 1]

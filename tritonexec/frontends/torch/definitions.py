@@ -153,6 +153,23 @@ def _lstm_cell(x: Tensor, state: Pair, w_x: Tensor, w_h: Tensor, b_x: Any = None
     return _lstm_step(F.linear(x, w_x, b_x) + F.linear(state[0], w_h, b_h), state[1])
 
 
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """Tracing torch's own fixes every size of its input."""
+
+    def pair(first: int, given: Any) -> tuple[Any, ...]:
+        return (first, *given) if isinstance(given, Sequence) else (first, given)
+
+    window = pair(1, kernel_size), pair(1, stride or kernel_size), pair(0, padding), pair(1, dilation)
+    return torch.max_pool2d(input.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
+
+
 def lstm(x: Tensor, state: Pair, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Torch's own decomposition calls on oneDNN, or in 2.11 gives the last state an axis too many."""
     if torch.is_tensor(state):

@@ -39,6 +39,7 @@ class Exported:
     tensor_names: Mapping[Hashable, str] = field(default_factory=dict)  # By `identity`.
     module_names: Mapping[str, str] | None = None  # The user's names for the children of the root.
     held_twice: frozenset[Hashable] = frozenset()  # The tensors that several attributes hold.
+    listed: frozenset[Hashable] = frozenset()  # Those whose values `tolist` baked into the trace.
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:

@@ -80,6 +80,7 @@ class _Importer:
             dataclasses.replace(self.exported.calling, guards=tuple(self.sizes.guards)),
         )
         _refuse_overlapping_state(graph)
+        _refuse_baked_state(graph, self.exported.listed)
         return _with_state(graph)
 
     def _of_one_place(self, pairs: Sequence[Alias]) -> Iterator[tuple[Alias, Alias]]:
@@ -158,6 +159,12 @@ def _refuse_overlapping_state(graph: Graph) -> None:
         for other in by_storage[op.tensor.untyped_storage()._cdata]:
             if other is not op and may_overlap(op.tensor, other.tensor):
                 raise UnsupportedError(f"{op.name!r} is written, and shares storage with {other.name!r}")
+
+
+def _refuse_baked_state(graph: Graph, listed: Collection[Hashable]) -> None:
+    for op in (update.target.op for update in graph.updates):
+        if isinstance(op, Constant) and identity(op.tensor) in listed:
+            raise UnsupportedError(f"{op.name!r} is written, but `tolist` fixed its values: make it a buffer")
 
 
 def _is_functional_target(program: Any, spec: InputSpec) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,18 +13,22 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 
 from tritonexec.builder import Value
+from tritonexec.builder.arguments import to_axes
 from tritonexec.builder.shapes import remap
 from tritonexec.errors import Error, UnsupportedError
-from tritonexec.frontends.torch import table
+from tritonexec.frontends.torch import positions, table
 from tritonexec.frontends.torch.aliasing import Alias, Storage
 from tritonexec.frontends.torch.decomposition import Decomposer, definition_of, keys_of, map_leaves, name_of
 from tritonexec.frontends.torch.sizes import SYMBOLIC, DataDependentSize, Sizes
 from tritonexec.frontends.torch.table import Refusal, Rule
+from tritonexec.ir import guards
 from tritonexec.ir.algebra import at_most, below
+from tritonexec.ir.expr import Dim
 from tritonexec.ir.indices import dense_strides, offset_of
 from tritonexec.ir.types import TensorType
 
 _WITHOUT_EFFECT = ("sym_", "_assert_", "_functional_assert", "_functional_sym", "profiler::", "_linalg_check")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MAX_NESTING = 24
 
 
@@ -54,6 +59,12 @@ class Lowering:
             leaves(traced, torch.Tensor), 1
         ):  # Refuses the likes of complex numbers.
             TensorType(self.sizes.shape(each), each.dtype)
+        if name in ("squeeze", "squeeze_", "squeeze_copy") and not self._decomposing:
+            self._assume_kept(args[0].read(), *args[1:])
+        if name in positions.SLICES:
+            bounds = [self._operand(each) for each in args[1:]]
+            if any(isinstance(each, Value) for each in bounds):
+                return positions.sliced(name, args[0], traced, self.sizes.shape(traced), *bounds)
         rule = self._rule(op, args, traced)
         if rule is None:
             return self._decompose(op, args, kwargs, traced)
@@ -62,10 +73,12 @@ class Lowering:
         except (Refusal, DataDependentSize):
             raise
         except (Error, TypeError) as error:  # Arguments that the rule does not cover.
-            try:
+            with contextlib.suppress(Error):
                 return self._decompose(op, args, kwargs, traced)
-            except Error:
-                raise UnsupportedError(str(error)) from error
+            if self.sizes.symbols and not op.is_view:
+                with contextlib.suppress(Error, TypeError):
+                    return self._apply(op, rule, self._with_like_sizes_equal(args), kwargs, traced)
+            raise UnsupportedError(str(error)) from error
 
     def fresh(self, value: Value, traced: torch.Tensor, follows_input: bool = True) -> Alias:
         return Alias(traced, Storage(value), follows_input)
@@ -74,6 +87,25 @@ class Lowering:
     def _tracks_views(self) -> bool:
         """Where nothing is written, a view is as good as a copy. Any decomposition may write."""
         return self._writes_in_place or bool(self._decomposing)
+
+    def _assume_kept(self, x: Value, axes: int | Sequence[int] | None = None) -> None:
+        """A traced squeeze keeps every dynamic axis, where eager torch drops one that has size 1."""
+        for axis in range(x.ndim) if axes is None else to_axes(axes, x.ndim):
+            if x.ndim and not isinstance(size := x.shape[axis], int):
+                self.sizes.guards[("!=", guards.of_dim(size), 1)] = None
+
+    def _with_like_sizes_equal(self, args: Any) -> Any:
+        """Torch traces some ops, such as index_put, without noting which of their sizes must agree."""
+        first: dict[int, Dim] = {}
+
+        def equated(x: Any) -> Any:
+            if not isinstance(x, Alias):
+                return x
+            pairs = zip(x.read().shape, x.traced.shape)
+            shape = tuple(n if isinstance(n, int) else first.setdefault(_hint(m), n) for n, m in pairs)
+            return self.fresh(self.sizes.assume_shape(x.read(), shape), x.traced, x.follows_input)
+
+        return map_leaves(args, equated)
 
     def _rule(self, op: OpOverload, args: Any, traced: Any) -> Rule | None:
         name = name_of(op)
@@ -97,6 +129,9 @@ class Lowering:
         if name_of(op) in table.CONTRACTIONS:
             values = _with_floats_as(traced.dtype, values)
         result = rule(*values, **options)
+        if _promotes_to_float64(name_of(op), values, result, traced):
+            values = self._in_float64(name_of(op), values)
+            result = rule(*values, **options)
         if isinstance(result, Value) and _is_narrower(result.dtype, traced.dtype):  # Autocast widened it.
             result = rule(*_with_floats_as(traced.dtype, values), **options)
 
@@ -123,6 +158,14 @@ class Lowering:
             for at, (value, fake) in enumerate(zip(result, traced))
         ]
         return _completed(aliases, traced)
+
+    def _in_float64(self, name: str, values: Any) -> Any:
+        if name == "where":
+            return [
+                values[0],
+                *(self.g.full((), x, torch.float64) if isinstance(x, float) else x for x in values[1:]),
+            ]
+        return map_leaves(values, lambda x: x.to(torch.float64) if isinstance(x, Value) else x)
 
     def _operand(self, argument: Any) -> Any:
         if argument is Unwanted:
@@ -219,6 +262,15 @@ def leaves(nest: Any, kind: type) -> Iterator[Any]:
     elif isinstance(nest, list | tuple | dict):
         for each in nest.values() if isinstance(nest, dict) else nest:
             yield from leaves(each, kind)
+
+
+def _promotes_to_float64(name: str, values: Any, result: Any, traced: Any) -> bool:
+    """Whether torch's default dtype made float64 of integers and numbers, where the builder makes float32."""
+    if not isinstance(result, Value) or any(x.dtype.is_floating_point for x in leaves(values, Value)):
+        return False
+    if name in _COMPARISONS:
+        return torch.get_default_dtype() == torch.float64 and any(isinstance(x, float) for x in values)
+    return (result.dtype, traced.dtype) == (torch.float32, torch.float64)
 
 
 def _is_narrower(a: torch.dtype, b: torch.dtype) -> bool:

@@ -141,6 +141,9 @@ class Sizes:
             algebra.below(*pair) or algebra.below(*pair[::-1]) for pair in zip(value.shape, shape)
         ):
             raise GraphError(f"it gives the shape {list(value.shape)} here, and {list(shape)} in torch")
+        return self.assume_shape(value, shape)
+
+    def assume_shape(self, value: Value, shape: tuple[Dim, ...]) -> Value:
         for mine, theirs in zip(value.shape, shape):
             if mine != theirs:
                 self.guards[("==", guards.of_dim(mine), guards.of_dim(theirs))] = None

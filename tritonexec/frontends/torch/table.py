@@ -29,6 +29,7 @@ _SAME = """
     log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor logit lt masked_fill maximum
     minimum mul nan_to_num ne neg pow rad2deg reciprocal remainder round rsqrt rsub sgn sign signbit sin sinc
     sinh sqrt square sub tan tanh true_divide trunc type_as where xlogy digamma i0 nextafter gcd lcm
+    frexp
 
     celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish prelu relu relu6
     selu sigmoid silu softplus softshrink threshold
@@ -98,6 +99,8 @@ def _rrelu(x: Value, lower: float = 1 / 8, upper: float = 1 / 3, training: bool 
 def _attention(
     q: Value, k: Value, v: Value, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
 ) -> Value:
+    if not isinstance(k.shape[-2] - v.shape[-2], int):  # Torch's trace does not ask that they are equal.
+        v = v.reshape(*v.shape[:-2], k.shape[-2], v.shape[-1])
     return _dropout(q, dropout_p, True).scaled_dot_product_attention(k, v, attn_mask, 0.0, *args, **kwargs)
 
 

@@ -11,26 +11,29 @@ import sys
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch import nn
 from torch.export import Dim
 
 from tritonexec.errors import Error, GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import Arguments, Axes, stand_in
-from tritonexec.frontends.torch.definitions import lstm
+from tritonexec.frontends.torch.blind_spots import watched
+from tritonexec.frontends.torch.definitions import lstm, max_pool1d
 from tritonexec.frontends.torch.exported import EXPORT_LOCK, Exported, user_inputs
 from tritonexec.frontends.torch.formulas import of_sympy
 from tritonexec.frontends.torch.owners import Owners, Snapshot, identity
-from tritonexec.frontends.torch.sizes import given_names, is_data_dependent
+from tritonexec.frontends.torch.sizes import given_names, is_data_dependent, shape_env_of
 from tritonexec.ir.calling import Calling
 from tritonexec.ir.guards import Formula
 from tritonexec.ir.nests import Nest
 
 OWN_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+_LAYERS_FOLDER = os.path.dirname(nn.__file__) + os.sep
 _LIBRARY_FOLDERS = (*OWN_FOLDERS, sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 
 
@@ -53,13 +56,15 @@ class _Call:
     def __init__(self, source: Callable[..., Any], arguments: Arguments, owners: Owners) -> None:
         self.source, self.arguments, self.owners = source, arguments, owners
         self.forgotten: list[str] = []
+        self.listed: set[Hashable] = set()
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         leaves, count = iter(tensors), self.arguments.positional
         values = {name: nest.build(leaves) for name, nest in self.arguments.parameters}
         before = {name: _fingerprint(value) for name, value in values.items()}
         items, snapshot = list(values.items()), Snapshot(self.owners)
-        result = self.source(*(value for _, value in items[:count]), **dict(items[count:]))
+        with watched(self.listed):
+            result = self.source(*(value for _, value in items[:count]), **dict(items[count:]))
         for name, value in items:
             if before[name] and _fingerprint(value) != before[name]:
                 raise UnsupportedError(
@@ -74,6 +79,7 @@ class _Call:
             elif not isinstance(old, nn.Parameter):  # Recurrent layers keep a second list of theirs.
                 results += [old, new]
         snapshot.restore()
+        _forget_stride_guards(tensors)
         return tuple(results)
 
 
@@ -101,7 +107,10 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
             call = _Call(source, arguments, owners)
             flat = _Flat(call.__call__, list(owners.modules.values()))
             shapes = (tuple(axes),) if any(axes) else None
-            with mock.patch.object(torch._VF, "lstm", lstm):
+            with (
+                mock.patch.object(torch._VF, "lstm", lstm),
+                mock.patch.object(torch, "max_pool1d", max_pool1d),
+            ):
                 program = torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
     if call.forgotten:
         warnings.warn(
@@ -116,6 +125,7 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         {identity(x): name for name, x in reversed(owners.tensors.items()) if x.layout == torch.strided},
         {f"owner{position}": name for position, name in enumerate(owners.modules)},
         before.held_twice(),
+        frozenset(call.listed),
     )
 
 
@@ -159,14 +169,37 @@ def _branches() -> Iterator[list[Formula]]:
 
     def recording(condition: torch.SymBool) -> bool:
         outcome = decide(condition)
-        if not sys._getframe(1).f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-            expression = condition.node.expr
-            if expression.free_symbols and not is_data_dependent(expression):
-                guards.append(of_sympy(expression if outcome else ~expression))
+        frame = sys._getframe(1)
+        if frame.f_code is torch.SymInt.__bool__.__code__:  # As in `if n % 4`.
+            frame = sys._getframe(2)
+        file = frame.f_code.co_filename
+        if file.startswith(OWN_FOLDERS) and not file.startswith(_LAYERS_FOLDER):
+            return outcome
+        expression = condition.node.expr
+        if expression.free_symbols and not is_data_dependent(expression):
+            held = expression if outcome else ~expression
+            if not file.startswith(_LIBRARY_FOLDERS) or _rules_out_a_size(held):
+                guards.append(of_sympy(held))
         return outcome
 
     with mock.patch.object(torch.SymBool, "__bool__", recording):
         yield guards
+
+
+def _rules_out_a_size(test: Any) -> bool:
+    """Whether `test` is like `n != 64` or `n - 1 != 1`, and not one that torch takes for granted."""
+    if not isinstance(test, sympy.Ne):
+        return False
+    return not any(a.is_Symbol and b in (0, 1) for a, b in itertools.permutations(test.args))
+
+
+def _forget_stride_guards(tensors: Sequence[torch.Tensor]) -> None:
+    """Torch rules out the sizes at which a tensor would have other strides: `table[:n, :n]` at its full size.
+
+    A graph's values have no strides, and `_branches` has noted what the source itself rules out.
+    """
+    if shape_env := shape_env_of(tensors):
+        shape_env.guards[:] = [each for each in shape_env.guards if not isinstance(each.expr, sympy.Ne)]
 
 
 @contextlib.contextmanager
