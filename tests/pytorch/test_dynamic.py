@@ -128,6 +128,19 @@ def test_a_slice_of_a_table_serves_the_whole_table(device):
             ex(torch.randn(9))
 
 
+def test_a_size_that_is_the_sum_of_two_others_may_be_small(device):
+    def function(past, new, mask):
+        keys = torch.cat([past, new])
+        if keys.shape[0] > mask.shape[0]:
+            raise ValueError("the mask is too short")
+        return keys * mask[: keys.shape[0]]
+
+    ex = compiled(function, [(3,), (4,), (7,)], [{0: Dim.AUTO(min=0)}, {0: Dim.AUTO}, {0: Dim.AUTO}], device)
+    check_shapes(ex, function, device, [(1,), (1,), (2,)], [(0,), (1,), (1,)], [(5,), (1,), (6,)])
+    with pytest.raises(tx.BindingError, match="mask_dim0"):
+        ex(torch.randn(2), torch.randn(2), torch.randn(3))
+
+
 def test_an_example_of_size_one_is_reported(device):
     for dim in (Dim("n"), Dim.DYNAMIC):
         with pytest.raises(tx.GraphError, match="axis 0 of 'x' has size 1 in the example"):

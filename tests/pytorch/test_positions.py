@@ -26,6 +26,7 @@ def test_a_slice_at_a_position_is_read_and_written(device):
     example, *calls = ((torch.randn(3, 900), torch.randn(3, 2), torch.tensor(at)) for at in (4, 0, 7, 898))
     ex = tx.compile(append, example, device=device)
     check_calls(ex, append, calls, device, atol=1e-4, rtol=1e-4)
+    assert ex.plan.arena_bytes < example[0].nbytes
     with pytest.raises(tx.Error, match="out of range"):
         ex(*on(device, (*example[:2], torch.tensor(899))))
         ex.synchronize()

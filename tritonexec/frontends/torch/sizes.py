@@ -99,6 +99,7 @@ class Sizes:
         self.guards: dict[Formula, None] = {}
         self._dims: dict[Any, Dim] = {}
         taken = [each.name for each in declared.values() if each.name]
+        tied = {s for each in self._conditions() if len(each.free_symbols) > 1 for s in each.free_symbols}
         for name, tensor in inputs.items():
             for axis, size in enumerate(tensor.shape):
                 for symbol in _symbols(size):
@@ -106,7 +107,7 @@ class Sizes:
                         given = declared.get(symbol.name, Declared())
                         taken.append(given.name or distinct([*taken, f"{name}_dim{axis}"])[-1])
                         span = ranges.get(symbol) or self.shape_env.var_to_range[symbol]
-                        self.symbols[symbol.name] = g.dim(taken[-1], *_bounds(span, given))
+                        self.symbols[symbol.name] = g.dim(taken[-1], *_bounds(span, given, symbol in tied))
         proven = {name for name, each in declared.items() if each.name}
         for condition in self._conditions():
             self._learn(condition)
@@ -226,10 +227,11 @@ class Sizes:
         return rule(values[0]) if len(values) == 1 else functools.reduce(rule, values)
 
 
-def _bounds(span: Any, given: Declared) -> tuple[int, float]:
+def _bounds(span: Any, given: Declared, is_tied: bool) -> tuple[int, float]:
     lo, hi = int(span.lower), int(span.upper) if isinstance(span.upper, sympy.Integer) else math.inf
-    if lo == 2 and not given.name:  # Torch's stand-in for "any size", with which it accepts 1 as well.
-        lo = 1 if given.lo is None else min(given.lo, 2)
+    # 2 is torch's stand-in for "any size", with which it accepts 1 as well. It makes 4 of `past + new`.
+    if (lo == 2 or (lo > 2 and is_tied)) and not given.name:
+        lo = 1 if given.lo is None else min(given.lo, lo)
     return lo, hi if hi < 1 << 62 else math.inf
 
 
