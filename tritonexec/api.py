@@ -76,6 +76,8 @@ def compile(
     main = default_device() if device is None else real_device(device)
     options = _options(main, mapping, targets_of([main, *mapping.values()]), precision, tune, dump)
     program = _program(source, example_inputs, dynamic_shapes, options, share.program.states if share else ())
+    if share is not None:
+        _check_writes_are_seen(program, share.program)
     if not program.symbols:
         program.prebuild()
     return Executor(program, share)
@@ -184,6 +186,17 @@ def _with_state(graph: Graph, names: Collection[str]) -> Graph:
         return dataclasses.replace(node, op=op, inputs=inputs)
 
     return graph.map(rebuild) if names else graph
+
+
+def _check_writes_are_seen(program: Program, earlier: Program) -> None:
+    if program.family or earlier.family:
+        return
+    for node in earlier.source.nodes:
+        if isinstance(node.op, Constant) and node.op.name in program.states:
+            raise Error(
+                f"this graph writes {node.op.name!r}, which the shared executor only reads and has taken for "
+                "a constant. Compile the one that writes first, and give it as share= to the other"
+            )
 
 
 def _all_sizes(program: Program) -> SizeChoices:

@@ -105,3 +105,12 @@ def test_a_buffer_that_only_the_shared_executor_writes_is_not_folded(device):
     decode = tx.compile(reader.build(reader.constant(torch.zeros(4), "cache") * 2), share=prefill)
     prefill(torch.arange(4.0))
     assert decode().tolist() == [0, 2, 4, 6]
+
+
+def test_sharing_with_an_executor_that_would_miss_the_writes_is_refused(device):
+    writer, reader = tx.GraphBuilder(), tx.GraphBuilder()
+    cache = writer.state("cache", torch.zeros(4))
+    writer.update(cache, cache + 1)
+    decode = tx.compile(reader.build(reader.constant(torch.zeros(4), "cache") * 2), device=device)
+    with pytest.raises(tx.Error, match="writes 'cache', which the shared executor only reads"):
+        tx.compile(writer.build(), share=decode)
