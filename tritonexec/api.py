@@ -189,7 +189,7 @@ def _with_state(graph: Graph, names: Collection[str]) -> Graph:
 
 
 def _check_writes_are_seen(program: Program, earlier: Program) -> None:
-    if program.family or earlier.family:
+    if program.family or isinstance(earlier.source, GraphFamily):
         return
     for node in earlier.source.nodes:
         if isinstance(node.op, Constant) and node.op.name in program.states:
