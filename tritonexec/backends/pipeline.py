@@ -29,7 +29,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from tritonexec.backends.language_lock import LANGUAGE_LOCK
+from tritonexec.backends.language_lock import LANGUAGE_LOCK, finish_restoring
 
 WARP_SIZE = 32
 TENSOR_MEMORY_COLUMNS = 512
@@ -60,6 +60,7 @@ def compile_requests(requests: Sequence[Request]) -> Outcomes:
 
 def _in_threads(requests: Sequence[Request]) -> Outcomes:
     with LANGUAGE_LOCK:
+        finish_restoring()
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "tritonexec-compile")
         try:
             futures = {pool.submit(_attempt, request): position for position, request in enumerate(requests)}

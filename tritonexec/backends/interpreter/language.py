@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -19,26 +19,14 @@ from triton.runtime.jit import JITFunction
 from tritonexec.backends.interpreter import reductions
 from tritonexec.backends.interpreter.builder import Builder
 from tritonexec.backends.interpreter.memory import KernelError
+from tritonexec.backends.language_lock import patched
 
 BUILDER = Builder()
 SEMANTIC = TritonSemantic(BUILDER)
 
-_ABSENT = object()
 
-
-@contextmanager
-def interpreting() -> Iterator[None]:
-    originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in _patches()]
-    try:
-        for owner, name, replacement in _patches():
-            setattr(owner, name, replacement)
-        yield
-    finally:
-        for owner, name, original in originals:
-            if original is not _ABSENT:
-                setattr(owner, name, original)
-            elif name in vars(owner):
-                delattr(owner, name)
+def interpreting() -> AbstractContextManager[None]:
+    return patched(_patches())
 
 
 @cache
