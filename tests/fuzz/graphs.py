@@ -4,12 +4,14 @@ Values stay small whole numbers, so that results are exact whatever the order of
 indices can follow any op. Only the `smooth` ops round, and nothing discontinuous follows them.
 """
 
+import contextlib
 import math
 import random
 
 import torch
 
 import tritonexec as tx
+from tritonexec.ir.algebra import evaluate
 
 SIZES = (1, 1, 2, 2, 3, 4, 5, 6, 8, 16, 17, 48)
 DTYPES = (
@@ -39,7 +41,7 @@ def is_static(*sizes):
 
 
 class RandomGraph:
-    def __init__(self, seed, dynamic=False):
+    def __init__(self, seed, dynamic=False, devices=()):
         self.random = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
         self.g = tx.GraphBuilder()
@@ -48,7 +50,8 @@ class RandomGraph:
         self.inputs, self.states, self.constants = [], {}, 0
         self.values = [self.leaf(self.shape(), kinds="i")]
         for _ in range(self.random.randint(2, 14)):
-            self.grow()
+            with self.g.on(self.random.choice(devices)) if devices else contextlib.nullcontext():
+                self.grow()
         outputs = [self.values[-1], *self.random.choices(self.values, k=self.random.randint(0, 3))]
         outputs = [self.smooth(x) if self.random.random() < 0.3 else x for x in outputs]
         for state in self.states.values():
@@ -60,23 +63,20 @@ class RandomGraph:
         return torch.randint(-3, 4, shape, generator=self.generator).to(dtype)
 
     def make_inputs(self, batch):
-        """In random layouts: transposed, with gaps, and misaligned."""
-        tensors = []
-        for value in self.inputs:
-            shape = self.sized(value.shape, batch)
-            order = self.random.sample(range(len(shape)), len(shape))
-            step, start = self.random.choice([(1, 0), (1, 0), (1, 1), (2, 0)])
-            flat = self.numbers([math.prod(shape) * step + start], value.dtype)[start::step]
-            turned = flat.view([shape[axis] for axis in order]).permute(
-                [order.index(i) for i in range(len(shape))]
-            )
-            tensors.append(turned if self.random.random() < 0.3 else flat.view(shape))
-        return tensors
+        return [self.laid_out(self.sized(value.shape, batch), value.dtype) for value in self.inputs]
+
+    def laid_out(self, shape, dtype):
+        """A tensor in a random layout: transposed, with gaps, or misaligned."""
+        order = self.random.sample(range(len(shape)), len(shape))
+        step, start = self.random.choice([(1, 0), (1, 0), (1, 1), (2, 0)])
+        flat = self.numbers([math.prod(shape) * step + start], dtype)[start::step]
+        turned = flat.view([shape[axis] for axis in order]).permute(
+            [order.index(i) for i in range(len(shape))]
+        )
+        return turned if self.random.random() < 0.3 else flat.view(shape)
 
     @staticmethod
     def sized(shape, batch):
-        from tritonexec.ir.algebra import evaluate
-
         return [evaluate(size, {BATCH: batch}) for size in shape]
 
     def shape(self):

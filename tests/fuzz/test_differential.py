@@ -14,7 +14,11 @@ TOLERANCES = {torch.float16: 8e-3, torch.bfloat16: 6e-2, torch.float32: 2e-5, to
 
 def on_device(x, device):
     """Keeps the strides and the offset."""
-    whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device)
+    whole = (
+        torch.empty(0, dtype=x.dtype)
+        .set_(x.untyped_storage())
+        .to("cpu" if device.startswith("cpu") else device)
+    )
     return whole.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
@@ -24,13 +28,17 @@ def check(seed, device, monkeypatch):
         monkeypatch.setenv("TRITONEXEC_TILES", "sm_90")
     if seed % 4 == 1:  # Programs run in reverse when memory is checked, and either order can hide a race.
         monkeypatch.delenv("TRITONEXEC_CHECK_MEMORY")
-    case = RandomGraph(seed, dynamic=seed % 3 == 0)
-    graph, executor = case.graph, tx.compile(case.graph, device=device)
+    case = RandomGraph(seed, dynamic=seed % 3 == 0, devices=("here", "there") if seed % 5 == 0 else ())
+    graph = case.graph
+    elsewhere = {"there": "cpu:1"} if any(node.device == "there" for node in graph.nodes) else {}
+    executor = tx.compile(graph, device=device, devices=elsewhere)
     state = {name: value.node.op.tensor for name, value in case.states.items()}
     for batch in (case.random.randint(1, 20), case.random.randint(2, 16)):
         inputs = case.make_inputs(batch)
         expected = reference.evaluate(graph, inputs, state)
-        outputs = executor(*(on_device(x, device) for x in inputs))
+        ports = executor.program.outputs
+        out = [on_device(case.laid_out(x.shape, x.dtype), port.device) for x, port in zip(expected, ports)]
+        outputs = executor(*(on_device(x, device) for x in inputs), out=out if batch % 2 else None)
         outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
         names = [update.target.op.name for update in graph.updates]
         state |= dict(zip(names, expected[len(outputs) :]))
