@@ -1,4 +1,4 @@
-"""The rewrites for long axes, where the length is a symbol and the largest of its bucket chose the rewrite."""
+"""The rewrites for long axes, where the length is a symbol and its bucket's largest chose the rewrite."""
 
 import pytest
 import torch

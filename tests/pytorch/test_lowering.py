@@ -164,3 +164,17 @@ def test_a_default_dtype_of_float64_is_honoured(device):
         )
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sampling_keeps_a_nan_where_it_is(padding, device):
+    def sample(x, grid):
+        options = [
+            (mode, corners) for mode in ("bilinear", "nearest", "bicubic") for corners in (False, True)
+        ]
+        return [F.grid_sample(x, grid, mode, padding, corners) for mode, corners in options]
+
+    x, grid = torch.randn(2, 3, 6, 7), torch.randn(2, 5, 4, 2)
+    x[:, 0, 0, 0] = torch.nan
+    actual = tx.compile(sample, (x, grid), device=device)(x, grid)
+    torch.testing.assert_close(actual, sample(x, grid), equal_nan=True, check_device=False, **LOOSE)

@@ -16,6 +16,7 @@ from tritonexec.builder import (  # noqa: F401
     pooling,
     reductions,
     resize,
+    sampling,
     shapes,
     slicing,
     transcendental,

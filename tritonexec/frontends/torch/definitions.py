@@ -138,11 +138,6 @@ def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None = None, *_:
     return (x @ weights).gather(0, chosen)[0].masked_fill(group == weights.shape[0], 0)
 
 
-def _grid_sample(x: Tensor, grid: Tensor, *options: Any) -> Tensor:
-    """For tensors on a GPU, torch's own definition calls on cuDNN."""
-    return (torch.grid_sampler_2d if x.ndim == 4 else torch.grid_sampler_3d)(x, grid, *options)
-
-
 def _lstm_step(gates: Tensor, cell: Tensor) -> Pair:
     enter, forget, fresh, leave = gates.chunk(4, -1)
     cell = forget.sigmoid() * cell + enter.sigmoid() * fresh.tanh()
@@ -212,7 +207,6 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "cummax": _running(torch.ge),
     "cummin": _running(torch.le),
     "embedding_bag": _embedding_bag,
-    "grid_sampler": _grid_sample,
     "gru_cell": _gru_cell,
     "histc": _histogram,
     "kthvalue": _kth,

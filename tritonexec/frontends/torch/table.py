@@ -137,6 +137,12 @@ def _channel_norm(name: str) -> Rule:
 _batch_norm = _channel_norm("batch_norm")
 
 
+def _grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
+    """torch's decomposition lets a NaN in the first pixel into the zero padding."""
+    modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+    return x.grid_sample(grid, modes[mode], paddings[padding], align_corners)
+
+
 def _with_indices(name: str) -> Rule:
     return lambda *args: OPS[name](*args, return_indices=True)
 
@@ -149,6 +155,8 @@ RULES: dict[str, Rule] = {
     **{f"adaptive_max_pool{n}d": _with_indices(f"adaptive_max_pool{n}d") for n in (1, 2, 3)},
     "native_dropout": lambda x, p, train: (_dropout(x, p, train is not False), x.ones_like().bool()),
     torch_operator.OPERATOR: torch_operator.lower,
+    **dict.fromkeys(("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
+    "cudnn_grid_sampler": lambda x, grid: x.grid_sample(grid, align_corners=True),
     "rrelu": _rrelu,
     "scaled_dot_product_attention": _attention,
     "_scaled_dot_product_flash_attention": _flash_attention,

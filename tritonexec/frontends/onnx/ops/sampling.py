@@ -3,93 +3,29 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import operator
-from collections.abc import Sequence
-
-import torch
 
 from tritonexec.builder import Value
 from tritonexec.builder.linalg import multiply
-from tritonexec.builder.operands import floating, number
+from tritonexec.builder.operands import floating
 from tritonexec.builder.resize import Filter
+from tritonexec.builder.sampling import blend, taps_around, weighted_neighbours
 from tritonexec.builder.windows import slide
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import Call, along, choice, lowers
 from tritonexec.frontends.onnx.ops.windows import Geometry, Ints
-from tritonexec.frontends.onnx.sizes import divided, require_within, same, same_shape
-from tritonexec.ir.expr import Dim
+from tritonexec.frontends.onnx.sizes import divided, same, same_shape
 from tritonexec.ir.indices import product
-from tritonexec.primitives import Gather
 from tritonexec.primitives.checks import require
-
-Taps = list[tuple[Value, Value]]  # Along one axis: whole-numbered float positions, and their weights.
-
-_FILTERS = {"nearest": None, "linear": Filter(), "cubic": Filter(cubic=-0.75)}
-
-
-def _taps(at: Value, filter: Filter | None) -> Taps:
-    if filter is None:
-        return [(at.round(), number(at, 1))]
-    base = at.floor()
-    offsets = range(1 - filter.radius, filter.radius + 1)
-    return [(base + k, filter.piece((at - base - k).abs(), outer=k in (-1, 2))) for k in offsets]
-
-
-def _terms(x: Value, taps: Sequence[Taps], samples: Value | None = None) -> list[Value]:
-    """The weighted neighbours in `[batch, channels, *spatial]`, with zeros outside it.
-
-    Positions have the shape `[batch, 1, ...]`. With `samples`, those choose along the batch axis.
-    """
-    for size in x.shape[2:]:
-        require_within(1, size, "an empty image cannot be sampled")
-    terms = []
-    for corner in itertools.product(*taps):
-        inside = [(at >= 0) & (at < size) for (at, _), size in zip(corner, x.shape[2:])]
-        valid = functools.reduce(operator.and_, inside)
-        shape = (valid.shape[0], x.shape[1], *valid.shape[2:])
-        indices = [at.where(ok, 0).to(torch.int64).expand(shape) for (at, _), ok in zip(corner, inside)]
-        if samples is not None:
-            indices.insert(0, along(samples, 0, len(shape)).expand(shape))
-        axes = (0 if samples is None else None, 1, *[None] * len(corner))
-        found = x.builder.emit(Gather(axes), x, *indices).where(valid, 0)
-        terms.append(found * functools.reduce(operator.mul, [weight for _, weight in corner]))
-    return terms
-
-
-def _blend(terms: Sequence[Value]) -> Value:
-    return functools.reduce(operator.add, terms)
-
-
-def _reflected(at: Value, size: Dim, align_corners: int) -> Value:
-    low, span = (0.0, number(at, size - 1)) if align_corners else (-0.5, number(at, size))
-    phase = (at - low).abs().fmod(2 * span)
-    return (span - (phase - span).abs() + low).where(span > 0, 0)
 
 
 @lowers("GridSample")
 def grid_sample(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
-    filter = _FILTERS[choice("mode", mode.removeprefix("bi"), _FILTERS)]
-    choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    mode = choice("mode", mode.removeprefix("bi"), ("nearest", "linear", "cubic"))
     require(grid.ndim == x.ndim > 2, f"{grid.node.type} is no grid for {x.node.type}")
     same_shape((grid.shape[0], grid.shape[-1]), (x.shape[0], x.ndim - 2))
-    image = floating(x if x.dtype.is_floating_point else x.to(grid.dtype))
-
-    def folded(at: Value, size: Dim) -> Value:
-        at = _reflected(at, size, align_corners) if padding_mode == "reflection" else at
-        return at if padding_mode == "zeros" else at.clamp(0, size - 1)
-
-    taps = []
-    for axis, size in enumerate(x.shape[2:]):
-        unit = grid.select(-1, x.ndim - 3 - axis).unsqueeze(1).to(image.dtype) + 1
-        at = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        if mode.endswith("cubic"):
-            taps.append([(folded(position, size), weight) for position, weight in _taps(at, filter)])
-        else:
-            taps.append(_taps(folded(at, size), filter))
-    return _blend(_terms(image, taps)).to(x.dtype)
+    return x.grid_sample(grid, mode if mode == "nearest" else f"bi{mode}", padding_mode, bool(align_corners))
 
 
 @lowers("RoiAlign")
@@ -126,11 +62,11 @@ def roi_align(
             (extent if centred else extent.clamp(min=1)) / (bins * sampling_ratio)
         )
         near = (at >= -1) & (at <= x.shape[axis])
-        taps.append(_taps(at.clamp(0, x.shape[axis] - 1).where(near, -2), Filter()))
-    terms = _terms(floating(x), taps, samples)
+        taps.append(taps_around(at.clamp(0, x.shape[axis] - 1).where(near, -2), Filter()))
+    terms = weighted_neighbours(floating(x), taps, samples)
     bins_shape = (rois.shape[0], x.shape[1], output_height, sampling_ratio, output_width, sampling_ratio)
     if choice("mode", mode.lower(), ("avg", "max")) == "avg":
-        return _blend(terms).reshape(bins_shape).mean([3, 5]).to(x.dtype)
+        return blend(terms).reshape(bins_shape).mean([3, 5]).to(x.dtype)
     return functools.reduce(call.g.maximum, terms).reshape(bins_shape).amax([3, 5]).to(x.dtype)
 
 
@@ -160,8 +96,10 @@ def deform_conv(
     for axis, each in enumerate(windows):
         tap = along(x.builder.arange(each.size) * each.dilation, axis, 2 * rank)
         start = along(x.builder.arange(each.count) * each.stride - each.before, rank + axis, 2 * rank)
-        neighbours.append(_taps(shifts.select(2 + rank, axis) + (start + tap), Filter()))
-    columns = _blend(_terms(floating(x).reshape(batch * offset_group, width, *x.shape[2:]), neighbours))
+        neighbours.append(taps_around(shifts.select(2 + rank, axis) + (start + tap), Filter()))
+    columns = blend(
+        weighted_neighbours(floating(x).reshape(batch * offset_group, width, *x.shape[2:]), neighbours)
+    )
     if mask is not None:
         same_shape(mask.shape, (batch, offset_group * taps, *counts))
         columns = columns * mask.reshape(batch * offset_group, 1, *w.kernel, *counts)

@@ -1,0 +1,84 @@
+"""Interpolating an image at coordinates which are data."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+
+import torch
+
+from tritonexec.builder.core import Value, op
+from tritonexec.builder.operands import floating, number
+from tritonexec.builder.resize import Filter
+from tritonexec.ir.expr import Dim
+from tritonexec.primitives import Gather
+from tritonexec.primitives.checks import require
+
+Taps = list[tuple[Value, Value]]  # Along one axis: whole-numbered float positions, and their weights.
+
+_FILTERS = {"nearest": None, "bilinear": Filter(), "bicubic": Filter(cubic=-0.75)}
+
+
+def taps_around(at: Value, filter: Filter | None) -> Taps:
+    if filter is None:
+        return [(at.round(), number(at, 1))]
+    base = at.floor()
+    offsets = range(1 - filter.radius, filter.radius + 1)
+    return [(base + k, filter.piece((at - base - k).abs(), outer=k in (-1, 2))) for k in offsets]
+
+
+def weighted_neighbours(x: Value, taps: Sequence[Taps], samples: Value | None = None) -> list[Value]:
+    """The weighted neighbours in `[batch, channels, *spatial]`, with zeros outside it.
+
+    Positions have the shape `[batch, 1, ...]`. With `samples`, those choose along the batch axis.
+    """
+    terms = []
+    for corner in itertools.product(*taps):
+        inside = [(at >= 0) & (at < size) for (at, _), size in zip(corner, x.shape[2:])]
+        valid = functools.reduce(operator.and_, inside)
+        shape = (valid.shape[0], x.shape[1], *valid.shape[2:])
+        indices = [at.where(ok, 0).to(torch.int64).expand(shape) for (at, _), ok in zip(corner, inside)]
+        if samples is not None:
+            indices.insert(0, samples.reshape((-1,) + (1,) * (len(shape) - 1)).expand(shape))
+        axes = (0 if samples is None else None, 1, *[None] * len(corner))
+        found = x.builder.emit(Gather(axes), x, *indices).where(valid, 0)
+        terms.append(found * functools.reduce(operator.mul, [weight for _, weight in corner]))
+    return terms
+
+
+def blend(terms: Sequence[Value]) -> Value:
+    return functools.reduce(operator.add, terms)
+
+
+def _reflected(at: Value, size: Dim, align_corners: bool) -> Value:
+    low, span = (0.0, number(at, size - 1)) if align_corners else (-0.5, number(at, size))
+    phase = (at - low).abs().fmod(2 * span)
+    return (span - (phase - span).abs() + low).where(span > 0, 0)
+
+
+@op
+def grid_sample(
+    x: Value, grid: Value, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False
+) -> Value:
+    require(mode in _FILTERS, f"there is no mode {mode!r}")
+    require(padding_mode in ("zeros", "border", "reflection"), f"there is no padding {padding_mode!r}")
+    fits = grid.ndim == x.ndim > 2 and (grid.shape[0], grid.shape[-1]) == (x.shape[0], x.ndim - 2)
+    require(fits, f"{grid.node.type} is no grid for {x.node.type}")
+    filter = _FILTERS[mode]
+    image = floating(x if x.dtype.is_floating_point else x.to(grid.dtype))
+
+    def folded(at: Value, size: Dim) -> Value:
+        at = _reflected(at, size, align_corners) if padding_mode == "reflection" else at
+        return at if padding_mode == "zeros" else at.clamp(0, size - 1)
+
+    taps = []
+    for axis, size in enumerate(x.shape[2:]):
+        unit = grid.select(-1, x.ndim - 3 - axis).unsqueeze(1).to(image.dtype) + 1
+        at = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
+        if mode.endswith("cubic"):
+            taps.append([(folded(position, size), weight) for position, weight in taps_around(at, filter)])
+        else:
+            taps.append(taps_around(folded(at, size), filter))
+    return blend(weighted_neighbours(image, taps)).to(x.dtype)
