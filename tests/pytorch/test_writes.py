@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -246,3 +247,16 @@ def test_assigning_data_is_refused(device):
         with pytest.raises(tx.UnsupportedError, match="copy_"):
             tx.compile(source, (torch.ones(3),), device=device)
     assert kept.tolist() == [1, 1, 1]
+
+
+def test_an_array_that_changes_under_its_tensor_is_refused(device):
+    def source(x, edit):
+        scale = np.ones(3, np.float32)
+        y = x * torch.from_numpy(scale) + torch.tensor([1.0]).add_(1)
+        scale *= edit
+        return y
+
+    x = torch.randn(3)
+    torch.testing.assert_close(tx.compile(source, (x, 1), device=device)(x).cpu(), source(x, 1))
+    with pytest.raises(tx.UnsupportedError, match="edits a NumPy array"):
+        tx.compile(source, (x, 2), device=device)

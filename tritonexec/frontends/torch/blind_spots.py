@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import sys
 import threading
@@ -18,12 +19,13 @@ from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.torch.owners import identity
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_LIFTS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
 
 
 @contextlib.contextmanager
 def watched(listed: set[Hashable]) -> Iterator[None]:
     """Surrounds a call of the source. `listed` gets the `identity` of each real tensor that `tolist` read."""
-    with _traceable_data(), _fake_arithmetic(), _noted_lists(listed):
+    with _traceable_data(), _fake_arithmetic(), _noted_lists(listed), _unedited_arrays():
         yield
 
 
@@ -80,3 +82,24 @@ def _noted_lists(listed: set[Hashable]) -> contextlib.AbstractContextManager[Any
         return values
 
     return mock.patch.object(torch.Tensor, "tolist", tolist)
+
+
+@contextlib.contextmanager
+def _unedited_arrays() -> Iterator[None]:
+    """A tensor made from a NumPy array shares its memory, so the trace would keep only its final values."""
+    original, first_seen = FakeTensorMode.dispatch, []
+
+    def dispatch(mode: FakeTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in _LIFTS and type(args[0]) is torch.Tensor and args[0].is_cpu:
+            first_seen.append((args[0], _contents(args[0])))
+        return original(mode, op, types, args, kwargs or {})
+
+    with mock.patch.object(FakeTensorMode, "dispatch", dispatch):
+        yield
+    if any(_contents(tensor) != contents for tensor, contents in first_seen):
+        raise UnsupportedError("the source edits a NumPy array after making a tensor of it: copy it first")
+
+
+def _contents(tensor: torch.Tensor) -> bytes:
+    storage = tensor.untyped_storage()
+    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
