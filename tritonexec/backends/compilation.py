@@ -28,7 +28,7 @@ __all__ = [
     "try_compile_all",
 ]
 
-_SECTION = "kernels-2"  # The number is the version of `_pack`'s format.
+_SECTION = "kernels-1"  # The number is the version of `_pack`'s format.
 _SECONDS_BEFORE_PROGRESS = 2.0
 # The variables with which Triton's users change the code that it generates.
 _SETTINGS = re.compile(r"(TRITON_(?!INTERPRET|CACHE|HOME)|DISABLE_|LLVM_|NVPTX_|PTXAS_|USE_IR_LOC).*")
