@@ -28,6 +28,7 @@ ONE_KERNEL = {
         HEADS,
         (2, 4, 512, 64),
     ),
+    "capped attention": (lambda q, k: ((q @ k.mT / 30).tanh() * 30).softmax(-1) @ k, HEADS, HEADS),
     "conv, add, relu": (
         lambda x, w, b: (x.conv2d(w, b, padding=1) + x).relu(),
         IMAGE,

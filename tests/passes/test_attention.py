@@ -52,6 +52,9 @@ SPELLINGS = {
     "onnx": lambda q, k, v, keep: (
         guarded(((q * 0.6) @ (k.mT * 0.6) + additive(keep, q, -math.inf)).softmax(-1)) @ v
     ),
+    "capped": lambda q, k, v, keep: (
+        ((q @ k.mT * 0.6 / 2).tanh() * 2 + additive(keep, q, MIN)).softmax(-1) @ v
+    ),
     "folded_heads": folded_heads,
     "one_head": lambda q, k, v, keep: (q[0, 0] @ k[0, 0].T).softmax(-1) @ v[0, 0],
 }
@@ -59,7 +62,8 @@ NEAR_MISSES = {
     "other_axis": lambda q, k, v, keep: (q @ k.mT).softmax(-2) @ v,
     "small_fill": lambda q, k, v, keep: (q @ k.mT).masked_fill(~keep, -1.0).softmax(-1) @ v,
     "negated": lambda q, k, v, keep: ((q @ k.mT).masked_fill(~keep, -1e9) * -1).softmax(-1) @ v,
-    "capped": lambda q, k, v, keep: (q @ k.mT).tanh().softmax(-1) @ v,
+    "masked_then_capped": lambda q, k, v, keep: (q @ k.mT).where(keep, MIN).tanh().softmax(-1) @ v,
+    "capped_twice": lambda q, k, v, keep: (q @ k.mT).tanh().tanh().softmax(-1) @ v,
     "masked_after": lambda q, k, v, keep: (q @ k.mT).softmax(-1).masked_fill(~keep, 0) @ v,
     "competing": lambda q, k, v, keep: (
         ((q @ k.mT).where(keep, -1e4) + additive(~keep, q, -1e4)).softmax(-1) @ v

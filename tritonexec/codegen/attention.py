@@ -130,6 +130,8 @@ class AttentionEmitter(ContractionEmitter):
             with self.scope(f"for channel in range(0, {self.index(self.k.extent)}, K):"):
                 self.line(f"{scores} = {self._product(self._query('channel'), 'channel', scores)}")
         self.line(f"{scores} *= {spelling.number(repr(float(op.scale)))}")
+        if op.cap is not None:
+            self.line(f"{scores} = libdevice.tanh({scores}) * {spelling.number(repr(float(op.cap)))}")
         for ref in bias:
             added = spelling.cast(self.value(ref).text, self.body[ref].dtype, self.step.dtype)
             total = f"{scores} + {added}"

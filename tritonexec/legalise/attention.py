@@ -70,6 +70,8 @@ def _spelled_out(node: Node, op: Attention, target: Target) -> Node:
     scores = apply(
         "mul", matmul(node.derive(Matmul(torch.float64), q, move(k, -1, -2)), target, False), op.scale
     )
+    if op.cap is not None:
+        scores = apply("mul", apply("tanh", scores), op.cap)
     for each in bias:
         scores = apply("add", scores, each)
         if op.fills:

@@ -1,4 +1,4 @@
-"""Recovers attention that is spelled as matmul, scale, mask, softmax and matmul.
+"""Recovers attention that is spelled as matmul, scale, soft cap, mask, softmax and matmul.
 
 The masks become one bias. A row that they hide wholly keeps its source's result: NaN under -inf, zeros if the
 softmax is guarded, and the mean of the values under a large finite fill.
@@ -24,7 +24,7 @@ from tritonexec.primitives.contractions import ABSORBING
 
 HIDING = -1e4  # A fill below this is meant to give its key no weight.
 HALF_MIN = torch.finfo(torch.float16).min  # Absorbs a score in float16, but not in the kernel's float32.
-MAX_STEPS = 6  # Scales and masks between the first matmul and the softmax.
+MAX_STEPS = 8  # Scales, masks and a cap between the first matmul and the softmax.
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class _Scores:
     product: Node
     scale: float
     masks: tuple[_Mask, ...] = ()  # In the order that they apply.
+    cap: float | None = None
 
 
 def recover_attention(graph: Graph) -> Graph:
@@ -86,6 +87,10 @@ def _scores(matcher: Matcher, node: Node, factor: float, steps: int) -> _Scores 
     matcher.enter(node)
     if _is_plain_matmul(node):
         return _Scores(node, factor)
+    if function_of(node) == "tanh" and steps:
+        inner = _scores(matcher, node.inputs[0], 1.0, steps - 1)
+        is_bare = inner is not None and not inner.masks and inner.cap is None
+        return dataclasses.replace(inner, cap=factor) if inner and is_bare else None
     mark = len(matcher.inside)
     for operand, inner_factor, mask in _readings(node, factor) if steps else ():
         if scores := _scores(matcher, operand, inner_factor, steps - 1):
@@ -142,7 +147,8 @@ def _attention(node: Node, scores: _Scores, safe: bool, new: Mapping[Node, Node]
     if scores.masks:
         operands.append(_bias(scores, compute_dtype(dtype), new))
     fills = any(mask.fill is not None for mask in scores.masks)
-    result = node.derive(Attention(scores.scale * q_scale * k_scale, safe=safe, fills=fills), *operands)
+    op = Attention(scores.scale * q_scale * k_scale, safe=safe, fills=fills, cap=scores.cap)
+    result = node.derive(op, *operands)
     return node.derive(Reshape(node.type.shape), node.derive(Cast(node.type.dtype), result))
 
 

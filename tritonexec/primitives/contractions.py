@@ -45,6 +45,7 @@ class Attention(Op):
     and a boolean mask is a bias of 0 and -inf. With `causal`, query i sees keys 0 to i. A row that sees
     no key gives zeros if `safe`, as torch's fused attention does, and else NaN, as a plain softmax does.
     With `fills`, a bias of `ABSORBING` or less replaces the score, even a NaN, as `masked_fill` does.
+    With a `cap`, the scaled product becomes `tanh(product) * cap` before the bias is added.
 
     With `part="logsumexp"` the result is each row's `[..., L]` normaliser, and with `part="partial"` it is
     the unrounded result. Together they let runs over separate ranges of keys be merged.
@@ -56,6 +57,7 @@ class Attention(Op):
     tf32: bool = False
     part: str = "whole"
     fills: bool = False
+    cap: float | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
         require(len(operands) in (3, 4), "attention takes q, k, v and perhaps a bias")
@@ -72,7 +74,8 @@ class Attention(Op):
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
         q, k, v, *bias = (x.to(compute_dtype(operands[0].dtype)) for x in operands)
-        scores = q @ k.mT * self.scale + (bias[0] if bias else 0)
+        scores = q @ k.mT * self.scale
+        scores = (scores if self.cap is None else scores.tanh() * self.cap) + (bias[0] if bias else 0)
         if self.fills and bias:
             scores = bias[0].where(bias[0] <= ABSORBING, scores)
         if self.causal:

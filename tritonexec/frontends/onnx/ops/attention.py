@@ -1,4 +1,4 @@
-"""Attention, as one fused op wherever its scores are neither returned nor capped."""
+"""Attention. Its rarer forms expand the op's function body, from which a pass recovers what it can."""
 
 from __future__ import annotations
 
