@@ -135,6 +135,7 @@ OTHERS = {
         eos_token_id=2,
         decoder_start_token_id=1,
     ),
+    "xlm": library("XLMModel", **TEXT, emb_dim=32, n_layers=1, n_heads=2),
     "transformer": layer(
         lambda: nn.Transformer(16, 2, 1, 1, 24, batch_first=True), src=(2, 5, 16), tgt=(2, 3, 16)
     ),

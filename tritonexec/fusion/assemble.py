@@ -23,7 +23,7 @@ from tritonexec.ir.graph import Constant, Graph, Node, Origin, State, Stored
 from tritonexec.ir.indices import dense_strides, loop_index, offset_of
 from tritonexec.ir.types import TensorType
 from tritonexec.plan import Buffer, Layout, Role
-from tritonexec.primitives import Full, Opaque, Reshape, Scatter, View
+from tritonexec.primitives import Full, Gather, Opaque, Reshape, Scatter, View
 from tritonexec.primitives.transfers import Transfer, is_host
 
 
@@ -87,7 +87,7 @@ class _Assembly:
             tuple(self.memory[node] for node in self.graph.inputs),
             self.outputs,
             {buffer: tensor for buffer, tensor in constants.items() if buffer in read},
-            tuple(f"an index is out of range in {n.origin.name!r} ({n.origin.op})" for n in self.flags),
+            tuple(map(_fault, self.flags)),
         )
 
     def _group(self) -> list[tuple[Node, Buffer | None, Buffer]]:
@@ -220,3 +220,8 @@ def _copy_kernel(move: Move) -> KernelTask:
     axes = tuple(i for i in index if isinstance(i, Var))
     kernel = Kernel(Template.POINTWISE, axes, (), (load,), (Store(1, offset_of(index, target.strides), 0),))
     return KernelTask(move.buffers, move.device, move.origins, kernel)
+
+
+def _fault(node: Node) -> str:
+    problem = node.op.problem if isinstance(node.op, Gather) else None
+    return f"{problem or 'an index is out of range'} in {node.origin.name!r} ({node.origin.op})"

@@ -29,6 +29,7 @@ class Gather(Op):
     """Takes `(x, *indices)`, and has the indices' shape."""
 
     axes: Axes
+    problem: str | None = None  # What to report in place of an index out of range.
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, *indices = operands
@@ -37,7 +38,7 @@ class Gather(Op):
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
         x, *indices = operands
-        return x[_positions(self.axes, x, indices)]
+        return x[_positions(self.axes, x, indices, self.problem)]
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,16 @@ def _require_indices(axes: Axes, x: TensorType, indices: Sequence[TensorType]) -
         require(fits, f"indices of shape {list(shape)} do not fit within {x}")
 
 
-def _positions(axes: Axes, x: torch.Tensor, indices: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+def _positions(
+    axes: Axes, x: torch.Tensor, indices: Sequence[torch.Tensor], problem: str | None = None
+) -> tuple[torch.Tensor, ...]:
     shape, given = indices[0].shape, iter(indices)
     positions = []
     for size, axis in zip(x.shape, axes):
         if axis is None:
             position = next(given).long()
             if ((position < 0) | (position >= size)).any():
-                raise Error(f"an index is out of range for an axis of size {size}")
+                raise Error(problem or f"an index is out of range for an axis of size {size}")
         else:
             position = torch.arange(shape[axis], device=x.device).view(-1, *[1] * (len(shape) - axis - 1))
         positions.append(position.expand(shape))

@@ -7,7 +7,7 @@ import os
 import threading
 import zipfile
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -45,6 +45,20 @@ class Exported:
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
     return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def without_vmap(exported: Exported) -> Exported:
+    """Export keeps `vmap` as calls around ops on single rows. Tracing once more gives the batched ops."""
+    graphs = (m.graph for m in exported.program.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
+    if not any(
+        getattr(n.target, "__name__", "") == "_add_batch_dim" for graph in graphs for n in graph.nodes
+    ):
+        return exported
+    try:
+        with EXPORT_LOCK:
+            return replace(exported, program=exported.program.run_decompositions({}))
+    except Exception as error:
+        raise UnsupportedError(f"torch cannot batch the function under vmap: {error}") from error
 
 
 def describe(program: ExportedProgram) -> Exported:

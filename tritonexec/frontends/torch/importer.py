@@ -16,7 +16,7 @@ from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch.aliasing import Alias, Storage
 from tritonexec.frontends.torch.arguments import distinct, input_names
-from tritonexec.frontends.torch.exported import Exported, user_inputs
+from tritonexec.frontends.torch.exported import Exported, user_inputs, without_vmap
 from tritonexec.frontends.torch.lowering import Lowering
 from tritonexec.frontends.torch.owners import identity, may_overlap
 from tritonexec.frontends.torch.sizes import SYMBOLIC, Sizes
@@ -28,7 +28,7 @@ from tritonexec.ir.nests import Nest
 
 @on_host()
 def import_graph(exported: Exported, device_names: Collection[str]) -> Graph:
-    return _Importer(exported).run(device_names)
+    return _Importer(without_vmap(exported)).run(device_names)
 
 
 class _Importer:
@@ -65,7 +65,10 @@ class _Importer:
         returned = [each for each, spec in results if spec.kind == OutputKind.USER_OUTPUT]
         returned = [each for each in returned if isinstance(each, (Alias, *SYMBOLIC))]
         names = _output_names(self.exported.calling.result)
-        outputs = [Output(name, self._result(each).node) for name, each in zip(names, returned)]
+        values = [self._result(each) for each in returned[: len(names)]]
+        with self.g.origin("assert"):
+            values = walker.lowering.assertions.attached(values)
+        outputs = [Output(name, each.node) for name, each in zip(names, values)]
         extra = returned[len(names) :]
         assignments = [*walker.assignments, *self._of_one_place(extra)]
         assignments += [

@@ -18,6 +18,7 @@ from tritonexec.builder.shapes import remap
 from tritonexec.errors import Error, UnsupportedError
 from tritonexec.frontends.torch import positions, table
 from tritonexec.frontends.torch.aliasing import Alias, Storage
+from tritonexec.frontends.torch.assertions import Assertions
 from tritonexec.frontends.torch.decomposition import Decomposer, definition_of, keys_of, map_leaves, name_of
 from tritonexec.frontends.torch.sizes import SYMBOLIC, DataDependentSize, Sizes
 from tritonexec.frontends.torch.table import Refusal, Rule
@@ -28,6 +29,7 @@ from tritonexec.ir.indices import dense_strides, offset_of
 from tritonexec.ir.types import TensorType
 
 _WITHOUT_EFFECT = ("sym_", "_assert_", "_functional_assert", "_functional_sym", "profiler::", "_linalg_check")
+_ASSERTIONS = ("_assert_async", "_assert_scalar")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MAX_NESTING = 24
 
@@ -39,18 +41,20 @@ class Unwanted:
 class Lowering:
     def __init__(self, sizes: Sizes, writes_in_place: bool) -> None:
         self.g, self.sizes = sizes.g, sizes
+        self.assertions = Assertions()
         self._writes_in_place = writes_in_place
         self._decomposing: list[OpOverload] = []
 
     def lower(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
         """The aliases of what `op` gives, where `traced` is what it gave on fake tensors."""
         name = name_of(op)
-        if name.startswith(_WITHOUT_EFFECT) or isinstance(traced, int | float | torch.dtype):
-            if name == "_assert_scalar":
-                self.sizes.assume_true(args[0])
-            return traced
         if name in ("item", "_local_scalar_dense"):
-            self.sizes.bind(traced, args[0].read())
+            if (holds := self.sizes.bind(traced, args[0].read())) is not None:
+                self.assertions.add(holds, f"item() == {traced}")
+            return traced
+        if name in _ASSERTIONS:
+            self._assert(*args)
+        if name.startswith(_WITHOUT_EFFECT) or isinstance(traced, int | float | torch.dtype):
             return traced
         if name == "copy_":
             args[0].write(args[0].read().full_like(self._operand(args[1])))
@@ -87,6 +91,14 @@ class Lowering:
     def _tracks_views(self) -> bool:
         """Where nothing is written, a view is as good as a copy. Any decomposition may write."""
         return self._writes_in_place or bool(self._decomposing)
+
+    def _assert(self, condition: Any, message: str = "") -> None:
+        if isinstance(condition, Alias):
+            self.assertions.add(condition.read(), message)
+        elif (
+            isinstance(condition, torch.SymBool) and (value := self.sizes.assume_true(condition)) is not None
+        ):
+            self.assertions.add(value, message)
 
     def _assume_kept(self, x: Value, axes: int | Sequence[int] | None = None) -> None:
         """A traced squeeze keeps every dynamic axis, where eager torch drops one that has size 1."""

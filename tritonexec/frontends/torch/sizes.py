@@ -155,15 +155,28 @@ class Sizes:
         if set() < guards.names_in(guard) <= self.symbols.keys():
             self.guards[formulas.renamed(guard, {k: s.name for k, s in self.symbols.items()})] = None
 
-    def assume_true(self, condition: Any) -> None:
-        if isinstance(condition, torch.SymBool) and not is_data_dependent(condition.node.expr):
-            self.assume(formulas.of_sympy(condition.node.expr))
+    def assume_true(self, condition: torch.SymBool) -> Value | None:
+        """A condition on sizes becomes a guard. One on data is returned, to be checked at each run."""
+        formula = formulas.of_sympy(condition.node.expr)
+        if not is_data_dependent(condition.node.expr):
+            self.assume(formula)
+        elif guards.names_in(formula) <= {*self.items, *self.symbols}:  # Not the size of a refused result.
+            return self._value(formula)
+        return None
 
-    def bind(self, number: Any, tensor: Value) -> None:
-        """Notes that `number` is the only element of `tensor`."""
-        for symbol in _symbols(number):
-            dtype = torch.float64 if tensor.dtype.is_floating_point else torch.int64
-            self.items[symbol.name] = tensor.reshape(()).to(dtype)
+    def bind(self, number: Any, tensor: Value) -> Value | None:
+        """Notes that `number` is the only element of `tensor`.
+
+        Where torch has equated it with something else, returns whether that holds.
+        """
+        item = tensor.reshape(()).to(torch.float64 if tensor.dtype.is_floating_point else torch.int64)
+        names = [symbol.name for symbol in _symbols(number)]
+        is_plain = isinstance(number, torch.SymBool) or (names and number.node.expr.is_Symbol)
+        if is_plain and len(names) == 1 and names[0] not in {*self.items, *self.symbols}:
+            self.items[names[0]] = item
+            return None
+        expected = self.number(number) if isinstance(number, SYMBOLIC) else number
+        return item.isnan() if isinstance(expected, float) and math.isnan(expected) else item == expected
 
     def watch(self) -> Callable[[], None]:
         """Returns a function that takes up the guards that torch has added in between."""

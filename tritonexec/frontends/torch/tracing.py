@@ -19,6 +19,7 @@ import sympy
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.fx.experimental import symbolic_shapes
 
 from tritonexec.errors import Error, GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import Arguments, Axes, stand_in
@@ -182,7 +183,12 @@ def _branches() -> Iterator[list[Formula]]:
                 guards.append(of_sympy(held))
         return outcome
 
-    with mock.patch.object(torch.SymBool, "__bool__", recording):
+    # Torch looks at the first frame outside these files to tell an `assert` on data from a branch on it.
+    skipped = symbolic_shapes.uninteresting_files() | {__file__}
+    with (
+        mock.patch.object(torch.SymBool, "__bool__", recording),
+        mock.patch.object(symbolic_shapes, "uninteresting_files", lambda: skipped),
+    ):
         yield guards
 
 

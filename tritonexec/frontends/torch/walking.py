@@ -84,17 +84,25 @@ class Walker:
             is_echo = isinstance(error, DataDependentSize) and self._has_lost_a_size and not _makes_size(node)
             if not is_echo:
                 reason = re.sub(r"^node '.*?' \(.*?\): ", "", str(error))
-                self._problems.setdefault((str(node.target), reason), []).append(node)
+                op = str(node.target) if isinstance(node.target, OpOverload) else name or str(node.target)
+                self._problems.setdefault((op, reason), []).append(node)
             return self._stand_in(traced)
 
     def _cond(self, traced: Any, test: Any, yes: Any, no: Any, operands: Any) -> list[Alias]:
         """Runs both branches, which torch requires to be pure, and chooses between their results."""
         if isinstance(test, bool):
             return self.run(yes if test else no, operands)
-        pairs = zip(self.run(yes, operands), self.run(no, operands), traced)
+        sizes, fresh = self.lowering.sizes, self.lowering.fresh
         with self.g.origin("cond"):
-            sizes, fresh = self.lowering.sizes, self.lowering.fresh
             chosen = (test.read() if isinstance(test, Alias) else sizes.number(test)).reshape(()).bool()
+            branches = (yes, chosen), (no, ~chosen)
+        results = []
+        for branch, taken in branches:
+            self.lowering.assertions.branches.append(taken)
+            results.append(self.run(branch, operands))
+            self.lowering.assertions.branches.pop()
+        with self.g.origin("cond"):
+            pairs = zip(*results, traced)
             return [fresh(sizes.conform(a.read().where(chosen, b.read()), x), x) for a, b, x in pairs]
 
     def _stand_in(self, traced: Any) -> Any:
