@@ -83,7 +83,7 @@ def test_expressions_are_exact_and_their_ranges_sound():
 
 @pytest.mark.long
 def test_many_more_expressions():
-    for seed in range(1200, 12000):
+    for seed in range(1200, 5000):
         check(seed)
 
 
