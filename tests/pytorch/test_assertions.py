@@ -18,7 +18,7 @@ def checked(x):
 
 
 def asserted(x):
-    assert x.max().item() < 5
+    assert x.max().long().item() < 5
     return x.softmax(1)
 
 
