@@ -16,7 +16,7 @@ from tritonexec.codegen.domain import fastest_axis, merge, reach
 from tritonexec.codegen.emitter import Emitter
 from tritonexec.codegen.settings import MAX_BLOCK, Pointer, Tiles, covering, snug, within
 from tritonexec.codegen.writer import Term, broadcast, common_shape, shape_text
-from tritonexec.fusion.kernel import Accumulate, Apply, Kernel, Ref, Running
+from tritonexec.fusion.kernel import Accumulate, Aggregate, Apply, Kernel, Load, Ref, Running
 from tritonexec.fusion.layout import step_along
 from tritonexec.ir.algebra import ceil_div
 from tritonexec.ir.expr import Dim, upper, variables
@@ -86,6 +86,8 @@ class ReductionEmitter(Emitter):
     def _emit_resident(self, needed: list[Ref]) -> None:
         self.tile(self.row, 0, _ALONG)
         self.wait_for_previous_kernel(needed)
+        if any(store.lookups for store in self.kernel.stores):
+            self._load_early()
         for ref in needed:
             if isinstance(step := self.body[ref], Accumulate):
                 self._finish(ref, step, self._elements(step), self.known[self.row])
@@ -93,6 +95,14 @@ class ReductionEmitter(Emitter):
                 self._scan(ref, step, None)
         for store in self.kernel.stores:
             self.store(store)
+
+    def _load_early(self) -> None:
+        """A scatter's loads follow one from another, so they start before the sums and not after."""
+        for ref, step in enumerate(self.body):
+            if isinstance(step, Load) and not any(
+                isinstance(x, Aggregate) for x in self.kernel.behind([ref])
+            ):
+                self.value(ref)
 
     def _emit_passes(self, needed: list[Ref]) -> None:
         self.wait_for_previous_kernel(needed)
@@ -194,15 +204,8 @@ class ReductionEmitter(Emitter):
 
     def _varies_by_row(self, ref: Ref) -> bool:
         """False for a prologue, whose one row is the same in every program."""
-        pending, seen = [ref], set()
-        while pending:
-            step = self.body[each := pending.pop()]
-            if each not in seen:
-                seen.add(each)
-                if any(not variables(x).isdisjoint(self.kernel.axes) for x in step.expressions):
-                    return True
-                pending += step.operands
-        return False
+        expressions = (x for step in self.kernel.behind([ref]) for x in step.expressions)
+        return any(not variables(x).isdisjoint(self.kernel.axes) for x in expressions)
 
     def _working_dtype(self, step: Accumulate | Running) -> torch.dtype:
         dtype = compute_dtype(self.body[step.operands[0]].dtype)

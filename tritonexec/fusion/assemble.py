@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from tritonexec.fusion.coalesce import coalesce
 from tritonexec.fusion.demand import stored_values
 from tritonexec.fusion.groups import Grouping
-from tritonexec.fusion.kernel import Kernel, Load, Store, Template
+from tritonexec.fusion.kernel import Guards, Kernel, Load, Store, Template
 from tritonexec.fusion.layout import preferred_strides
 from tritonexec.fusion.loops import Group, lay_out_roots, locate
 from tritonexec.fusion.lower import Lowering
@@ -193,22 +193,35 @@ class _Assembly:
         ]
         if group.template is Template.POINTWISE:
             lay_out_roots(group, [node for node, _ in group.sinks + fresh] + scatters)
-        lowering = Lowering(group, self.memory, self._flag)
-        stores = [lowering.store(node, buffer, *locate(node, group)) for node, buffer in group.sinks + fresh]
+        by_rows = self.grouping.row_scatters.get(group)
+
+        def places(node: Node) -> list[tuple[Index, Guards]]:
+            if by_rows:
+                return by_rows.places(node, group)
+            return [locate(node.inputs[1] if node in scatters else node, group)]
+
+        # With partners, a member is wanted at more than its own index.
+        loops = replace(group, axes=by_rows.axes, members={}) if by_rows else group
+        lowering = Lowering(loops, self.memory, self._flag)
+        stores = [
+            lowering.store(node, buffer, *place)
+            for node, buffer in group.sinks + fresh
+            for place in places(node)
+        ]
         tasks: list[Task] = []
         for node in scatters:
             base = self.memory[node.inputs[0]]
             may_be_reused = base.role is Role.ARENA or base in self.updated
             written[node] = self._temporary(node, base.strides if may_be_reused else None)
             tasks.append(self._move(node, base, written[node]))
-            stores.append(lowering.scatter(node, written[node], *locate(node.inputs[1], group)))
+            stores += [lowering.scatter(node, written[node], *place) for place in places(node)]
         self.memory |= {
             node: buffer for node, buffer in (written | dict(fresh)).items() if node not in self.memory
         }
         origins = self._origins(lowering.nodes)
         main = [each for each in origins if each in self.computed] or origins
         ops = [tuple(dict.fromkeys(each.op for each in chosen)) for chosen in (origins, main) if chosen]
-        kernel = Kernel(group.template, group.axes, group.inner, tuple(lowering.body), tuple(stores), *ops)
+        kernel = Kernel(group.template, loops.axes, loops.inner, tuple(lowering.body), tuple(stores), *ops)
         return [*tasks, KernelTask(tuple(lowering.slots), group.device, origins, kernel)]
 
 

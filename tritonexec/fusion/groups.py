@@ -6,7 +6,8 @@ That is how chains of pointwise ops and views fuse. One pass in graph order plac
 - An anchor (matmul, attention, reduction, scan) opens a group, whose loop variables are the anchor's own.
 - A node that follows members of a group one-to-one becomes a member too: an epilogue. Its index, in the
   group's variables, is pushed forward through reshapes and permutes.
-- A lazy node that must reach memory becomes a root of a pointwise group.
+- A lazy node that must reach memory becomes a root of a pointwise group. So does a scatter, unless the
+  reduction before it can write it.
 
 Groups run in the order they were opened, and a node joins none that is earlier than one it needs.
 """
@@ -21,6 +22,7 @@ from dataclasses import dataclass
 from tritonexec.fusion.kernel import Template
 from tritonexec.fusion.loops import MAX_REDUCTIONS, Group, along_rows, anchor_index, is_sibling, lay_out_loops
 from tritonexec.fusion.roles import dot_operands, is_anchor, is_fixed, is_transparent, under_rearranging
+from tritonexec.fusion.row_scatters import RowScatters, with_scatter
 from tritonexec.fusion.weight import Weight
 from tritonexec.ir.expr import Index, upper, variables
 from tritonexec.ir.graph import Graph, Node
@@ -72,6 +74,7 @@ class Grouping:
         self.home: dict[Node, Group] = {}
         self.barriers = set(dot_operands(graph))  # Values that are read from memory, never recomputed.
         self.needs: dict[Node, Needs] = {}
+        self.row_scatters: dict[Group, RowScatters] = {}
         self._weights: dict[Node, Weight] = {}
         self._unplaced_users = Counter(each for node in graph.nodes for each in dict.fromkeys(node.inputs))
 
@@ -199,9 +202,31 @@ class Grouping:
         copied = Needs(*[self.needs[base].any] * 2)
         needs = Needs.of([copied, *(self.needs[each] for each in operands)])
         weight = Weight.union([self._weight(each) for each in operands])
-        group = self._pointwise_group(node, updates.type.shape, needs, weight)
+        group = self._scattering_reduction(node, weight)
+        group = group or self._pointwise_group(node, updates.type.shape, needs, weight)
         group.roots.append(node)
         self._settle(node, group)
+
+    def _scattering_reduction(self, node: Node, weight: Weight) -> Group | None:
+        """The group that computes the scatter's updates, if it can write them too."""
+        base, updates, *indices = node.inputs
+        position = self.needs[updates].any
+
+        def is_ready(each: Node) -> bool:
+            return self.needs[each].any < position
+
+        # A write before another reader of the base would have to copy it.
+        if position < 0 or len(self.graph.users[base]) > 1 or not all(map(is_ready, (base, *indices))):
+            return None
+        group = self.groups[position]
+        only_scatters = all(isinstance(root.op, Scatter) for root in group.roots)
+        if group.device != node.device or not only_scatters or len(group.roots) >= MAX_STORES:
+            return None
+        scatters = with_scatter(self.row_scatters.get(group), node, group, is_ready)
+        if scatters is None or not self._admit(group, weight):
+            return None
+        self.row_scatters[group] = scatters
+        return group
 
     def _place_opaque(self, node: Node) -> None:
         def step(each: Node) -> object:

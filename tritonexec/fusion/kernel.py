@@ -6,6 +6,7 @@ numbered slots and nothing in it is named after the model, so equal layers give 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
@@ -178,6 +179,16 @@ class Kernel:
     def written_slots(self) -> set[int]:
         flags = [each for each in self.body if isinstance(each, Lookup)]
         return {each.slot for each in self.stores} | {each.slot for each in flags}
+
+    def behind(self, refs: Iterable[Ref]) -> list[Instruction]:
+        """These instructions, and all that they need."""
+        found: set[Ref] = set()
+        pending = list(refs)
+        while pending:
+            if (ref := pending.pop()) not in found:
+                found.add(ref)
+                pending += self.body[ref].operands
+        return [self.body[ref] for ref in sorted(found)]
 
     def in_place_slots(self) -> list[tuple[int, int]]:
         """Pairs (read, written) that may share memory: an element is read only to compute itself."""

@@ -37,7 +37,6 @@ from tritonexec.primitives import (
     View,
 )
 from tritonexec.primitives.sources import convert
-from tritonexec.primitives.views import replaced
 
 Element: TypeAlias = tuple[Node, Index, Guards]  # The index is in range wherever the guards hold.
 Rule: TypeAlias = Generator[Element, Ref, Ref]
@@ -148,16 +147,9 @@ class Lowering:
         return self._choose(_guards(inside), value, (yield fill, (), ())) if _guards(inside) else value
 
     def _concat(self, node: Node, op: Concat, index: Index, guards: Guards) -> Rule:
-        position, total = index[op.axis], node.type.shape[op.axis]
-        start: Dim = 0
         parts: list[tuple[Guards, Ref]] = []
-        for x in node.inputs:
-            end = start + x.type.shape[op.axis]
-            inside = [start == 0 or at_least(position, start), end == total or less(position, end)]
-            if end != start and False not in inside:
-                source = replaced(index, op.axis, position - start)
-                parts.append((_guards(inside[1:]), (yield x, source, guards + _guards(inside))))
-            start = end
+        for which, source, inside in op.pieces_at(index, [x.type for x in node.inputs]):
+            parts.append((_guards(inside[1:]), (yield node.inputs[which], source, guards + _guards(inside))))
         if not parts:  # The index is out of range, so the caller's guards never hold.
             return self._add(ir.Literal(node.type.dtype, (), repr(convert(0, node.type.dtype))))
         result = parts.pop()[1]

@@ -50,9 +50,11 @@ class KernelTask(Task):
         touched: dict[int, Dim] = {}
         accesses: list[Load | Store] = [*self.kernel.loads, *self.kernel.stores]
         for access in accesses:
-            loops = variables_of(Var, access.offset)
-            if not set(loops) <= set(self.kernel.loops):  # The address is data.
-                loops = list(self.kernel.loops)
+            lookups = access.operands if isinstance(access, Load) else access.lookups
+            behind = [
+                x for step in self.kernel.behind(lookups) for x in step.expressions
+            ]  # A gather's index.
+            loops = [var for var in variables_of(Var, access.offset, *behind) if var in self.kernel.loops]
             touched[access.slot] = touched.get(access.slot, 0) + product([var.extent for var in loops])
         types = {slot: self.buffers[slot].type for slot in touched}
         return sum(

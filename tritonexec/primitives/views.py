@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from tritonexec.ir.algebra import at_most, below, evaluate, substitute
 from tritonexec.ir.expr import Dim, Expr, Index, Var, variables_of
 from tritonexec.ir.graph import Op
-from tritonexec.ir.indices import flatten, product, unflatten
+from tritonexec.ir.indices import Condition, at_least, flatten, less, product, unflatten
 from tritonexec.ir.types import TensorType
 from tritonexec.primitives.checks import require, require_axes, static
 
@@ -216,6 +217,19 @@ class Concat(Op):
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
         return torch.cat(operands, self.axis)
+
+    def pieces_at(
+        self, index: Index, operands: Sequence[TensorType]
+    ) -> Iterator[tuple[int, Index, list[Condition | bool]]]:
+        """Each operand that may hold this element, the index there, and the tests of its two ends."""
+        position, total = index[self.axis], sum(x.shape[self.axis] for x in operands)
+        start: Dim = 0
+        for which, x in enumerate(operands):
+            end = start + x.shape[self.axis]
+            inside = [start == 0 or at_least(position, start), end == total or less(position, end)]
+            if end != start and False not in inside:
+                yield which, replaced(index, self.axis, position - start), inside
+            start = end
 
 
 def replaced(values: Index, axis: int, value: Dim) -> Index:
