@@ -39,13 +39,24 @@ def against_a_size(x):
     return x.sum(1)
 
 
+def beside_a_zero(x):
+    return asynchronous(x), x.new_zeros(())
+
+
+def beside_a_truth(x):
+    return asynchronous(x), x.new_ones((), dtype=torch.bool)
+
+
 def raises(ex, x, device):
     with pytest.raises(tx.Error, match=r"the assertion .* failed"):
         ex(*on(device, (x,)))
         ex.synchronize()
 
 
-@pytest.mark.parametrize("source", [asynchronous, checked, asserted, equation, two_items, against_a_size])
+@pytest.mark.parametrize(
+    "source",
+    [asynchronous, checked, asserted, equation, two_items, against_a_size, beside_a_zero, beside_a_truth],
+)
 def test_an_assertion_fails_where_it_does_in_torch(device, source, tmp_path):
     good, bad = torch.rand(3, 4), torch.rand(3, 4)
     bad[2, 1] = 7
@@ -63,6 +74,16 @@ def test_an_assertion_may_name_a_dynamic_size(device):
     ex = tx.compile(against_a_size, (torch.rand(3, 4),), dynamic_shapes=shapes, device=device)
     check_calls(ex, against_a_size, [(torch.rand(2, 4),), (torch.rand(9, 4),)], device)
     raises(ex, torch.rand(9, 4) + torch.eye(9, 4) * 5, device)
+
+
+@pytest.mark.parametrize("rows", [None, {0: torch.export.Dim("rows", min=0, max=64)}])
+def test_an_empty_output_hides_no_assertion(device, rows):
+    shapes = (rows, {0: torch.export.Dim("few", min=0, max=4)})
+    example = torch.rand(3, 4), torch.rand(2)
+    ex = tx.compile(lambda x, y: (asynchronous(x), y * 2), example, dynamic_shapes=shapes, device=device)
+    with pytest.raises(tx.Error, match="assertion"):
+        ex(*on(device, (torch.full((3, 4), 7.0), torch.rand(0))))
+        ex.synchronize()
 
 
 def test_only_the_branch_that_is_taken_asserts(device):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tritonexec.builder import Value
+from tritonexec.ir.algebra import below
 from tritonexec.ir.expr import upper
 from tritonexec.primitives import Gather
 
@@ -26,11 +27,12 @@ class Assertions:
         self._checks.append(g.emit(look_up, g.full((1,), True, torch.bool), failed.to(torch.int64)))
 
     def attached(self, results: Sequence[Value]) -> list[Value]:
-        """The same results. The smallest depends on the checks, so that they are not dead code."""
+        """The same results. One that is never empty, or else each, keeps the checks from being dead code."""
         results = list(results)
-        carriers = [at for at, each in enumerate(results) if each.numel() != 0]
-        if carriers:
-            at = min(carriers, key=lambda at: upper(results[at].numel()))
+        never_empty = [at for at, each in enumerate(results) if below(0, each.numel())]
+        smallest = sorted(never_empty, key=lambda at: upper(results[at].numel()))[:1]
+        for at in smallest or range(len(results)):
             for check in self._checks:
-                results[at] = results[at].where(check, results[at].zeros_like())
+                different = (results[at] == 0).to(results[at].dtype)  # Equal branches would fold.
+                results[at] = results[at].where(check, different)
         return results
