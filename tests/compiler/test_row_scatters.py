@@ -103,3 +103,18 @@ def test_other_uses_of_a_reduction(updates, device):
         return base.index_copy(0, index, updates(x.sum(1), x)), x.sum(1)
 
     checked_plan(function, torch.rand(8, 5), torch.randn(9), torch.tensor([7, 0, 3, 4]), device=device)
+
+
+@pytest.mark.parametrize("width", [16, 5000])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda v, w, base, index: v.softmax(0).index_copy(0, index, w @ v),
+        lambda v, w, base, index: base.index_copy(0, v.argmax(0).reshape(1), (w @ (v / v.amax(0)))[None]),
+    ],
+    ids=["base", "index"],
+)
+def test_an_operand_that_a_gemv_could_recompute(function, width, device, monkeypatch):
+    monkeypatch.setenv("TRITONEXEC_TILES", "sm_90")
+    inputs = torch.randn(width), torch.randn(4, width), torch.randn(width, 4), torch.tensor([7, 0, 3, 4])
+    checked_plan(function, *inputs, device=device, rtol=1e-4, atol=1e-4)

@@ -79,7 +79,7 @@ class ReductionEmitter(Emitter):
         self.replace(values)
         program = self.program(ceil_div(x.extent, tiles.blocks[0]))
         self.tile(x, f"{self.index(program)} * X", ("X", "1"))
-        needed = self.missing(store.value for store in self.kernel.stores)
+        needed = self.missing(ref for store in self.kernel.stores for ref in (store.value, *store.lookups))
         (self._emit_resident if upper(self.row.extent) <= tiles.blocks[1] else self._emit_passes)(needed)
         return program.extent
 
@@ -97,7 +97,7 @@ class ReductionEmitter(Emitter):
             self.store(store)
 
     def _load_early(self) -> None:
-        """A scatter's loads follow one from another, so they start before the sums and not after."""
+        """Starts every load that needs no sum, since a scatter's wait for one another."""
         for ref, step in enumerate(self.body):
             if isinstance(step, Load) and not any(
                 isinstance(x, Aggregate) for x in self.kernel.behind([ref])

@@ -200,7 +200,7 @@ class _Assembly:
                 return by_rows.places(node, group)
             return [locate(node.inputs[1] if node in scatters else node, group)]
 
-        # With partners, a member is wanted at more than its own index.
+        # Those loops have variables of their own, and may want a member at two rows.
         loops = replace(group, axes=by_rows.axes, members={}) if by_rows else group
         lowering = Lowering(loops, self.memory, self._flag)
         stores = [

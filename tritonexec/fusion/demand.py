@@ -20,6 +20,8 @@ def stored_values(grouping: Grouping) -> dict[Group, list[Node]]:
     """For each group that has to run, the values it stores besides its sinks. Works from the last back."""
     wanted: dict[Group, dict[Node, set[Group]]] = defaultdict(lambda: defaultdict(set))
     sunk = {node for group in grouping.groups for node, _ in group.sinks}
+    # A scatter writes into its base, so that is never recomputed.
+    bases = {node.inputs[0] for node in grouping.graph.nodes if isinstance(node.op, Scatter)}
     stored: dict[Group, list[Node]] = {}
     for group in reversed(grouping.groups):
         scatters = [
@@ -33,7 +35,7 @@ def stored_values(grouping: Grouping) -> dict[Group, list[Node]]:
         readers = {reader for each in wanted[group].values() for reader in each}
         if group.template is None:
             stored[group] = []
-        elif starts and not _is_prologue(group, readers):
+        elif starts and (bases & wanted[group].keys() or not _is_prologue(group, readers)):
             stored[group] = _without_derivable(
                 grouping, group, wanted[group].keys() | sunk.intersection(group.members)
             )

@@ -27,7 +27,7 @@ class RowScatters:
     @property
     def block(self) -> int:
         """The length of a run of rows that holds its own partners."""
-        return 2 * self.distance or 1
+        return max(2 * self.distance, 1)
 
     @property
     def rows(self) -> tuple[Dim, ...]:
@@ -68,10 +68,11 @@ def with_scatter(
         return None
     taken = taken or RowScatters(count)
     read = _rows_read(updates, (0,) * updates.type.rank, group, is_ready)
-    first = sorted(row for row in read or () if isinstance(row, int))
-    if not first or first[0] + updates.type.numel > count:
+    rows = [row for row in read or () if isinstance(row, int)]  # Those of the first update.
+    if not rows or min(rows) + updates.type.numel > count:
         return None
-    result = RowScatters(count, first[-1] - first[0] or taken.distance, taken.starts | {node: first[0]})
+    distance = max(rows) - min(rows)
+    result = RowScatters(count, distance or taken.distance, taken.starts | {node: min(rows)})
     if count % result.block:
         return None
     for scatter in result.starts:
