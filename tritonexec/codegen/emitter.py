@@ -50,13 +50,7 @@ class Emitter(Writer):
 
     def missing(self, refs: Iterable[Ref]) -> list[Ref]:
         """The instructions that these values need and that no open scope has computed, in order."""
-        found: set[Ref] = set()
-        pending = list(refs)
-        while pending:
-            if (ref := pending.pop()) not in found and ref not in self.known:
-                found.add(ref)
-                pending += self.body[ref].operands
-        return sorted(found)
+        return self.kernel.behind(refs, self.known)
 
     def hoist(self, refs: Iterable[Ref], loops: Collection[Var]) -> None:
         """Emits the parts of these values that stay the same throughout the loops."""

@@ -98,10 +98,9 @@ class ReductionEmitter(Emitter):
 
     def _load_early(self) -> None:
         """Starts every load that needs no sum, since a scatter's wait for one another."""
+        sums = {ref for ref, step in enumerate(self.body) if isinstance(step, Aggregate)}
         for ref, step in enumerate(self.body):
-            if isinstance(step, Load) and not any(
-                isinstance(x, Aggregate) for x in self.kernel.behind([ref])
-            ):
+            if isinstance(step, Load) and sums.isdisjoint(self.kernel.behind([ref])):
                 self.value(ref)
 
     def _emit_passes(self, needed: list[Ref]) -> None:
@@ -204,7 +203,7 @@ class ReductionEmitter(Emitter):
 
     def _varies_by_row(self, ref: Ref) -> bool:
         """False for a prologue, whose one row is the same in every program."""
-        expressions = (x for step in self.kernel.behind([ref]) for x in step.expressions)
+        expressions = self.kernel.expressions_behind([ref])
         return any(not variables(x).isdisjoint(self.kernel.axes) for x in expressions)
 
     def _working_dtype(self, step: Accumulate | Running) -> torch.dtype:

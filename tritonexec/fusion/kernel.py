@@ -6,7 +6,7 @@ numbered slots and nothing in it is named after the model, so equal layers give 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
@@ -39,6 +39,11 @@ class Instruction:
     def expressions(self) -> tuple[Dim, ...]:
         """The index expressions that it computes."""
         return ()
+
+
+def guards_among(tests: Iterable[Condition | bool]) -> Guards:
+    """The tests that are left to run time."""
+    return tuple(test for test in tests if isinstance(test, Condition))
 
 
 def _sides(guards: Guards) -> tuple[Dim, ...]:
@@ -180,15 +185,18 @@ class Kernel:
         flags = [each for each in self.body if isinstance(each, Lookup)]
         return {each.slot for each in self.stores} | {each.slot for each in flags}
 
-    def behind(self, refs: Iterable[Ref]) -> list[Instruction]:
-        """These instructions, and all that they need."""
+    def behind(self, refs: Iterable[Ref], known: Container[Hashable] = ()) -> list[Ref]:
+        """These instructions and all that they need, in order, short of those that are `known`."""
         found: set[Ref] = set()
         pending = list(refs)
         while pending:
-            if (ref := pending.pop()) not in found:
+            if (ref := pending.pop()) not in found and ref not in known:
                 found.add(ref)
                 pending += self.body[ref].operands
-        return [self.body[ref] for ref in sorted(found)]
+        return sorted(found)
+
+    def expressions_behind(self, refs: Iterable[Ref]) -> list[Dim]:
+        return [x for ref in self.behind(refs) for x in self.body[ref].expressions]
 
     def in_place_slots(self) -> list[tuple[int, int]]:
         """Pairs (read, written) that may share memory: an element is read only to compute itself."""

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import torch
 
 from tritonexec.fusion import kernel as ir
-from tritonexec.fusion.kernel import Guards, Ref, Store
+from tritonexec.fusion.kernel import Guards, Ref, Store, guards_among
 from tritonexec.fusion.loops import Group
 from tritonexec.ir.expr import Dim, Expr, Index, Var, variables_of
 from tritonexec.ir.graph import Node
-from tritonexec.ir.indices import Condition, at_least, less, offset_of, unflatten
+from tritonexec.ir.indices import at_least, less, offset_of, unflatten
 from tritonexec.ir.types import compute_dtype
 from tritonexec.plan import Buffer
 from tritonexec.primitives import (
@@ -143,13 +143,17 @@ class Lowering:
         source = tuple(i - before for i, before in zip(index, op.before))
         if False in inside or x.type.numel == 0:
             return (yield fill, (), ())
-        value = yield x, source, guards + _guards(inside)
-        return self._choose(_guards(inside), value, (yield fill, (), ())) if _guards(inside) else value
+        value = yield x, source, guards + guards_among(inside)
+        return (
+            self._choose(guards_among(inside), value, (yield fill, (), ())) if guards_among(inside) else value
+        )
 
     def _concat(self, node: Node, op: Concat, index: Index, guards: Guards) -> Rule:
         parts: list[tuple[Guards, Ref]] = []
         for which, source, inside in op.pieces_at(index, [x.type for x in node.inputs]):
-            parts.append((_guards(inside[1:]), (yield node.inputs[which], source, guards + _guards(inside))))
+            parts.append(
+                (guards_among(inside[1:]), (yield node.inputs[which], source, guards + guards_among(inside)))
+            )
         if not parts:  # The index is out of range, so the caller's guards never hold.
             return self._add(ir.Literal(node.type.dtype, (), repr(convert(0, node.type.dtype))))
         result = parts.pop()[1]
@@ -239,7 +243,3 @@ class Lowering:
             self._refs[instruction] = len(self.body)
             self.body.append(instruction)
         return self._refs[instruction]
-
-
-def _guards(tests: Sequence[Condition | bool]) -> Guards:
-    return tuple(test for test in tests if isinstance(test, Condition))

@@ -9,12 +9,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from tritonexec.fusion.kernel import Guards, Template
+from tritonexec.fusion.kernel import Guards, Template, guards_among
 from tritonexec.fusion.loops import Group, locate
 from tritonexec.ir.algebra import substitute
 from tritonexec.ir.expr import Dim, Index, Var, variables_of
 from tritonexec.ir.graph import Node
-from tritonexec.ir.indices import Condition, at_least, flatten, less, loop_index, unflatten
+from tritonexec.ir.indices import at_least, flatten, less, loop_index, unflatten
 from tritonexec.primitives import Cast, Concat, Pointwise, Reduce, Scatter, View
 
 
@@ -51,8 +51,7 @@ class RowScatters:
             tested = self.rows[0] if has_whole_blocks else row  # So that partners share their guards.
             tests = at_least(tested, start), less(tested, start + updates.numel)
             if False not in tests:
-                guards = tuple(test for test in tests if isinstance(test, Condition))
-                places.append((unflatten(row - start, updates.shape), guards))
+                places.append((unflatten(row - start, updates.shape), guards_among(tests)))
         return places
 
 

@@ -52,7 +52,7 @@ class KernelTask(Task):
         for access in accesses:
             lookups = access.operands if isinstance(access, Load) else access.lookups
             # An address that is data varies with the loops that the data does.
-            behind = [x for step in self.kernel.behind(lookups) for x in step.expressions]
+            behind = self.kernel.expressions_behind(lookups)
             loops = [var for var in variables_of(Var, access.offset, *behind) if var in self.kernel.loops]
             touched[access.slot] = touched.get(access.slot, 0) + product([var.extent for var in loops])
         types = {slot: self.buffers[slot].type for slot in touched}
