@@ -33,6 +33,9 @@ def test_a_workload_meets_its_launch_count_and_fits_the_gpu(name, target):
             rows = dict(launch.code.constants)["M"]
             assert ("wgmma" if rows >= 64 and target == "sm_90" else "mma.sync") in launch.ptx
         states = [each for each in launch.writes if each.role is Role.STATE]
-        if states:  # Beside its matrix, the GEMV that writes a cache moves little.
+        if states:  # Beside its matrix and vectors, the GEMV that writes a cache moves little.
             matrix = max(each.capacity for each in launch.reads if each.capacity <= launch.bytes_moved)
-            assert launch.bytes_moved - matrix < states[0].capacity / 8
+            vectors = sum(
+                each.capacity for each in (*launch.reads, *launch.writes) if each.role is Role.ARENA
+            )
+            assert launch.bytes_moved - matrix - vectors < states[0].capacity / 16
