@@ -1,58 +1,50 @@
 """Holds the import directions of the architecture page."""
 
 import ast
+import graphlib
 import re
+from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "tritonexec"
 
-# Imports made inside a function, against the direction.
-LATE = {
-    ("ir", "formats"): "Graph.save",
-    ("programs", "formats"): "Program.save, and pickling",
-    ("primitives", "backends"): "a custom op's reference is its kernel, interpreted",
-}
-
 
 def levels():
     table = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
     rows = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
-    return {name: level for level, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
+    return {name: level for level, row in enumerate(rows) for name in re.findall(r"`(\w+)/?`", row)}
 
 
-def imports(path):
-    """Each layer that the file imports, and whether it does so inside a function."""
-    tree = ast.parse(path.read_text())
-    late = {node for each in ast.walk(tree) if isinstance(each, ast.FunctionDef) for node in ast.walk(each)}
-    for node in ast.walk(tree):
-        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            package, *parts = (prefix + alias.name).split(".")
-            if package == "tritonexec" and parts and not parts[0].startswith("__"):
-                yield parts[0], node in late
-
-
-def files():
-    found = ((path.relative_to(PACKAGE).parts[0].removesuffix(".py"), path) for path in PACKAGE.rglob("*.py"))
-    return [(layer, path) for layer, path in found if not layer.startswith("__")]
+def imports():
+    """Each importing and imported module of the package, as paths. Imports inside functions count too."""
+    for path in PACKAGE.rglob("*.py"):
+        importer = path.relative_to(PACKAGE).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                package, *imported = (prefix + alias.name).split(".")
+                if package == "tritonexec" and imported and "_" not in (importer[0][0], imported[0][0]):
+                    yield importer, tuple(imported)
 
 
 def test_the_table_lists_every_layer():
-    assert set(levels()) == {layer for layer, _ in files()}
+    assert set(levels()) == {path.stem for path in PACKAGE.glob("[!_]*") if path.suffix in ("", ".py")}
 
 
 def test_imports_go_one_way():
     level = levels()
-    against = {
-        (layer, other, late)
-        for layer, path in files()
-        for other, late in imports(path)
-        if other != layer and level[other] >= level[layer]
-    }
-    assert against == {(*pair, True) for pair in LATE}
+    assert not {(a, b) for a, b in imports() if a[0] != b[0] and level[b[0]] >= level[a[0]]}
+
+
+def test_packages_within_a_layer_form_no_cycle():
+    needs = defaultdict(set)
+    for a, b in imports():
+        if a[:2] != b[:2] and all(PACKAGE.joinpath(*each[:2]).is_dir() and len(each) > 1 for each in (a, b)):
+            needs[a[:2]].add(b[:2])
+    assert ("compiler", "fusion") in graphlib.TopologicalSorter(needs).static_order()
 
 
 def test_the_runtime_knows_nothing_of_the_compiler():
-    used = {other for layer, path in files() if layer == "runtime" for other, _ in imports(path)}
-    assert used <= {"errors", "host", "lru", "options", "ir", "plan", "backends", "runtime"}
+    used = {b[0] for a, b in imports() if a[0] == "runtime"}
+    assert used <= {"errors", "utils", "options", "ir", "plan", "backends", "runtime"}

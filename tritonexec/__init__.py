@@ -5,16 +5,19 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tritonexec import _moved
 from tritonexec.errors import BindingError, Error, GraphError, UnsupportedError
 
 __version__ = "0.1.0"
+
+_moved.install()
 
 # Imported on first use, so that `tritonexec --help` does not wait for torch.
 _HOMES = {
     "Executor": "executor",
     "Graph": "ir.graph",
     "GraphBuilder": "builder",
-    "Program": "programs.program",
+    "Program": "program.program",
     "build": "api",
     "compile": "api",
     "custom_op": "custom.op",
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
     from tritonexec.executor import Executor
     from tritonexec.frontends import load_graph
     from tritonexec.ir.graph import Graph
-    from tritonexec.programs.program import Program
+    from tritonexec.program.program import Program
 
 __all__ = [
     "BindingError",

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tritonexec.devices import (
+from tritonexec.compiler.transfers import is_host
+from tritonexec.errors import Error
+from tritonexec.ir.family import GraphFamily
+from tritonexec.ir.graph import Constant, Graph, Node, State
+from tritonexec.options import Options, Target
+from tritonexec.program.buckets import buckets_among
+from tritonexec.program.devices import (
     Device,
     check_virtual,
     default_device,
@@ -20,15 +26,9 @@ from tritonexec.devices import (
     real_devices,
     targets_of,
 )
-from tritonexec.errors import Error
-from tritonexec.ir.family import GraphFamily
-from tritonexec.ir.graph import Constant, Graph, Node, State
-from tritonexec.options import Options, Target
-from tritonexec.primitives.transfers import is_host
-from tritonexec.programs.buckets import buckets_among
-from tritonexec.programs.examples import example_sizes
-from tritonexec.programs.preparation import prepare
-from tritonexec.programs.program import Program, SizeChoices
+from tritonexec.program.examples import example_sizes
+from tritonexec.program.preparation import prepare
+from tritonexec.program.program import Program, SizeChoices
 
 if TYPE_CHECKING:
     from tritonexec.executor import Executor
@@ -104,7 +104,7 @@ def build(
 
     The other arguments are those of `compile`. Only `tune` needs a GPU, of that architecture.
     """
-    from tritonexec.backends.compilation import parse_target
+    from tritonexec.backends.triton.compilation import parse_target
 
     if not isinstance(target, str):
         raise Error(f'target must be the name of an architecture, such as "sm_90", but {target!r} came')
@@ -131,7 +131,7 @@ def load(
         custom_ops: The custom ops that the graph uses, as a list or by name. A file holds no Python.
     """
     from tritonexec.executor import Executor
-    from tritonexec.formats.saved_program import load_program
+    from tritonexec.program.saved.contents import load_program
 
     return Executor(load_program(path, device, devices, custom_ops))
 

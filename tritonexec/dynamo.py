@@ -19,7 +19,7 @@ from tritonexec import api
 from tritonexec.errors import BindingError, Error, UnsupportedError
 from tritonexec.frontends.torch.owners import may_overlap
 from tritonexec.ir.graph import Graph
-from tritonexec.lru import LruCache
+from tritonexec.utils.lru import LruCache
 
 if TYPE_CHECKING:
     from tritonexec.executor import Executor

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from tritonexec.errors import BindingError
-from tritonexec.formats.params import open_params
+from tritonexec.frontends.params import open_params
+from tritonexec.runtime.base_executor import BaseExecutor
 from tritonexec.runtime.bindings import Slot
-from tritonexec.runtime.executor import BaseExecutor
 from tritonexec.runtime.tensors import adopt, to_numpy
 
 if TYPE_CHECKING:
-    from tritonexec.debugging import CheckReport
-    from tritonexec.profiling import BenchmarkResult, Report
-    from tritonexec.programs.program import Program
+    from tritonexec.program.program import Program
+    from tritonexec.tools.debugging import CheckReport
+    from tritonexec.tools.profiling import BenchmarkResult, Report
 
 Params = bytes | bytearray | memoryview | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -54,7 +54,7 @@ class Executor(BaseExecutor):
 
     def profile(self, /, **inputs: Any) -> Report:
         """Sets `inputs`, and times each step of a run. State and outputs stay as they are."""
-        from tritonexec.profiling import profile
+        from tritonexec.tools.profiling import profile
 
         with self._lock:
             self._bindings.set_inputs(inputs)  # type: ignore[arg-type]
@@ -82,7 +82,7 @@ class Executor(BaseExecutor):
             end_to_end: Includes uploading the inputs and downloading the outputs.
             cooldown_interval_ms: A pause after every `repeats_to_cooldown` repeats.
         """
-        from tritonexec.profiling import Repeats, benchmark
+        from tritonexec.tools.profiling import Repeats, benchmark
 
         repeats = Repeats(repeat, number, min_repeat_ms or 0, cooldown_interval_ms, repeats_to_cooldown)
         with self._lock:
@@ -94,7 +94,7 @@ class Executor(BaseExecutor):
 
         The result is a new tensor, or `out`, which gets a copy.
         """
-        from tritonexec.debugging import value_of
+        from tritonexec.tools.debugging import value_of
 
         with self._lock:
             value = value_of(self, self._program_in_use(), name)
@@ -102,7 +102,7 @@ class Executor(BaseExecutor):
 
     def check(self, /, **inputs: Any) -> CheckReport:
         """Sets `inputs`, and compares a run with the unfused reference. State and outputs stay the same."""
-        from tritonexec.debugging import check
+        from tritonexec.tools.debugging import check
 
         with self._lock:
             self._bindings.set_inputs(inputs)  # type: ignore[arg-type]

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from tritonexec import api
-from tritonexec.devices import Device, default_device, real_device
+from tritonexec.compiler.transfers import is_host
 from tritonexec.errors import Error, GraphError
 from tritonexec.executor import Executor
-from tritonexec.formats.params_blob import read_params, write_params
-from tritonexec.formats.tvm_json import CPU, CUDA, read_tvm_json
-from tritonexec.frontends.tvm import from_tvm, virtual_device
-from tritonexec.primitives.transfers import is_host
+from tritonexec.frontends.tvm.graph_json import CPU, CUDA, read_tvm_json
+from tritonexec.frontends.tvm.importer import from_tvm, virtual_device
+from tritonexec.frontends.tvm.params_blob import read_params, write_params
+from tritonexec.program.devices import Device, default_device, real_device
 from tritonexec.runtime.tensors import adopt
 
 __all__ = ["create", "load_param_dict", "save_param_dict"]

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from tritonexec.ir.expr import Dim, Index, upper
 from tritonexec.ir.graph import Origin
+from tritonexec.ir.symbolic.expr import Dim, Index, upper
 from tritonexec.ir.types import TensorType
 
 ALIGNMENT = 16  # Bytes. A pointer that is a multiple of it can be read 128 bits at a time.

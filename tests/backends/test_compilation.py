@@ -13,15 +13,16 @@ import torch
 
 from tests.backends.kernels import add_code, make_code
 from tritonexec import UnsupportedError
-from tritonexec.backends import cache, compilation, pipeline
-from tritonexec.backends.compilation import (
+from tritonexec.backends import cache
+from tritonexec.backends.interpreter import interpret
+from tritonexec.backends.triton import compilation, pipeline
+from tritonexec.backends.triton.compilation import (
     CompilationError,
     OutOfSharedMemory,
     compile_all,
     parse_target,
     try_compile_all,
 )
-from tritonexec.backends.interpreter import interpret
 
 SM_80, SM_90 = parse_target("sm_80"), parse_target("sm_90")
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.backends.kernels import TYPES, add_code, apply, run
 from tritonexec.backends.interpreter import KernelError, interpret
-from tritonexec.primitives import FUNCTIONS
+from tritonexec.ir.primitives import FUNCTIONS
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("error")]
 

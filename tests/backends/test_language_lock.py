@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tritonexec.backends.language_lock import finish_restoring, patched
+from tritonexec.backends.triton.language_lock import finish_restoring, patched
 
 
 @pytest.mark.parametrize("interrupted_write", range(1, 7))

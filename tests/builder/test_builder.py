@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import tritonexec as tx
+from tritonexec.ir.primitives import Remap
+from tritonexec.ir.primitives.reference import evaluate, walk
 from tritonexec.ir.printer import node_names
-from tritonexec.primitives import Remap
-from tritonexec.primitives.reference import evaluate, walk
 
 
 @pytest.fixture

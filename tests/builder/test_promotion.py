@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import tritonexec as tx
-from tests.ops.comparing import DTYPES
-from tritonexec.primitives import Cast
-from tritonexec.primitives.reference import evaluate
+from tests.builder.ops.comparing import DTYPES
+from tritonexec.ir.primitives import Cast
+from tritonexec.ir.primitives.reference import evaluate
 
 OPERANDS = [True, 2, 2.5, *(torch.ones(shape, dtype=dtype) for dtype in DTYPES for shape in [(), (2,)])]
 

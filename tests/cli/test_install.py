@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.devices.graphs import add_sub
+from tests.program.devices.graphs import add_sub
 
 pytestmark = pytest.mark.long
 

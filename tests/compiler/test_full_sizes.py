@@ -4,7 +4,7 @@ import pytest
 
 import tritonexec as tx
 from bench.workloads import WORKLOADS
-from tritonexec.backends.compilation import parse_target
+from tritonexec.backends.triton.compilation import parse_target
 from tritonexec.plan import Role
 
 pytestmark = pytest.mark.long

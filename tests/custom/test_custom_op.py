@@ -13,8 +13,8 @@ from triton.language.extra import libdevice
 import ops
 import tritonexec as tx
 from tests.custom import helpers
-from tritonexec.backends.compilation import compile_all, parse_target
-from tritonexec.primitives.reference import evaluate
+from tritonexec.backends.triton.compilation import compile_all, parse_target
+from tritonexec.ir.primitives.reference import evaluate
 
 OFFSET = tl.constexpr(3.0)
 
@@ -223,7 +223,7 @@ def test_a_saved_program_is_given_its_ops_again(device, tmp_path):
 
 
 def test_saved_cubins_give_way_to_an_op_that_has_changed(tmp_path):
-    from tritonexec.formats.saved_program import read_saved
+    from tritonexec.program.saved.contents import read_saved
 
     g = tx.GraphBuilder()
     program = tx.build(g.build(*moments(g.input("x", (2, 8)))))

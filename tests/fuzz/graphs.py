@@ -11,7 +11,7 @@ import random
 import torch
 
 import tritonexec as tx
-from tritonexec.ir.algebra import evaluate
+from tritonexec.ir.symbolic.algebra import evaluate
 
 SIZES = (1, 1, 2, 2, 3, 4, 5, 6, 8, 16, 17, 48)
 DTYPES = (

@@ -7,7 +7,7 @@ import torch
 
 import tritonexec as tx
 from tests.fuzz.graphs import RandomGraph
-from tritonexec.primitives import reference
+from tritonexec.ir.primitives import reference
 
 TOLERANCES = {torch.float16: 8e-3, torch.bfloat16: 6e-2, torch.float32: 2e-5, torch.float64: 1e-10}
 

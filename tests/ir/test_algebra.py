@@ -7,9 +7,9 @@ import random
 import numpy as np
 import pytest
 
-from tritonexec.ir import algebra
-from tritonexec.ir.expr import Symbol, Var, lower, upper
-from tritonexec.ir.indices import at_least, less
+from tritonexec.ir.symbolic import algebra
+from tritonexec.ir.symbolic.expr import Symbol, Var, lower, upper
+from tritonexec.ir.symbolic.indices import at_least, less
 
 n, m, s = Symbol("n", 1, 7), Symbol("m", 2), Symbol("s", -4, 3)
 i, j, k, h = Var("i", 12), Var("j", 4), Var("k", n), Var("h", n * m)

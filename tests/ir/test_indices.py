@@ -4,12 +4,12 @@ import random
 import pytest
 import torch
 
-from tritonexec.ir import algebra
-from tritonexec.ir.expr import Symbol, Var
-from tritonexec.ir.indices import flatten, loop_index, product, unflatten
-from tritonexec.ir.sizes import map_expressions
+from tritonexec.ir.primitives import Expand, Permute, Remap, Reshape, Slice
+from tritonexec.ir.specialise import map_expressions
+from tritonexec.ir.symbolic import algebra
+from tritonexec.ir.symbolic.expr import Symbol, Var
+from tritonexec.ir.symbolic.indices import flatten, loop_index, product, unflatten
 from tritonexec.ir.types import TensorType
-from tritonexec.primitives import Expand, Permute, Remap, Reshape, Slice
 
 b, n, w = Symbol("b", 1, 64), Symbol("n", 1, 512), Symbol("w", 0)
 SIZES = {"b": 2, "n": 3, "w": 5}

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch.utils import _pytree as pytree
 
-from tritonexec.ir.nests import Nest
+from tritonexec.ir.trees import Nest
 
 
 def tensors_of(result):

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import tritonexec as tx
-from tests.devices.graphs import add_sub
+from tests.program.devices.graphs import add_sub
 from tritonexec.ir.graph import Stored
 
 

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonexec as tx
-from tritonexec.ir.algebra import evaluate
-from tritonexec.ir.expr import Symbol
-from tritonexec.ir.indices import dense_strides
-from tritonexec.lru import LruCache
+from tritonexec.ir.symbolic.algebra import evaluate
+from tritonexec.ir.symbolic.expr import Symbol
+from tritonexec.ir.symbolic.indices import dense_strides
 from tritonexec.plan import Layout
-from tritonexec.programs.buckets import bucket_of, buckets_among, narrow, variant_for
+from tritonexec.program.buckets import bucket_of, buckets_among, narrow, variant_for
+from tritonexec.utils.lru import LruCache
 
 B, N = Symbol("b", 1), Symbol("n", 0, 300)
 

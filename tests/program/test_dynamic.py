@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 import tritonexec as tx
 from tritonexec import compiler
-from tritonexec.ir.expr import upper
+from tritonexec.ir.symbolic.expr import upper
 from tritonexec.plan import Layout
-from tritonexec.programs import program as programs
+from tritonexec.program import program as programs
 
 DENSE = (Layout(),)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.runtime.fake_cuda import FakeCuda
-from tritonexec.backends.cuda import open_gpu
+from tritonexec.backends.cuda.gpu import open_gpu
 
 
 class Real:

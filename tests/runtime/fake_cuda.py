@@ -7,8 +7,13 @@ import torch
 
 from tests.runtime.fake_driver import FakeDriver
 from tests.runtime.fake_memory import Machine
-from tritonexec import devices, scheduling
-from tritonexec.backends import compilation, cuda, cuda_graph, cuda_queue, cuda_torch
+from tritonexec.backends.cuda import cuda_torch
+from tritonexec.backends.cuda import gpu as cuda
+from tritonexec.backends.cuda import graph as cuda_graph
+from tritonexec.backends.cuda import queue as cuda_queue
+from tritonexec.backends.triton import compilation
+from tritonexec.compiler.tuning import scheduling
+from tritonexec.program import devices
 
 
 class FakeCuda:

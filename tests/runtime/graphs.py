@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 
 import tritonexec as tx
-from tritonexec.ir.indices import dense_strides
+from tritonexec.compiler.memory import make_plan
+from tritonexec.ir.symbolic.indices import dense_strides
 from tritonexec.ir.types import TensorType
 from tritonexec.options import Options
 from tritonexec.plan import Buffer, Code, Launch, Parameter, Port, Role
-from tritonexec.planning import make_plan
 
 
 def graph(function, **inputs):

@@ -6,7 +6,7 @@ import torch
 import tritonexec as tx
 from tests.runtime.graphs import graph, same
 from tritonexec.plan import Copy
-from tritonexec.runtime.rehearsal import rehearse
+from tritonexec.runtime.dry_run import rehearse
 
 
 def there_and_back(g, x, y):

@@ -11,8 +11,8 @@ from cuda.bindings import driver
 
 import tritonexec as tx
 from tests.runtime.graphs import Handmade, affine, buffer, chain, compiled, counter, graph, same
-from tritonexec.backends.cuda import open_gpu, slot_value
-from tritonexec.ir.expr import Symbol
+from tritonexec.backends.cuda.gpu import open_gpu, slot_value
+from tritonexec.ir.symbolic.expr import Symbol
 from tritonexec.plan import Role
 from tritonexec.runtime import engine
 

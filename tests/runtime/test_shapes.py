@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import tritonexec as tx
 from tests.runtime.graphs import compiled, graph, increment, same
-from tritonexec.ir.expr import Symbol
 from tritonexec.ir.family import GraphFamily
+from tritonexec.ir.symbolic.expr import Symbol
 from tritonexec.ir.types import TensorType
 from tritonexec.plan import Port
 from tritonexec.runtime import engine

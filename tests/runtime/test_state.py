@@ -10,8 +10,8 @@ import torch
 
 import tritonexec as tx
 from tests.runtime.graphs import compiled, counter, graph, same
-from tritonexec.formats.params_blob import write_params
-from tritonexec.runtime.rehearsal import rehearse
+from tritonexec.frontends.tvm.params_blob import write_params
+from tritonexec.runtime.dry_run import rehearse
 
 ONES = torch.ones(4)
 

@@ -9,7 +9,7 @@ import torch
 import tritonexec as tx
 from tests.runtime import fake_driver
 from tests.runtime.graphs import Handmade, chain, graph, increment, same
-from tritonexec.ir.expr import Symbol
+from tritonexec.ir.symbolic.expr import Symbol
 from tritonexec.runtime.engine import MAX_INSTANCES
 
 pytestmark = pytest.mark.usefixtures("unchecked")

@@ -7,7 +7,7 @@ import math
 from tritonexec.builder.arguments import to_axis
 from tritonexec.builder.core import Value, alias, op
 from tritonexec.builder.promotion import Scalar, cast, elementwise, lift, result_type, unify, widen
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
 
 
 @op

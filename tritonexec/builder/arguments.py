@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tritonexec.errors import GraphError, UnsupportedError
-from tritonexec.ir.algebra import at_most, below
-from tritonexec.ir.expr import Dim, Index
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import at_most, below
+from tritonexec.ir.symbolic.expr import Dim, Index
 
 
 def to_axis(dim: int, rank: int) -> int:

@@ -10,9 +10,9 @@ from tritonexec.builder.arguments import broadcast_shapes
 from tritonexec.builder.core import Value, op
 from tritonexec.builder.operands import number
 from tritonexec.errors import UnsupportedError
-from tritonexec.ir.expr import Dim
-from tritonexec.primitives import Attention
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives import Attention
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.expr import Dim
 
 
 @op

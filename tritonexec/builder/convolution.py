@@ -17,11 +17,11 @@ from tritonexec.builder.windows import (
     symmetric,
     unfold,
 )
-from tritonexec.ir.algebra import below, ceil_div
-from tritonexec.ir.expr import Dim, Index
-from tritonexec.ir.indices import flatten, product
-from tritonexec.primitives import Matmul
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives import Matmul
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import below, ceil_div
+from tritonexec.ir.symbolic.expr import Dim, Index
+from tritonexec.ir.symbolic.indices import flatten, product
 
 
 def convolve(

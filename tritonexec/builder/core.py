@@ -17,14 +17,14 @@ import torch
 
 from tritonexec.builder.arguments import broadcast_shapes
 from tritonexec.errors import GraphError, UnsupportedError
-from tritonexec.ir.expr import Dim, Index, Symbol, variables_of
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, Output, State, Stored, Update
+from tritonexec.ir.primitives import Expand, Full, Reshape
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.expr import Dim, Index, Symbol, variables_of
 from tritonexec.ir.types import TensorType
-from tritonexec.primitives import Expand, Full, Reshape
-from tritonexec.primitives.checks import require
 
 if TYPE_CHECKING:
-    from tritonexec.ir.calling import Calling
+    from tritonexec.ir.signature import Calling
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -11,9 +11,9 @@ from tritonexec.builder.core import Value, op
 from tritonexec.builder.linalg import multiply
 from tritonexec.builder.promotion import promote_types
 from tritonexec.builder.shapes import remap
-from tritonexec.ir.expr import Dim
-from tritonexec.ir.indices import product
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.expr import Dim
+from tritonexec.ir.symbolic.indices import product
 
 _SUBSCRIPTS = re.compile(r"[A-Za-z]*(\.\.\.[A-Za-z]*)?")
 

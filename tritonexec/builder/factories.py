@@ -11,10 +11,10 @@ from tritonexec.builder.arguments import to_sizes
 from tritonexec.builder.core import GraphBuilder, Value, op
 from tritonexec.builder.promotion import Operand, Scalar, cast, lift, result_type
 from tritonexec.errors import UnsupportedError
-from tritonexec.ir.algebra import ceil_div, maximum
-from tritonexec.ir.expr import Dim, Expr
-from tritonexec.primitives import Iota
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives import Iota
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import ceil_div, maximum
+from tritonexec.ir.symbolic.expr import Dim, Expr
 
 
 @op

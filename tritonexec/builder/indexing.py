@@ -14,14 +14,14 @@ from tritonexec.builder.arguments import broadcast_shapes, to_axis
 from tritonexec.builder.core import Value, op
 from tritonexec.builder.operands import number
 from tritonexec.errors import GraphError, UnsupportedError
-from tritonexec.ir.expr import Dim, Index
 from tritonexec.ir.graph import Constant
+from tritonexec.ir.primitives import Gather, Scatter
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.indexing import Axes
+from tritonexec.ir.primitives.reductions import identity
+from tritonexec.ir.primitives.views import replaced
+from tritonexec.ir.symbolic.expr import Dim, Index
 from tritonexec.ir.types import INTEGERS
-from tritonexec.primitives import Gather, Scatter
-from tritonexec.primitives.checks import require
-from tritonexec.primitives.indexing import Axes
-from tritonexec.primitives.reductions import identity
-from tritonexec.primitives.views import replaced
 
 Indices = Sequence[Value | None]
 Selection = tuple[Axes, list[Value]]  # What `Gather` and `Scatter` take.

@@ -10,12 +10,12 @@ from tritonexec.builder.core import Value, alias, op, stretch
 from tritonexec.builder.promotion import Operand, cast, lift, promote_types
 from tritonexec.builder.shapes import own_axis, remap
 from tritonexec.builder.slicing import slice_bounds
-from tritonexec.ir.algebra import at_most, below, maximum, minimum
-from tritonexec.ir.expr import Dim, Index
 from tritonexec.ir.graph import State
-from tritonexec.primitives import Concat, Pad, Reshape, Scatter
-from tritonexec.primitives.checks import require
-from tritonexec.primitives.views import replaced
+from tritonexec.ir.primitives import Concat, Pad, Reshape, Scatter
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.views import replaced
+from tritonexec.ir.symbolic.algebra import at_most, below, maximum, minimum
+from tritonexec.ir.symbolic.expr import Dim, Index
 
 
 def _values(tensors: Sequence[Value]) -> Sequence[Value]:

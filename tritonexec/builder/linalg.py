@@ -6,10 +6,10 @@ import torch
 
 from tritonexec.builder.arguments import broadcast_shapes
 from tritonexec.builder.core import Value, op
-from tritonexec.ir.indices import product
+from tritonexec.ir.primitives import Matmul
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.indices import product
 from tritonexec.ir.types import compute_dtype
-from tritonexec.primitives import Matmul
-from tritonexec.primitives.checks import require
 
 
 def multiply(a: Value, b: Value, bias: Value | None = None, dtype: torch.dtype | None = None) -> Value:

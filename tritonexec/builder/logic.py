@@ -8,9 +8,9 @@ import torch
 
 from tritonexec.builder.core import Value, alias, broadcast, op
 from tritonexec.builder.promotion import Operand, Scalar, apply, cast, lift, primitive, result_type, unify
+from tritonexec.ir.primitives import Pointwise
+from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import dtype_name
-from tritonexec.primitives import Pointwise
-from tritonexec.primitives.checks import require
 
 eq, ne, lt, le, gt, ge = (primitive(name, 2) for name in ("eq", "ne", "lt", "le", "gt", "ge"))
 maximum, minimum = primitive("maximum", 2), primitive("minimum", 2)

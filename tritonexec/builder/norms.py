@@ -13,8 +13,8 @@ from tritonexec.builder.core import Value, op
 from tritonexec.builder.operands import floating
 from tritonexec.builder.reductions import Dims
 from tritonexec.errors import GraphError, UnsupportedError
-from tritonexec.ir.expr import Dim, Index
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.expr import Dim, Index
 
 
 @op

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tritonexec.builder.core import Value
 from tritonexec.builder.promotion import Scalar, cast, lift
+from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import compute_dtype
-from tritonexec.primitives.checks import require
 
 
 def widened(x: Value) -> Value:

@@ -22,11 +22,11 @@ from tritonexec.builder.windows import (
     symmetric,
     unfold,
 )
-from tritonexec.ir.algebra import below, ceil_div, minimum
-from tritonexec.ir.expr import Dim
-from tritonexec.ir.indices import product
-from tritonexec.primitives.checks import require
-from tritonexec.primitives.reductions import identity
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.reductions import identity
+from tritonexec.ir.symbolic.algebra import below, ceil_div, minimum
+from tritonexec.ir.symbolic.expr import Dim
+from tritonexec.ir.symbolic.indices import product
 
 Pooled = Value | tuple[Value, Value]
 

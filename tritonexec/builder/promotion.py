@@ -13,11 +13,11 @@ import torch
 from tritonexec.builder.arguments import broadcast_shapes
 from tritonexec.builder.core import GraphBuilder, Value, builder_of, op, stretch
 from tritonexec.errors import GraphError
-from tritonexec.ir.expr import Expr, Index
+from tritonexec.ir.primitives import Cast, Full, Pointwise
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.sources import convert
+from tritonexec.ir.symbolic.expr import Expr, Index
 from tritonexec.ir.types import HALVES, TensorType, compute_dtype, dtype_name
-from tritonexec.primitives import Cast, Full, Pointwise
-from tritonexec.primitives.checks import require
-from tritonexec.primitives.sources import convert
 
 Scalar: TypeAlias = bool | int | float | Expr
 Operand: TypeAlias = Value | Scalar

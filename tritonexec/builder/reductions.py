@@ -10,11 +10,11 @@ import torch
 from tritonexec.builder.arguments import to_axes, to_axis
 from tritonexec.builder.core import Value, op
 from tritonexec.builder.operands import floating, number, widened
-from tritonexec.ir.algebra import below
-from tritonexec.ir.expr import Dim
-from tritonexec.ir.indices import product
-from tritonexec.primitives import Reduce, Scan, TopK
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives import Reduce, Scan, TopK
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import below
+from tritonexec.ir.symbolic.expr import Dim
+from tritonexec.ir.symbolic.indices import product
 
 Dims = int | Sequence[int] | None
 

@@ -15,10 +15,10 @@ from tritonexec.builder.operands import floating, number
 from tritonexec.builder.pooling import pool_adaptive_average
 from tritonexec.builder.windows import per_axis
 from tritonexec.errors import UnsupportedError
-from tritonexec.ir.algebra import exact_div
-from tritonexec.ir.expr import Dim
-from tritonexec.primitives import Gather
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives import Gather
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import exact_div
+from tritonexec.ir.symbolic.expr import Dim
 
 _RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 

@@ -12,9 +12,9 @@ import torch
 from tritonexec.builder.core import Value, op
 from tritonexec.builder.operands import floating, number
 from tritonexec.builder.resize import Filter
-from tritonexec.ir.expr import Dim
-from tritonexec.primitives import Gather
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives import Gather
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.expr import Dim
 
 Taps = list[tuple[Value, Value]]  # Along one axis: whole-numbered float positions, and their weights.
 

@@ -11,13 +11,13 @@ import torch
 from tritonexec.builder.arguments import listed, to_axes, to_axis, to_sizes
 from tritonexec.builder.core import Value, alias, op, stretch
 from tritonexec.errors import UnsupportedError
-from tritonexec.ir.algebra import below, maximum, minimum
-from tritonexec.ir.expr import Dim, Index
-from tritonexec.ir.indices import loop_index, product
-from tritonexec.primitives import Bitcast, Permute, Remap, Reshape, Slice
-from tritonexec.primitives.bits import INTEGER_OF_WIDTH
-from tritonexec.primitives.checks import require
-from tritonexec.primitives.views import replaced
+from tritonexec.ir.primitives import Bitcast, Permute, Remap, Reshape, Slice
+from tritonexec.ir.primitives.bits import INTEGER_OF_WIDTH
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.views import replaced
+from tritonexec.ir.symbolic.algebra import below, maximum, minimum
+from tritonexec.ir.symbolic.expr import Dim, Index
+from tritonexec.ir.symbolic.indices import loop_index, product
 
 
 def remap(x: Value, shape: Index, source: Callable[[Index], Sequence[Dim]]) -> Value:

@@ -10,10 +10,10 @@ from tritonexec.builder.arguments import from_end, to_sizes
 from tritonexec.builder.core import OPS, Value, op
 from tritonexec.builder.shapes import own_axis
 from tritonexec.errors import GraphError, UnsupportedError
-from tritonexec.ir.algebra import at_most, below, ceil_div, maximum, minimum
-from tritonexec.ir.expr import Dim
-from tritonexec.primitives import Slice
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives import Slice
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import at_most, below, ceil_div, maximum, minimum
+from tritonexec.ir.symbolic.expr import Dim
 
 MAX_PIECES = 1 << 16
 _ENDLESS = 1 << 62  # Exporters write "to the end" as the largest int64.

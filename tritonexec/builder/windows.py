@@ -9,10 +9,10 @@ from typing import Any
 from tritonexec.builder.core import Value, op
 from tritonexec.builder.operands import number
 from tritonexec.builder.shapes import remap
-from tritonexec.ir.algebra import below, ceil_div, maximum, minimum
-from tritonexec.ir.expr import Dim, Index
-from tritonexec.primitives import Pad
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives import Pad
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import below, ceil_div, maximum, minimum
+from tritonexec.ir.symbolic.expr import Dim, Index
 
 Sizes = int | Sequence[int]
 Pads = Sequence[tuple[Dim, Dim]]  # Before and after each spatial axis. A negative amount crops.

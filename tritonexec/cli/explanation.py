@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tritonexec.plan import Buffer, Copy, Launch, Plan, Step
-from tritonexec.programs.program import Program
+from tritonexec.program.program import Program
 
 _NAMED_OPS = 8
 

@@ -12,9 +12,9 @@ from typing import Any
 from tritonexec import api
 from tritonexec.errors import Error
 from tritonexec.executor import Executor
-from tritonexec.formats.container import is_container
 from tritonexec.frontends import load_graph
-from tritonexec.programs.program import Program, SizeChoices
+from tritonexec.program.program import Program, SizeChoices
+from tritonexec.utils.container import is_container
 
 
 def open_executor(arguments: Namespace) -> Executor:

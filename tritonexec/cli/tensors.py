@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 
 from tritonexec.errors import BindingError, Error
-from tritonexec.ir.algebra import evaluate
-from tritonexec.ir.expr import lower, upper
+from tritonexec.ir.symbolic.algebra import evaluate
+from tritonexec.ir.symbolic.expr import lower, upper
 from tritonexec.ir.types import DTYPES, dtype_name
 from tritonexec.plan import Port
-from tritonexec.programs.program import Program
+from tritonexec.program.program import Program
 
 FORMATS = (".npy", ".npz", ".safetensors")
 

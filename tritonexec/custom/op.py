@@ -13,10 +13,10 @@ from tritonexec.builder import GraphBuilder, Value
 from tritonexec.custom import torch_operator
 from tritonexec.custom.rules import Rules
 from tritonexec.errors import BindingError, GraphError
-from tritonexec.ir.expr import Expr
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.custom import Attributes, Custom
+from tritonexec.ir.symbolic.expr import Expr
 from tritonexec.ir.types import TensorType
-from tritonexec.primitives.checks import require
-from tritonexec.primitives.custom import Attributes, Custom
 
 MAX_WARPS = 32
 
@@ -46,7 +46,7 @@ def custom_op(
             them. A keyword of the call goes to the kernel's parameter of that name, unless the rule takes it.
         name: How files and profiles refer to the op. The default is the kernel's.
     """
-    from tritonexec.backends.bundling import bundle
+    from tritonexec.backends.triton.bundling import bundle
 
     module = bundle(kernel)
     name = module.name if name is None else name

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
-from tritonexec.codegen.spelling import pointer_type
+from tritonexec.compiler.codegen.spelling import pointer_type
 from tritonexec.errors import Error, GraphError
-from tritonexec.ir.expr import Dim, Expr, lower, upper
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.custom import INTEGER, Attributes, Custom, Pointer
+from tritonexec.ir.symbolic.expr import Dim, Expr, lower, upper
 from tritonexec.ir.types import TensorType, dtype_name
 from tritonexec.plan import Code, Parameter
-from tritonexec.primitives.checks import require
-from tritonexec.primitives.custom import INTEGER, Attributes, Custom, Pointer
 
 if TYPE_CHECKING:
-    from tritonexec.backends.bundling import Bundle, KernelParameter
+    from tritonexec.backends.triton.bundling import Bundle, KernelParameter
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 
@@ -179,7 +179,7 @@ def _as_spec(answer: Any) -> TensorSpec:
 
 
 def _constant(name: str, value: Any) -> Any:
-    from tritonexec.backends.bundling import as_constant, element_type
+    from tritonexec.backends.triton.bundling import as_constant, element_type
 
     require(not isinstance(value, Expr), f"the tl.constexpr {name} cannot be the dynamic size {value}")
     return element_type(pointer_type(value)) if isinstance(value, torch.dtype) else as_constant(value)

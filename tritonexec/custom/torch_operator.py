@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tritonexec.errors import UnsupportedError
-from tritonexec.primitives.custom import Attributes
+from tritonexec.ir.primitives.custom import Attributes
 
 OPERATOR = "tritonexec::custom"
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tritonexec.errors import GraphError
-from tritonexec.formats.container import is_container
-from tritonexec.formats.graph_json import graph_from_json
-from tritonexec.formats.text import looks_like_json, read_bytes, read_json
-from tritonexec.host import on_host
+from tritonexec.frontends.json import graph_from_json
 from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Graph
+from tritonexec.utils.container import is_container
+from tritonexec.utils.files import looks_like_json, read_bytes, read_json
+from tritonexec.utils.host import on_host
 
 
 def load_graph(

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from tritonexec.errors import BindingError, UnsupportedError
-from tritonexec.ir.algebra import evaluate
-from tritonexec.ir.expr import Dim, Symbol, lower, upper
 from tritonexec.ir.graph import Graph, Node
+from tritonexec.ir.symbolic.algebra import evaluate
+from tritonexec.ir.symbolic.expr import Dim, Symbol, lower, upper
 from tritonexec.ir.types import TensorType, dtype_name
 
 MAX_VALUE_ELEMENTS = 1024

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from tritonexec.errors import GraphError
-from tritonexec.ir.expr import Symbol, variables_of
+from tritonexec.ir.symbolic.expr import Symbol, variables_of
 from tritonexec.ir.types import TensorType
 
 if TYPE_CHECKING:
-    from tritonexec.ir.calling import Calling
+    from tritonexec.ir.signature import Calling
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class Graph:
 
     def save(self, path: object) -> None:
         """Writes the graph in the JSON format."""
-        from tritonexec.formats.graph_json import save_graph
+        from tritonexec.ir.json.writer import save_graph
 
         save_graph(self, path)  # type: ignore[arg-type]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from tritonexec.errors import GraphError, UnsupportedError
-from tritonexec.ir.expr import Dim, Index, upper
-from tritonexec.ir.indices import product
+from tritonexec.ir.symbolic.expr import Dim, Index, upper
+from tritonexec.ir.symbolic.indices import product
 
 MAX_RANK = 32
 

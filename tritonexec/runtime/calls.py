@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tritonexec.backends import cuda_torch
+from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError
 from tritonexec.runtime.engine import MAX_INSTANCES, Engine
 from tritonexec.runtime.instance import Instance

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from tritonexec.ir.calling import Calling
+from tritonexec.ir.signature import Calling
 from tritonexec.options import Options
 from tritonexec.plan import Layout, Plan, Port
 

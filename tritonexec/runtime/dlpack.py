@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tritonexec.backends.cuda import open_gpu
+from tritonexec.backends.cuda.gpu import open_gpu
 
 CUDA_DEVICE_TYPES = (2, 13)  # Device memory, and managed memory.
 LEGACY_DEFAULT_STREAM = 1  # DLPack forbids the handle 0 as ambiguous.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tritonexec.backends import cuda_torch
+from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import Error
 from tritonexec.plan import ALIGNMENT
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from tritonexec.backends import cuda_torch
-from tritonexec.backends.cuda_graph import Replay
+from tritonexec.backends.cuda import cuda_torch
+from tritonexec.backends.cuda.graph import Replay
 from tritonexec.errors import BindingError, UnsupportedError
 from tritonexec.plan import ALIGNMENT, Layout, Role, Step
 from tritonexec.runtime.layouts import extent_of, span_of

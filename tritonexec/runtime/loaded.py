@@ -7,11 +7,11 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 
-from tritonexec.backends.cuda import slot_value
-from tritonexec.backends.cuda_graph import Call, Chain, Replay
+from tritonexec.backends.cuda.gpu import slot_value
+from tritonexec.backends.cuda.graph import Call, Chain, Replay
 from tritonexec.errors import Error
-from tritonexec.ir.algebra import evaluate
-from tritonexec.ir.expr import Dim, Expr
+from tritonexec.ir.symbolic.algebra import evaluate
+from tritonexec.ir.symbolic.expr import Dim, Expr
 from tritonexec.plan import Buffer, Launch, Plan, Role, Step
 from tritonexec.runtime.compiled import Compiled
 from tritonexec.runtime.overlap import Hazards, Owner

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tritonexec.errors import BindingError
-from tritonexec.ir.algebra import evaluate
-from tritonexec.ir.expr import Dim, Expr, Variable, terms, variables
+from tritonexec.ir.symbolic.algebra import evaluate
+from tritonexec.ir.symbolic.expr import Dim, Expr, Variable, terms, variables
 from tritonexec.plan import Port
 
 Shape = tuple[int, ...]

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from tritonexec.backends import cuda_torch
-from tritonexec.backends.cuda import Event
-from tritonexec.ir.algebra import evaluate
-from tritonexec.ir.expr import Expr
+from tritonexec.backends.cuda import cuda_torch
+from tritonexec.backends.cuda.gpu import Event
+from tritonexec.ir.symbolic.algebra import evaluate
+from tritonexec.ir.symbolic.expr import Expr
 from tritonexec.plan import Buffer, Copy, HostCall, Launch, Role, Step
 from tritonexec.runtime.layouts import span_of
 from tritonexec.runtime.loaded import LoadedPlan

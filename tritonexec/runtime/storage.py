@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from tritonexec.backends import cuda_torch
-from tritonexec.backends.cuda import open_gpu
-from tritonexec.backends.cuda_queue import Queue
+from tritonexec.backends.cuda import cuda_torch
+from tritonexec.backends.cuda.gpu import open_gpu
+from tritonexec.backends.cuda.queue import Queue
 from tritonexec.errors import BindingError
 from tritonexec.runtime.compiled import Compiled
 from tritonexec.runtime.faults import Faults

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tritonexec.backends import cuda_torch
+from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError
 from tritonexec.ir.types import DTYPES, dtype_name
 from tritonexec.plan import Port

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tritonexec.backends import cuda_torch
+from tritonexec.backends.cuda import cuda_torch
 from tritonexec.plan import ALIGNMENT
 
 

@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction
 from tritonexec.backends.interpreter import reductions
 from tritonexec.backends.interpreter.builder import Builder
 from tritonexec.backends.interpreter.memory import KernelError
-from tritonexec.backends.language_lock import patched
+from tritonexec.backends.triton.language_lock import patched
 
 BUILDER = Builder()
 SEMANTIC = TritonSemantic(BUILDER)

@@ -18,7 +18,7 @@ from tritonexec.backends.interpreter.language import BUILDER, interpreting
 from tritonexec.backends.interpreter.memory import KernelError, Memory
 from tritonexec.backends.interpreter.numerics import numpy_dtype
 from tritonexec.backends.interpreter.rewriting import SOURCE_PREFIX, load_kernel
-from tritonexec.backends.language_lock import LANGUAGE_LOCK
+from tritonexec.backends.triton.language_lock import LANGUAGE_LOCK
 from tritonexec.plan import ALIGNMENT, Code, Parameter
 
 _load_kernel = lru_cache(maxsize=512)(load_kernel)

@@ -15,13 +15,13 @@ import torch
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx import symbolic
-from tritonexec.frontends.onnx.sizes import NeedsSizes
-from tritonexec.ir.expr import Dim, Expr, Symbol, variables_of
+from tritonexec.frontends.onnx.open_sizes import NeedsSizes
 from tritonexec.ir.graph import Constant, Input, Node, topological
-from tritonexec.ir.sizes import map_expressions
+from tritonexec.ir.primitives import Cast, Concat, Full, Gather, Pad, Pointwise, Reduce, Scatter, View
+from tritonexec.ir.primitives.checks import static
+from tritonexec.ir.specialise import map_expressions
+from tritonexec.ir.symbolic.expr import Dim, Expr, Symbol, variables_of
 from tritonexec.ir.types import WIDE_UNSIGNED
-from tritonexec.primitives import Cast, Concat, Full, Gather, Pad, Pointwise, Reduce, Scatter, View
-from tritonexec.primitives.checks import static
 
 SMALL = 64  # Values of up to this many elements are folded as they are made; larger ones, on demand.
 MAX_FOLDED_ELEMENTS = 1 << 26

@@ -18,9 +18,9 @@ from tritonexec.frontends.onnx.lowering import LOWERINGS, USE_BODY
 from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
 from tritonexec.frontends.onnx.parser import MAX_NESTING, parse_function
 from tritonexec.ir.graph import Graph
+from tritonexec.ir.primitives import Reshape
+from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import TensorType, dtype_name
-from tritonexec.primitives import Reshape
-from tritonexec.primitives.checks import require
 
 MAX_OPERATORS = 200_000  # Once functions are expanded and loops unrolled.
 

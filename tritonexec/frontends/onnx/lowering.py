@@ -15,9 +15,9 @@ from typing import Any, Protocol, TypeVar
 
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.frontends.onnx.model import Body
-from tritonexec.frontends.onnx.sizes import broadcast_shape, exact
-from tritonexec.ir.expr import Expr
-from tritonexec.primitives.checks import require
+from tritonexec.frontends.onnx.open_sizes import broadcast_shape, exact
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.expr import Expr
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -19,7 +19,7 @@ from tritonexec.frontends.onnx.files import read_model
 from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
 from tritonexec.frontends.onnx.ops import LOWERINGS
 from tritonexec.frontends.onnx.tensors import dtype_of, read_sparse_tensor, read_tensor
-from tritonexec.ir.expr import Dim, Symbol
+from tritonexec.ir.symbolic.expr import Dim, Symbol
 from tritonexec.ir.types import TensorType
 
 MAX_NESTING = 32

@@ -11,7 +11,7 @@ from onnx import defs, helper
 
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx.model import Body, Operator
-from tritonexec.frontends.onnx.sizes import NeedsSizes
+from tritonexec.frontends.onnx.open_sizes import NeedsSizes
 from tritonexec.frontends.onnx.tensors import ELEMENT_TYPES
 from tritonexec.ir.types import TensorType
 

@@ -14,13 +14,13 @@ from tritonexec.frontends.onnx.folding import NeedsValues
 from tritonexec.frontends.onnx.importer import import_graph
 from tritonexec.frontends.onnx.lowering import LOWERINGS
 from tritonexec.frontends.onnx.model import Body, Model, Operator
-from tritonexec.frontends.onnx.sizes import Narrowing, NeedsSizes
-from tritonexec.ir.algebra import substitute
-from tritonexec.ir.expr import Dim, Symbol, variables_of
+from tritonexec.frontends.onnx.open_sizes import Narrowing, NeedsSizes
 from tritonexec.ir.family import MAX_VALUE_ELEMENTS, GraphFamily, Shapes, sizes_of
 from tritonexec.ir.graph import Graph
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import substitute
+from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
 from tritonexec.ir.types import TensorType
-from tritonexec.primitives.checks import require
 
 _MAX_NARROWINGS = 512
 

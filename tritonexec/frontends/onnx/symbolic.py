@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tritonexec.ir.algebra import at_most, below, ceil_div, exact_div, maximum, minimum
-from tritonexec.ir.expr import Dim, Expr, lower
+from tritonexec.ir.symbolic.algebra import at_most, below, ceil_div, exact_div, maximum, minimum
+from tritonexec.ir.symbolic.expr import Dim, Expr, lower
 
 UNDECIDED = None  # An element that differs between sizes in a way that no expression describes.
 

@@ -11,11 +11,11 @@ import torch
 
 from tritonexec.builder import Value
 from tritonexec.errors import UnsupportedError
-from tritonexec.ir import algebra
-from tritonexec.ir.expr import Index, Symbol, variables_of
 from tritonexec.ir.graph import Input, Node
-from tritonexec.ir.indices import loop_index
-from tritonexec.primitives import Permute, Reshape, Scatter, Slice, View
+from tritonexec.ir.primitives import Permute, Reshape, Scatter, Slice, View
+from tritonexec.ir.symbolic import algebra
+from tritonexec.ir.symbolic.expr import Index, Symbol, variables_of
+from tritonexec.ir.symbolic.indices import loop_index
 
 
 @dataclass(eq=False)

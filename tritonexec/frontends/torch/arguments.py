@@ -12,7 +12,7 @@ import torch
 from torch.export import Dim
 
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
-from tritonexec.ir.nests import Nest, is_array
+from tritonexec.ir.trees import Nest, is_array
 from tritonexec.ir.types import TensorType
 
 Axes = dict[int, Dim]  # The dynamic axes of one tensor.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from tritonexec.builder import Value
-from tritonexec.ir.algebra import below
-from tritonexec.ir.expr import upper
-from tritonexec.primitives import Gather
+from tritonexec.ir.primitives import Gather
+from tritonexec.ir.symbolic.algebra import below
+from tritonexec.ir.symbolic.expr import upper
 
 
 class Assertions:

@@ -18,10 +18,10 @@ from torch.utils import _pytree as pytree
 
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import distinct
+from tritonexec.frontends.torch.dynamic_shapes import SizeNames, declared_names, shape_env_of, was_traced_here
 from tritonexec.frontends.torch.formulas import parse_guard
-from tritonexec.frontends.torch.sizes import SizeNames, declared_names, shape_env_of, was_traced_here
-from tritonexec.ir.calling import Calling
-from tritonexec.ir.nests import Nest
+from tritonexec.ir.signature import Calling
+from tritonexec.ir.trees import Nest
 
 EXPORT_LOCK = threading.RLock()  # Tracing and loading both patch torch, for all threads, while they run.
 

@@ -13,9 +13,9 @@ import sympy
 import torch
 
 from tritonexec.errors import UnsupportedError
-from tritonexec.ir import algebra
-from tritonexec.ir.expr import Dim, lower
-from tritonexec.ir.guards import Formula
+from tritonexec.ir.symbolic import algebra
+from tritonexec.ir.symbolic.expr import Dim, lower
+from tritonexec.ir.symbolic.guards import Formula
 
 # For each operator of a formula: the names of sympy's classes, and of Python's syntax and functions.
 _SPELLINGS = {

@@ -16,14 +16,14 @@ from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch.aliasing import Alias, Storage
 from tritonexec.frontends.torch.arguments import distinct, input_names
+from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, Sizes
 from tritonexec.frontends.torch.exported import Exported, user_inputs, without_vmap
 from tritonexec.frontends.torch.lowering import Lowering
 from tritonexec.frontends.torch.owners import identity, may_overlap
-from tritonexec.frontends.torch.sizes import SYMBOLIC, Sizes
 from tritonexec.frontends.torch.walking import Walker
-from tritonexec.host import on_host
 from tritonexec.ir.graph import Constant, Graph, Node, Output, State, Update, topological, with_inputs
-from tritonexec.ir.nests import Nest
+from tritonexec.ir.trees import Nest
+from tritonexec.utils.host import on_host
 
 
 @on_host()

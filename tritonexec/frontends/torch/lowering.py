@@ -20,12 +20,12 @@ from tritonexec.frontends.torch import positions, table
 from tritonexec.frontends.torch.aliasing import Alias, Storage
 from tritonexec.frontends.torch.assertions import Assertions
 from tritonexec.frontends.torch.decomposition import Decomposer, definition_of, keys_of, map_leaves, name_of
-from tritonexec.frontends.torch.sizes import SYMBOLIC, DataDependentSize, Sizes
+from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, DataDependentSize, Sizes
 from tritonexec.frontends.torch.table import Refusal, Rule
-from tritonexec.ir import guards
-from tritonexec.ir.algebra import at_most, below
-from tritonexec.ir.expr import Dim
-from tritonexec.ir.indices import dense_strides, offset_of
+from tritonexec.ir.symbolic import guards
+from tritonexec.ir.symbolic.algebra import at_most, below
+from tritonexec.ir.symbolic.expr import Dim
+from tritonexec.ir.symbolic.indices import dense_strides, offset_of
 from tritonexec.ir.types import TensorType
 
 _WITHOUT_EFFECT = ("sym_", "_assert_", "_functional_assert", "_functional_sym", "profiler::", "_linalg_check")

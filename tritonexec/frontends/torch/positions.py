@@ -9,7 +9,7 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.builder.indexing import wrapped
 from tritonexec.frontends.torch.aliasing import Alias, Storage
-from tritonexec.ir.expr import Dim
+from tritonexec.ir.symbolic.expr import Dim
 
 SLICES = ("slice", "narrow", "select")
 

@@ -25,13 +25,13 @@ from tritonexec.errors import Error, GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import Arguments, Axes, stand_in
 from tritonexec.frontends.torch.blind_spots import watched
 from tritonexec.frontends.torch.definitions import lstm, max_pool1d
+from tritonexec.frontends.torch.dynamic_shapes import given_names, is_data_dependent, shape_env_of
 from tritonexec.frontends.torch.exported import EXPORT_LOCK, Exported, user_inputs
 from tritonexec.frontends.torch.formulas import of_sympy
 from tritonexec.frontends.torch.owners import Owners, Snapshot, identity
-from tritonexec.frontends.torch.sizes import given_names, is_data_dependent, shape_env_of
-from tritonexec.ir.calling import Calling
-from tritonexec.ir.guards import Formula
-from tritonexec.ir.nests import Nest
+from tritonexec.ir.signature import Calling
+from tritonexec.ir.symbolic.guards import Formula
+from tritonexec.ir.trees import Nest
 
 OWN_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _LAYERS_FOLDER = os.path.dirname(nn.__file__) + os.sep

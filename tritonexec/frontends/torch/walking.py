@@ -15,8 +15,8 @@ from torch.fx.node import map_arg
 from tritonexec.errors import Error, UnsupportedError
 from tritonexec.frontends.torch.aliasing import Alias
 from tritonexec.frontends.torch.decomposition import map_leaves, name_of
+from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, DataDependentSize
 from tritonexec.frontends.torch.lowering import Lowering, leaves
-from tritonexec.frontends.torch.sizes import SYMBOLIC, DataDependentSize
 from tritonexec.frontends.torch.tracing import OWN_FOLDERS
 
 # Higher-order ops that only set a mode around a subgraph, which is followed by its operands.

@@ -9,11 +9,11 @@ from onnx import TensorProto
 
 from tritonexec.builder import Value
 from tritonexec.frontends.onnx.lowering import USE_BODY, Call, along, compatible, lowers
+from tritonexec.frontends.onnx.open_sizes import broadcast_shape, divided, exact, same, same_shape
 from tritonexec.frontends.onnx.ops.reshaping import concat
-from tritonexec.frontends.onnx.sizes import broadcast_shape, divided, exact, same, same_shape
-from tritonexec.ir.algebra import below
-from tritonexec.ir.expr import Dim
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import below
+from tritonexec.ir.symbolic.expr import Dim
 
 
 @lowers("Attention")

@@ -13,8 +13,8 @@ from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.folding import NeedsValues
 from tritonexec.frontends.onnx.lowering import MAX_STEPS, Call, axis_of, lowers
 from tritonexec.frontends.onnx.model import Body
-from tritonexec.frontends.onnx.sizes import exact, same, same_shape
-from tritonexec.primitives.checks import require
+from tritonexec.frontends.onnx.open_sizes import exact, same, same_shape
+from tritonexec.ir.primitives.checks import require
 
 
 def steps_of(count: Any) -> int:

@@ -8,17 +8,17 @@ from collections.abc import Callable
 
 import torch
 
-from tritonexec import primitives
 from tritonexec.builder import OPS, Value
 from tritonexec.builder.operands import widened
 from tritonexec.builder.promotion import apply
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import Call, choice, compatible, lower_all, lowers
-from tritonexec.frontends.onnx.sizes import broadcast_shape
+from tritonexec.frontends.onnx.open_sizes import broadcast_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
+from tritonexec.ir import primitives
+from tritonexec.ir.primitives import Full
+from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import compute_dtype
-from tritonexec.primitives import Full
-from tritonexec.primitives.checks import require
 
 _LIKE_TORCH = (
     *("Abs", "Neg", "Reciprocal", "Floor", "Ceil", "Round", "Sqrt", "Erf", "IsNaN"),

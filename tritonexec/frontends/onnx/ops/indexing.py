@@ -11,12 +11,12 @@ from tritonexec.builder.indexing import wrapped
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.folding import NeedsValues, vector
 from tritonexec.frontends.onnx.lowering import Call, along, axis_of, choice, lowers
-from tritonexec.frontends.onnx.sizes import exact, is_within, require_within, same_shape
-from tritonexec.ir.expr import lower, upper
-from tritonexec.primitives import Full, Gather, Scatter
-from tritonexec.primitives.checks import require
-from tritonexec.primitives.indexing import Axes
-from tritonexec.primitives.views import replaced
+from tritonexec.frontends.onnx.open_sizes import exact, is_within, require_within, same_shape
+from tritonexec.ir.primitives import Full, Gather, Scatter
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.indexing import Axes
+from tritonexec.ir.primitives.views import replaced
+from tritonexec.ir.symbolic.expr import lower, upper
 
 _REDUCTIONS = {"none": None, "add": "sum", "mean": "sum", "mul": "prod", "max": "max", "min": "min"}
 _ON_BOOLEANS = {"sum": "max", "prod": "min"}

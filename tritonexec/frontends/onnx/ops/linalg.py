@@ -7,10 +7,10 @@ from tritonexec.builder.linalg import multiply
 from tritonexec.builder.operands import floating
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import lowers
-from tritonexec.frontends.onnx.sizes import broadcast_shape, exact, same, same_shape
-from tritonexec.ir.expr import Dim
+from tritonexec.frontends.onnx.open_sizes import broadcast_shape, exact, same, same_shape
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.expr import Dim
 from tritonexec.ir.types import compute_dtype
-from tritonexec.primitives.checks import require
 
 _LARGEST_DETERMINANT = 32
 

@@ -9,9 +9,9 @@ from tritonexec.builder.norms import standardise
 from tritonexec.builder.operands import floating
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import Call, axis_of, compatible, lowers
-from tritonexec.frontends.onnx.sizes import divided, same_shape
+from tritonexec.frontends.onnx.open_sizes import divided, same_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
 
 
 def _stashed(x: Value, stash_type: int) -> Value:

@@ -9,9 +9,9 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import lowers
-from tritonexec.frontends.onnx.sizes import divided, same_shape
+from tritonexec.frontends.onnx.open_sizes import divided, same_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
-from tritonexec.ir.indices import product
+from tritonexec.ir.symbolic.indices import product
 
 _BLOCK = 32
 _NON_LINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

@@ -9,9 +9,9 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.builder.operands import widened
 from tritonexec.frontends.onnx.lowering import along, axis_of, compatible, lowers
+from tritonexec.frontends.onnx.open_sizes import require_within, same
 from tritonexec.frontends.onnx.ops.linalg import matmul
 from tritonexec.frontends.onnx.ops.windows import conv
-from tritonexec.frontends.onnx.sizes import require_within, same
 from tritonexec.frontends.onnx.tensors import dtype_of
 
 

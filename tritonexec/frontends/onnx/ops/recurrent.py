@@ -8,9 +8,9 @@ from typing import Any
 
 from tritonexec.builder import Value
 from tritonexec.frontends.onnx.lowering import choice, lowers
+from tritonexec.frontends.onnx.open_sizes import same_shape
 from tritonexec.frontends.onnx.ops.control import steps_of
-from tritonexec.frontends.onnx.sizes import same_shape
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
 
 Activation = Callable[[Value], Value]
 State = tuple[Value, ...]

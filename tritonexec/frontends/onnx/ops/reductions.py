@@ -9,9 +9,9 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.builder.operands import widened
 from tritonexec.frontends.onnx.lowering import axes_of, axis_of, lower_all, lowers
-from tritonexec.frontends.onnx.sizes import require_within
-from tritonexec.ir.expr import Dim
-from tritonexec.ir.indices import product
+from tritonexec.frontends.onnx.open_sizes import require_within
+from tritonexec.ir.symbolic.expr import Dim
+from tritonexec.ir.symbolic.indices import product
 
 
 def _real(x: Value) -> Value:

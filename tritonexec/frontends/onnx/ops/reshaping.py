@@ -9,7 +9,7 @@ from tritonexec.builder import Value
 from tritonexec.builder.shapes import remap
 from tritonexec.builder.slicing import slice_bounds
 from tritonexec.frontends.onnx.lowering import Call, axes_of, axis_of, choice, lower_all, lowers
-from tritonexec.frontends.onnx.sizes import (
+from tritonexec.frontends.onnx.open_sizes import (
     broadcast_shape,
     decide,
     divided,
@@ -17,12 +17,12 @@ from tritonexec.frontends.onnx.sizes import (
     same,
     same_shape,
 )
-from tritonexec.ir.algebra import below, ceil_div, maximum, minimum
-from tritonexec.ir.expr import Dim, Index, lower, upper
-from tritonexec.ir.indices import product
-from tritonexec.primitives import Slice
-from tritonexec.primitives.checks import require
-from tritonexec.primitives.views import replaced
+from tritonexec.ir.primitives import Slice
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.views import replaced
+from tritonexec.ir.symbolic.algebra import below, ceil_div, maximum, minimum
+from tritonexec.ir.symbolic.expr import Dim, Index, lower, upper
+from tritonexec.ir.symbolic.indices import product
 
 _ENDLESS = 1 << 62
 

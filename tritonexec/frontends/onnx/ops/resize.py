@@ -13,11 +13,11 @@ import torch
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.builder.resize import Filter, sample, sample_antialiased, sample_nearest
 from tritonexec.frontends.onnx.lowering import Call, along, axes_of, choice, lowers
+from tritonexec.frontends.onnx.open_sizes import exact, require_within
 from tritonexec.frontends.onnx.ops.reshaping import as_shape
-from tritonexec.frontends.onnx.sizes import exact, require_within
-from tritonexec.ir.algebra import exact_div
-from tritonexec.ir.expr import Dim
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import exact_div
+from tritonexec.ir.symbolic.expr import Dim
 
 _LARGEST_DENOMINATOR = 1 << 8  # A scale such as 0.5 keeps an open size open; 0.3 needs its value.
 _CROP = "tf_crop_and_resize"

@@ -12,10 +12,10 @@ from tritonexec.builder.sampling import blend, taps_around, weighted_neighbours
 from tritonexec.builder.windows import slide
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import Call, along, choice, lowers
+from tritonexec.frontends.onnx.open_sizes import divided, same, same_shape
 from tritonexec.frontends.onnx.ops.windows import Geometry, Ints
-from tritonexec.frontends.onnx.sizes import divided, same, same_shape
-from tritonexec.ir.indices import product
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.indices import product
 
 
 @lowers("GridSample")

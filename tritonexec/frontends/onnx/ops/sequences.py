@@ -9,11 +9,11 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.frontends.onnx.lowering import Call, axis_of, lower_all, lowers
 from tritonexec.frontends.onnx.model import Body
+from tritonexec.frontends.onnx.open_sizes import exact
 from tritonexec.frontends.onnx.ops.control import steps_of
 from tritonexec.frontends.onnx.ops.reshaping import concat, pieces
-from tritonexec.frontends.onnx.sizes import exact
-from tritonexec.ir.expr import Dim
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.expr import Dim
 
 lower_all(
     {

@@ -10,9 +10,9 @@ from tritonexec.builder import Value
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.folding import literal
 from tritonexec.frontends.onnx.lowering import Call, axis_of, lowers
-from tritonexec.frontends.onnx.sizes import exact, require_within, same
+from tritonexec.frontends.onnx.open_sizes import exact, require_within, same
 from tritonexec.frontends.onnx.tensors import dtype_of
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
 
 _LONGEST = 4096  # The matrix grows with the square of the length.
 

@@ -9,8 +9,8 @@ from tritonexec.builder import Value
 from tritonexec.builder.operands import floating
 from tritonexec.frontends.onnx.lowering import Call, along, axis_of, lower_all, lowers
 from tritonexec.ir.graph import Node
+from tritonexec.ir.primitives import Cast, Pointwise, Reduce, Reshape
 from tritonexec.ir.types import compute_dtype
-from tritonexec.primitives import Cast, Pointwise, Reduce, Reshape
 
 
 def _log_of_total(powers: Value, axes: Sequence[int]) -> Value:

@@ -10,13 +10,13 @@ from tritonexec.builder import Value
 from tritonexec.builder.promotion import Scalar
 from tritonexec.frontends.onnx.folding import literal, vector
 from tritonexec.frontends.onnx.lowering import Call, along, axis_of, lowers
+from tritonexec.frontends.onnx.open_sizes import exact, is_negative, same_shape
 from tritonexec.frontends.onnx.ops.reshaping import as_shape
-from tritonexec.frontends.onnx.sizes import exact, is_negative, same_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
-from tritonexec.ir.algebra import ceil_div, maximum
-from tritonexec.ir.expr import Dim, Expr
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import ceil_div, maximum
+from tritonexec.ir.symbolic.expr import Dim, Expr
 from tritonexec.ir.types import compute_dtype
-from tritonexec.primitives.checks import require
 
 
 @lowers("Constant")

@@ -12,12 +12,12 @@ from tritonexec.builder.pooling import pool_average, pool_max
 from tritonexec.builder.windows import slide, unfold
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import Call, along, choice, lower_all, lowers
+from tritonexec.frontends.onnx.open_sizes import divided, is_within, same, same_shape
 from tritonexec.frontends.onnx.ops.reshaping import as_shape
-from tritonexec.frontends.onnx.sizes import divided, is_within, same, same_shape
-from tritonexec.ir.algebra import ceil_div, maximum
-from tritonexec.ir.expr import Dim
-from tritonexec.ir.indices import product
-from tritonexec.primitives.checks import require
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import ceil_div, maximum
+from tritonexec.ir.symbolic.expr import Dim
+from tritonexec.ir.symbolic.indices import product
 
 Ints = Sequence[int]
 

@@ -1,0 +1,139 @@
+import math
+
+import pytest
+import torch
+
+from tests.compiler.passes.support import assert_close, error, nodes_of, traced
+from tritonexec.compiler.passes import optimise
+from tritonexec.ir.primitives import Attention, Expand, Matmul, Pointwise, Reduce
+from tritonexec.ir.primitives.reference import evaluate
+
+MIN = torch.finfo(torch.float32).min
+
+
+def operands(dtype=torch.float32, rows=5):
+    """The second sequence is all padding, so its rows see no key."""
+    keep = torch.tensor([[1, 1, 1, 1, 0, 0], [0, 0, 0, 0, 0, 0]]).bool().view(2, 1, 1, 6)
+    shapes = [(2, 3, rows, 8), (2, 3, 6, 8), (2, 3, 6, 4)]
+    return *(torch.randn(shape).to(dtype) for shape in shapes), keep
+
+
+def additive(keep, like, fill):
+    return keep.to(like.dtype).masked_fill(~keep, fill).masked_fill(keep, 0)
+
+
+def guarded(weights):
+    return weights.masked_fill(weights.isnan(), 0)
+
+
+def by_hand(scores):
+    powers = (scores - scores.amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+def folded_heads(q, k, v, keep):
+    scores = q.flatten(0, 1).bmm(k.flatten(0, 1).mT).reshape(2, 3, -1, 6) + additive(keep, q, MIN)
+    return scores.flatten(0, 1).softmax(-1).bmm(v.flatten(0, 1))
+
+
+# Each runs on tensors and on a builder's values alike.
+SPELLINGS = {
+    "plain": lambda q, k, v, keep: (q @ k.mT / math.sqrt(8)).softmax(-1) @ v,
+    "by_hand": lambda q, k, v, keep: by_hand(0.3 * (q @ k.mT)) @ v,
+    "shifted_first": lambda q, k, v, keep: ((s := q @ k.mT) - s.amax(-1, keepdim=True)).softmax(-1) @ v,
+    "added_min": lambda q, k, v, keep: (additive(keep, q, MIN) + q @ k.mT * 0.3).softmax(-1) @ v,
+    "added_inf": lambda q, k, v, keep: (q @ k.mT + additive(keep, q, -math.inf)).softmax(-1) @ v,
+    "subtracted": lambda q, k, v, keep: (q @ k.mT - additive(keep, q, 3.0)).softmax(-1) @ v,
+    "scaled_last": lambda q, k, v, keep: ((q @ k.mT + additive(keep, q, -2.0)) * 0.3).softmax(-1) @ v,
+    "filled_inf": lambda q, k, v, keep: (q @ k.mT).masked_fill(~keep, -math.inf).softmax(-1) @ v,
+    "filled_min": lambda q, k, v, keep: (q @ k.mT).where(keep, MIN).softmax(-1) @ v,
+    "filled_mildly": lambda q, k, v, keep: (q @ k.mT).masked_fill(~keep, -1e4).softmax(-1) @ v,
+    "two_masks": lambda q, k, v, keep: ((q @ k.mT + v[..., :1].mT).where(keep, MIN)).softmax(-1) @ v,
+    "onnx": lambda q, k, v, keep: (
+        guarded(((q * 0.6) @ (k.mT * 0.6) + additive(keep, q, -math.inf)).softmax(-1)) @ v
+    ),
+    "capped": lambda q, k, v, keep: (
+        ((q @ k.mT * 0.6 / 2).tanh() * 2 + additive(keep, q, MIN)).softmax(-1) @ v
+    ),
+    "folded_heads": folded_heads,
+    "one_head": lambda q, k, v, keep: (q[0, 0] @ k[0, 0].T).softmax(-1) @ v[0, 0],
+}
+NEAR_MISSES = {
+    "other_axis": lambda q, k, v, keep: (q @ k.mT).softmax(-2) @ v,
+    "small_fill": lambda q, k, v, keep: (q @ k.mT).masked_fill(~keep, -1.0).softmax(-1) @ v,
+    "negated": lambda q, k, v, keep: ((q @ k.mT).masked_fill(~keep, -1e9) * -1).softmax(-1) @ v,
+    "masked_then_capped": lambda q, k, v, keep: (q @ k.mT).where(keep, MIN).tanh().softmax(-1) @ v,
+    "capped_twice": lambda q, k, v, keep: (q @ k.mT).tanh().tanh().softmax(-1) @ v,
+    "masked_after": lambda q, k, v, keep: (q @ k.mT).softmax(-1).masked_fill(~keep, 0) @ v,
+    "competing": lambda q, k, v, keep: (
+        ((q @ k.mT).where(keep, -1e4) + additive(~keep, q, -1e4)).softmax(-1) @ v
+    ),
+    "doubled": lambda q, k, v, keep: ((s := q @ k.mT) + s).softmax(-1) @ v,
+    "weights_wanted": lambda q, k, v, keep: ((p := (q @ k.mT).softmax(-1)) @ v, p),
+    "scores_wanted": lambda q, k, v, keep: (s := q @ k.mT).softmax(-1) @ v + s.sum(),
+}
+
+
+def compiled(function, inputs, **shapes):
+    return optimise(traced(lambda g, *values: function(*values), *inputs, **shapes))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings_are_recovered_with_their_meaning(name, rows):
+    inputs = operands(rows=rows)
+    graph = compiled(SPELLINGS[name], inputs)
+    assert len(nodes_of(graph, Attention)) == 1 and not nodes_of(graph, Matmul | Reduce)
+    torch.testing.assert_close(evaluate(graph, inputs)[0], SPELLINGS[name](*inputs), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_are_left_alone(name):
+    inputs = operands()
+    graph = traced(lambda g, *values: NEAR_MISSES[name](*values), *inputs)
+    assert not nodes_of(optimise(graph), Attention)
+    assert_close(graph, optimise(graph), *inputs)
+
+
+def test_a_safe_softmax_makes_safe_attention():
+    inputs = operands()
+    graph = traced(lambda g, q, k, v, keep: (q @ k.mT).where(keep, -math.inf).safe_softmax(-1) @ v, *inputs)
+    assert [node.op.safe for node in nodes_of(optimise(graph), Attention)] == [True]
+    assert_close(graph, optimise(graph), *inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("adds", [True, False])
+def test_half_types_round_no_worse_and_average_a_hidden_row(dtype, adds):
+    def function(q, k, v, keep):
+        scores, least = q @ k.mT * 0.3, torch.finfo(q.dtype).min
+        scores = scores + additive(keep, q, least) if adds else scores.where(keep, least)
+        return scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype) @ v
+
+    *floats, keep = inputs = operands(dtype)
+    graph, exact = compiled(function, inputs), function(*(x.double() for x in floats), keep)
+    assert nodes_of(graph, Attention)
+    assert error(evaluate(graph, inputs)[0], exact) <= error(function(*inputs), exact)
+
+
+def test_the_bias_is_computed_before_it_is_broadcast():
+    graph = compiled(SPELLINGS["filled_min"], operands())
+    assert isinstance(nodes_of(graph, Attention)[0].inputs[3].op, Expand)
+    assert [node.type.shape for node in nodes_of(graph, Pointwise)] == [(2, 1, 1, 6)]
+
+
+def test_symbolic_sizes():
+    inputs = operands()
+    shapes = {"x0": ("b", 3, "l", 8), "x1": ("b", 3, "s", 8), "x2": ("b", 3, "s", 4), "x3": ("b", 1, 1, "s")}
+    graph = compiled(SPELLINGS["onnx"], inputs, **shapes)
+    assert nodes_of(graph, Attention)
+    torch.testing.assert_close(evaluate(graph, inputs)[0], SPELLINGS["onnx"](*inputs))
+
+
+def test_attention_is_not_recovered_across_devices():
+    def function(g, q, k, v, keep):
+        with g.on("scores"):
+            scores = q @ k.mT
+        return scores.softmax(-1) @ v
+
+    assert not nodes_of(optimise(traced(function, *operands())), Attention)

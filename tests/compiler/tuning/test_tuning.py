@@ -1,0 +1,107 @@
+import pytest
+import torch
+
+import tritonexec as tx
+from tests.compiler.support import checked_plan, graph_of
+from tests.runtime.conftest import gpu  # noqa: F401
+from tritonexec.compiler.tuning import scheduling, trials
+
+X, W = torch.randint(-2, 3, (70, 96)).float(), torch.randint(-2, 3, (96, 80)).float()
+
+
+@pytest.fixture
+def tuner(gpu, monkeypatch, tmp_path):  # noqa: F811
+    """A fake GPU on which the smallest tiles take the least time. Gives the list of what was timed."""
+    monkeypatch.setenv("TRITONEXEC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(trials, "FLUSH_BYTES", 1024)
+    monkeypatch.setattr(trials, "REPEATS", 1)
+    timed, seconds = [], trials.Trial.seconds
+
+    def by_size(trial, schedule):
+        timed.append(schedule.tiles)
+        return seconds(trial, schedule) * sum(schedule.tiles.blocks)
+
+    monkeypatch.setattr(trials.Trial, "seconds", by_size)
+    return timed
+
+
+def blocks(**options):
+    executor = tx.compile(graph_of(lambda x, w: x @ w, X, W), device="cuda:0", **options)
+    assert torch.equal(run(executor), X @ W)
+    return tuple(value for _, value in executor.plan.launches[0].code.constants)
+
+
+def run(executor):
+    result = executor(X, W)
+    executor.synchronize()
+    return result
+
+
+def test_the_fastest_candidate_wins_and_is_remembered(tuner):
+    default = blocks()
+    assert not tuner and default != (16, 16, 16)
+    assert blocks(tune=True) == (16, 16, 16) and len(tuner) > 2
+    tuner.clear()
+    assert blocks() == blocks(tune=True) == (16, 16, 16) and not tuner
+
+
+def test_a_candidate_with_a_wrong_answer_cannot_win(tuner, monkeypatch):
+    generate = scheduling.generate
+
+    def broken(kernel, pointers, tiles, dependent):
+        good = generate(kernel, pointers, tiles, dependent)
+        if tiles.blocks != (16, 16, 16):
+            return good
+        source = good.code.source.replace("range(6)", "range(5)")
+        assert source != good.code.source
+        return scheduling.Generated(
+            type(good.code)(**{**vars(good.code), "source": source}), good.sizes, good.programs
+        )
+
+    monkeypatch.setattr(scheduling, "generate", broken)
+    assert blocks(tune=True) != (16, 16, 16)
+
+
+def test_tuning_leaves_state_alone_and_times_equal_kernels_once(tuner):
+    g = tx.GraphBuilder()
+    count = g.state("count", torch.zeros(20, 20))
+    g.update(count, count + 1)
+    x = g.input("x", (20, 20), torch.float32)
+    executor = tx.compile(g.build(x @ count @ count @ count @ count), device="cuda:0", tune=True)
+    executor.synchronize()
+    assert not executor.state["count"].any()
+    problems = {launch.code for launch in executor.plan.launches}
+    assert len(problems) < len(executor.plan.launches)
+    assert max(map(tuner.count, tuner)) <= len(problems)
+
+
+CASES = {
+    "flat": (lambda x: x * 2, (5000,)),
+    "tiled": (lambda x: x.t() * 2, (70, 130)),
+    "rows": (lambda x: (x.softmax(-1), x.argmax(-1)), (3, 5000)),
+    "columns": (lambda x: x.sum(0), (100, 70)),
+    "matmul": (lambda x: x @ x.t(), (70, 200)),
+    "attention": (lambda x: (x @ x.mT / 8).softmax(-1) @ x, (1, 150, 24)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_candidate_is_right(name, device, monkeypatch):
+    function, shape = CASES[name]
+    monkeypatch.setenv("TRITONEXEC_TILES", "sm_90")
+    candidates, seen = scheduling.candidates, set()
+    for choice in range(7):
+        monkeypatch.setattr(
+            scheduling, "candidates", lambda *problem, at=choice: candidates(*problem)[: at + 1][::-1]
+        )
+        plan = checked_plan(function, torch.randn(shape), device=device, rtol=1e-4, atol=1e-4)
+        seen.add(plan.launches[0].code)
+    assert len(seen) > 1
+
+
+@pytest.mark.gpu
+def test_tuning_on_a_real_gpu(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITONEXEC_CACHE_DIR", str(tmp_path))
+    executor = tx.compile(graph_of(lambda x, w: x @ w, X, W), device="cuda:0", tune=True)
+    assert torch.equal(executor(X, W).cpu(), X @ W)
+    assert list(tmp_path.glob("winners-*"))

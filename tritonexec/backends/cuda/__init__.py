@@ -1,0 +1,1 @@
+"""The CUDA driver, and torch's streams and device memory."""

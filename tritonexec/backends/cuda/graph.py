@@ -1,0 +1,162 @@
+"""A chain of launches as a CUDA graph, whose pointers, sizes and grids are patched in place.
+
+Every argument and grid size of a chain is a slot in one array of 64-bit values, and the kernels' parameter
+tables point into that array. So a rebinding writes the array once, then tells the driver which nodes read
+a slot that changed. Replays that are already queued keep the values they were queued with.
+
+The graph is built node by node. Capturing it from a stream would fail, along with the other thread, whenever
+another thread called `torch.cuda.synchronize()` meanwhile.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from tritonexec.backends.cuda.gpu import Kernel, check
+from tritonexec.backends.cuda.queue import Queue
+
+
+@dataclass(frozen=True)
+class Call:
+    """A launch, with the slots that hold its values."""
+
+    kernel: Kernel
+    arguments: tuple[int, ...]  # Triton's two hidden parameters included.
+    grid: tuple[int, ...]
+    dependent: bool
+
+
+class Chain:
+    """Launches that follow one another on a GPU, for any number of replays."""
+
+    def __init__(self, calls: Sequence[Call], queue: Queue, pointer_count: int) -> None:
+        """The first `pointer_count` slots hold the pointers that change from run to run."""
+        self.calls, self.queue, self.pointer_count = calls, queue, pointer_count
+        self.slots = np.array([slot for call in calls for slot in call.arguments], np.uint64)
+        self.starts = [0, *itertools.accumulate(len(call.arguments) for call in calls[:-1])]
+        self.readers: dict[int, list[int]] = defaultdict(list)
+        for position, call in enumerate(calls):
+            for slot in {*call.arguments, *call.grid}:
+                self.readers[slot].append(position)
+        # Whatever precedes the chain may be writing weights, which a dependent launch reads at once.
+        self.starts_early = [call.dependent and position > 0 for position, call in enumerate(calls)]
+
+
+class Replay:
+    """A chain with values in its slots. `point` and `launch` are what a call costs on the host."""
+
+    def __init__(self, chain: Chain, values: Sequence[int]) -> None:
+        self.chain, self._queue, self._gpu = chain, chain.queue, chain.queue.gpu
+        self._values = array("q", values)
+        self._table = chain.slots * np.uint64(8) + np.uint64(self._values.buffer_info()[0])
+        self._tables = [self._table.ctypes.data + 8 * start for start in chain.starts]
+        self._pack_pointers = struct.Struct(f"{chain.pointer_count}q").pack_into
+        self._pointers = self._unknown = [-1] * chain.pointer_count
+        self._current_stream = self._gpu.current_stream
+        # With one GPU a wrong context is a missing one, which makes a launch fail cleanly.
+        self._context_to_check = 0 if self._gpu.is_alone else self._gpu.context_address
+        # These three are made by the first launch outside a caller's capture.
+        self._executable: Any = None
+        self._nodes: list[tuple[Any, Any]] = []  # Each with its parameters.
+        self._rebound: list[tuple[Any, Any, Any]] = []  # A getter of its pointers, a node, its parameters.
+
+    def point(self, pointers: list[int]) -> None:
+        """Sets the slots that change from run to run."""
+        if int(driver.cuCtxGetCurrent()[1]) != self._gpu.context_address:  # A patch would crash the process.
+            with self._gpu.current():
+                return self.point(pointers)
+        before, self._pointers = self._pointers, self._unknown  # An interrupt must not leave a stale record.
+        self._pack_pointers(self._values, 0, *pointers)
+        for pick, node, parameters in self._rebound:
+            if pick(pointers) != pick(before):
+                result = driver.cuGraphExecKernelNodeSetParams(self._executable, node, parameters)
+                if result[0]:
+                    check(result)
+        self._pointers = pointers
+
+    def resize(self, values: Sequence[int]) -> None:
+        """Sets all the other slots."""
+        before, count = self._values.tolist(), self.chain.pointer_count
+        self._values[count:] = array("q", values[count:])
+        if self._executable is not None:
+            with self._gpu.current():
+                self._patch(before)
+
+    def launch(self, tensors: object = None) -> bool:
+        """Queues the chain on the current stream. Returns whether a caller's capture recorded it instead."""
+        queue, stream = self._queue, self._current_stream()
+        if (
+            stream != queue.stream
+            or self._executable is None
+            or (stream and driver.cuStreamIsCapturing(queue.handle)[1])
+            or (self._context_to_check and int(driver.cuCtxGetCurrent()[1]) != self._context_to_check)
+            or driver.cuGraphLaunch(self._executable, queue.handle)[0]
+        ):
+            return self._launch_with_care()
+        return False
+
+    def launch_directly(self) -> None:
+        """Queues the launches one by one, with no graph."""
+        with self._gpu.current():
+            stream = driver.CUstream(self._current_stream())
+            for call, table, early in zip(self.chain.calls, self._tables, self.chain.starts_early):
+                call.kernel.enqueue(self._grid(call), table, stream, early)
+
+    def _launch_with_care(self) -> bool:
+        if not self._queue.join():
+            self.launch_directly()  # A graph cannot be launched into a capture.
+            return True
+        with self._gpu.current():
+            if self._executable is None:
+                self._instantiate()
+            check(driver.cuGraphLaunch(self._executable, self._queue.handle))
+        return False
+
+    def _grid(self, call: Call) -> list[int]:
+        return [self._values[slot] for slot in call.grid]
+
+    def _instantiate(self) -> None:
+        chain, gpu = self.chain, self._gpu
+        graph = gpu.own(
+            self, driver.cuGraphDestroy, check(driver.cuGraphCreate(0))
+        )  # Its nodes name patches.
+        nodes: list[tuple[Any, Any]] = []
+        rebound = []
+        for call, table, early in zip(chain.calls, self._tables, chain.starts_early):
+            parameters = call.kernel.node_parameters(self._grid(call), table)
+            node = check(driver.cuGraphAddKernelNode(graph, [], 0, parameters))
+            if nodes:
+                _add_edge(graph, nodes[-1][0], node, early)
+            nodes.append((node, parameters))
+            if slots := [slot for slot in call.arguments if slot < chain.pointer_count]:
+                rebound.append((itemgetter(*slots), node, parameters))
+        executable = gpu.own(self, driver.cuGraphExecDestroy, check(driver.cuGraphInstantiate(graph, 0)))
+        self._nodes, self._rebound, self._executable = nodes, rebound, executable
+
+    def _patch(self, before: Sequence[int]) -> None:
+        chain = self.chain
+        changed = [slot for slot, (old, new) in enumerate(zip(before, self._values)) if old != new]
+        for position in {position for slot in changed for position in chain.readers.get(slot, ())}:
+            node, parameters = self._nodes[position]
+            parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = self._grid(chain.calls[position])
+            check(driver.cuGraphExecKernelNodeSetParams(self._executable, node, parameters))
+
+
+def _add_edge(graph: Any, first: Any, second: Any, early: bool) -> None:
+    """`second` starts when `first` has ended, or if `early`, when `first` lets its dependents start."""
+    edge = driver.CUgraphEdgeData()
+    if early:
+        edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = int(driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    add = getattr(driver, "cuGraphAddDependencies_v2", driver.cuGraphAddDependencies)  # CUDA 12 has both.
+    check(add(graph, [first], [second], [edge], 1))

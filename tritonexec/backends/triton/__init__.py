@@ -1,0 +1,1 @@
+"""Triton's compiler, driven with no GPU."""

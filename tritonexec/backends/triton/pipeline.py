@@ -1,0 +1,176 @@
+"""Drives Triton's compiler, from source to cubin, with no GPU, driver or C compiler.
+
+It runs the stages itself. `triton.compile` would hash Triton's whole library first, and pass every
+stage through a second cache, which fails when it is damaged or read-only.
+
+This module does not import torch: run as a program, it is the worker that compiles for a process in which
+`TRITON_INTERPRET` has turned the compiler off.
+"""
+
+from __future__ import annotations
+
+import linecache
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, TypedDict
+
+import triton
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+
+from tritonexec.backends.triton.language_lock import LANGUAGE_LOCK, finish_restoring
+
+WARP_SIZE = 32
+TENSOR_MEMORY_COLUMNS = 512
+
+# The front end is Python, so threads gain nothing there, and `ast.parse` is not thread-safe in Python 3.11.
+_FRONT_END = threading.Lock()
+
+
+class Request(TypedDict):
+    name: str
+    source: str
+    types: dict[str, str]
+    divisible: list[str]
+    constants: dict[str, Any]
+    capability: int
+    options: dict[str, Any]
+
+
+Outcome = dict[str, Any] | str  # The fields of a `Binary`, or what went wrong.
+Outcomes = Generator[tuple[int, Outcome], None, None]
+
+
+def compile_requests(requests: Sequence[Request]) -> Outcomes:
+    """Yields each request's position and outcome, as they finish. Close it to stop early."""
+    is_off = triton.knobs.runtime.interpret or not isinstance(triton.language.sum, triton.JITFunction)
+    return _in_worker(requests) if is_off else _in_threads(requests)
+
+
+def _in_threads(requests: Sequence[Request]) -> Outcomes:
+    with LANGUAGE_LOCK:
+        finish_restoring()
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "tritonexec-compile")
+        try:
+            futures = {pool.submit(_attempt, request): position for position, request in enumerate(requests)}
+            for future in as_completed(futures):
+                yield futures[future], future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _in_worker(requests: Sequence[Request]) -> Outcomes:
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([*sys.path, str(Path(__file__).parents[3])])
+    pending = set(range(len(requests)))
+    with tempfile.TemporaryFile() as orders:
+        pickle.dump(list(requests), orders)
+        orders.seek(0)
+        command = [sys.executable, "-P", "-m", __name__]
+        with subprocess.Popen(command, stdin=orders, stdout=subprocess.PIPE, env=environment) as worker:
+            assert worker.stdout
+            try:
+                with suppress(EOFError, pickle.UnpicklingError):
+                    while pending:
+                        position, outcome = pickle.load(worker.stdout)
+                        pending.remove(position)
+                        yield position, outcome
+            finally:
+                worker.kill()
+    for position in pending:
+        yield position, "the compiler's process ended before it was done"
+
+
+def _attempt(request: Request) -> Outcome:
+    try:
+        return _compile(request)
+    except MemoryError:
+        raise
+    except Exception as error:
+        root: BaseException = error
+        while root.__cause__:
+            root = root.__cause__
+        return str(error) if str(root) in str(error) else f"{error}\n{root}"
+
+
+def _compile(request: Request) -> Outcome:
+    target = GPUTarget("cuda", request["capability"], WARP_SIZE)
+    backend = make_backend(target)
+    options = backend.parse_options(dict(request["options"]))
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    codegen = backend.get_codegen_implementation(options)
+    with _FRONT_END:
+        source = _source(request)
+        module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    metadata, results = {"target": target, **vars(options)}, {}
+    for name, stage in stages.items():
+        results[name] = module = stage(module, metadata)
+    if (metadata["tmem_size"] or 0) > TENSOR_MEMORY_COLUMNS:
+        return f"it needs {metadata['tmem_size']} columns of tensor memory, of {TENSOR_MEMORY_COLUMNS}"
+    return {
+        "cubin": results["cubin"],
+        "ptx": results["ptx"],
+        "symbol": metadata["name"],
+        "num_warps": metadata["num_warps"],
+        "shared_bytes": metadata["shared"],
+        "scratch_bytes": metadata["global_scratch_size"] or 0,
+        **_resources(results["cubin"]),
+    }
+
+
+def _resources(cubin: bytes) -> dict[str, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", report))
+    return {"registers": int(usage["REG"]), "spilled_bytes": int(usage["STACK"])}
+
+
+def _source(request: Request) -> ASTSource:
+    function, constants = _define(request["source"], request["name"]), request["constants"]
+    names = function.arg_names
+    signature = {name: "constexpr" if name in constants else request["types"][name] for name in names}
+    promises = {(names.index(name),): [["tt.divisibility", 16]] for name in request["divisible"]}
+    return ASTSource(function, signature, constants, promises)
+
+
+def _define(source: str, name: str) -> Any:
+    """`triton.jit` reads a function's text through `linecache`, once, as it is applied."""
+    filename = "<kernel>"
+    namespace: dict[str, Any] = {"__name__": "kernel"}
+    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+    try:
+        exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+    finally:
+        linecache.cache.pop(filename, None)
+    return namespace[name]
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends this process.
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # Triton prints its diagnostics.
+    with closing(_in_threads(pickle.load(sys.stdin.buffer))) as outcomes, suppress(BrokenPipeError):
+        for each in outcomes:
+            replies.write(pickle.dumps(each))
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,145 @@
+"""The template for flash attention. The blocks are (queries, keys, head channels, value channels).
+
+A program walks the keys with a running maximum and sum, so the scores never reach memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tritonexec.compiler.codegen import spelling
+from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
+from tritonexec.compiler.codegen.settings import Pointer, Tiles, count, covering, snug
+from tritonexec.compiler.codegen.writer import Term
+from tritonexec.compiler.kernel import Attend, Kernel
+from tritonexec.ir.primitives.contractions import ABSORBING
+from tritonexec.ir.symbolic.algebra import ceil_div
+from tritonexec.ir.symbolic.expr import Dim, upper
+from tritonexec.ir.symbolic.indices import product, unflatten
+from tritonexec.options import Target
+
+_SCORES = ("M", "S")
+_NEVER = 'float("-inf")'
+
+
+def interpreter_tiles(kernel: Kernel) -> Tiles:
+    (*_, m, n), (s, k) = kernel.axes, kernel.inner
+    return Tiles(
+        (snug(m.extent, 16, 512), snug(s.extent, 16, 1024), *(covering(v.extent, 16, 512) for v in (k, n)))
+    )
+
+
+def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
+    (*batch, m, n), (s, k) = kernel.axes, kernel.inner
+    step = next(each for each in kernel.body if isinstance(each, Attend))
+    itemsize = kernel.body[step.operands[0]].dtype.itemsize
+    most = 512 // itemsize
+    depth, width = (
+        covering(k.extent, 16, most if upper(k.extent) <= most else 64),
+        covering(n.extent, 16, most),
+    )
+    heads = upper(product([var.extent for var in batch]))
+    rows = 64 if 2 * heads * count(m.extent, 64) >= target.processors else 16
+    keys = 16384 // max(depth, width, 64) // itemsize // (itemsize // 2)
+    keys = min(keys, 64) if rows == 64 and upper(s.extent) > keys else keys
+    options = [
+        (rows, keys, 4, 2),
+        (80 - rows, keys, 4, 2),
+        (128, min(keys, 64), 8, 3),
+        (rows, keys // 2, 4, 3),
+        (16, 16, 4, 1),
+    ]
+    return [
+        Tiles((covering(m.extent, 16, rows), covering(s.extent, 16, keys), depth, width), warps, stages)
+        for rows, keys, warps, stages in options
+    ]
+
+
+class AttentionEmitter(ContractionEmitter):
+    def emit(self, tiles: Tiles) -> Dim:
+        self.constants |= dict(zip("MSKN", tiles.blocks))
+        (*batch, m, n), (self.s, self.k) = self.kernel.axes, self.kernel.inner
+        parts = {ref: step for ref, step in enumerate(self.body) if isinstance(step, Attend)}
+        self.step = next(iter(parts.values()))
+        self.dtype = self.body[self.step.operands[0]].dtype
+        counts = (
+            product([var.extent for var in batch]),
+            *(ceil_div(v.extent, self.constants[b]) for v, b in ((m, "M"), (n, "N"))),
+        )
+        head, row, column = unflatten(self.program(product(counts)), counts)
+        self.bind_batch(head, batch)
+        self.queries = self.tile(m, row * self.constants["M"], ("M", "1"))
+        self.tile(n, column * self.constants["N"], ("1", "N"))
+        self.wait_for_previous_kernel()
+        end = self.bound(self.s.extent)
+        if self.step.op.causal:
+            end = f"tl.minimum({end}, {self.index((row + 1) * self.constants['M'])})"
+        best, total, mixed = self._walk_keys(end)
+        divisor = f"tl.where({total} == 0, 1.0, {total})" if self.step.op.safe else total
+        for ref, step in parts.items():
+            if step.op.part == "logsumexp":
+                self.known[ref] = self.let("v", f"{best} + tl.log({total})", best.shape)
+            else:
+                self.known[ref] = self.let("v", f"{mixed} / {divisor}", mixed.shape)
+        for store in self.kernel.stores:
+            self.store(store)
+        return product(counts)
+
+    def _walk_keys(self, end: str) -> tuple[Term, Term, Term]:
+        self.hoist(self.step.operands, self.kernel.inner)
+        query = self._query(0) if upper(self.k.extent) <= self.constants["K"] else None
+        best = self.let("best", f"tl.full((M, 1), {_NEVER}, tl.float32)", ("M", "1"))
+        total = self.let("total", "tl.zeros((M, 1), tl.float32)", ("M", "1"))
+        mixed = self.let("mixed", "tl.zeros((M, N), tl.float32)", ("M", "N"))
+        with self.scope(f"for start in range(0, {end}, S):"):
+            with self.scope():
+                scores = self._scores(query)
+            self.line(f"raised = tl.maximum({best}, tl.max({scores}, 1, keep_dims=True))")
+            self.line(f"shift = tl.where(raised == {_NEVER}, 0.0, raised)")
+            weights = self.let(
+                "weights", spelling.cast(f"tl.exp({scores} - shift)", self.step.dtype, self.dtype)
+            )
+            rounded = spelling.cast(weights.text, self.dtype, self.step.dtype)  # As the numerator has them.
+            self.line(f"fade = tl.exp({best} - shift)")
+            self.line(f"{total} = {total} * fade + tl.sum({rounded}, 1, keep_dims=True)")
+            self.tile(self.s, "start", ("S", "1"))
+            values = self.dot_operand(self.step.operands[2], ("S", "N"), ("S", "1"))
+            self.line(f"{mixed} = {dot(weights, values, f'{mixed} * fade', self.dtype, self.step.op.tf32)}")
+            self.line(f"{best} = raised")
+        return best, total, mixed
+
+    def _query(self, start: int | str) -> Term:
+        with self.scope():
+            self.tile(self.k, start, ("1", "K"))
+            query = self.dot_operand(self.step.operands[0], ("M", "K"), ("1", "K"))
+            return query if query.text.isidentifier() else self.let("query", query.text, query.shape)
+
+    def _product(self, query: Term, start: int | str, total: Term | None) -> str:
+        with self.scope():
+            self.tile(self.k, start, ("K", "1"))
+            keys = self.dot_operand(self.step.operands[1], ("K", "S"), ("K", "1"))
+            return dot(query, keys, total, self.dtype, self.step.op.tf32)
+
+    def _scores(self, query: Term | None) -> Term:
+        op, (_, _, _, *bias) = self.step.op, self.step.operands
+        keys = self.tile(self.s, "start", ("1", "S"))
+        if query is not None:
+            scores = self.let("scores", self._product(query, 0, None), _SCORES)
+        else:  # The head is too wide for shared memory, so it takes a loop of its own.
+            scores = self.let("scores", "tl.zeros((M, S), tl.float32)", _SCORES)
+            with self.scope(f"for channel in range(0, {self.index(self.k.extent)}, K):"):
+                self.line(f"{scores} = {self._product(self._query('channel'), 'channel', scores)}")
+        self.line(f"{scores} *= {spelling.number(repr(float(op.scale)))}")
+        if op.cap is not None:
+            self.line(f"{scores} = libdevice.tanh({scores}) * {spelling.number(repr(float(op.cap)))}")
+        for ref in bias:
+            added = spelling.cast(self.value(ref).text, self.body[ref].dtype, self.step.dtype)
+            total = f"{scores} + {added}"
+            self.line(
+                f"{scores} = "
+                + (f"tl.where({added} <= {ABSORBING}, {added}, {total})" if op.fills else total)
+            )
+        causal = [Term(f"({keys} <= {self.queries})", _SCORES)] if op.causal else []
+        if (seen := self.conjunction([*filter(None, [self.mask(("1", "S"))]), *causal])) is not None:
+            self.line(f"{scores} = tl.where({seen}, {scores}, {_NEVER})")
+        return scores

@@ -1,0 +1,204 @@
+"""Emits a kernel's loads, arithmetic and stores. Every template goes through it, and none indexes memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+
+from tritonexec.compiler import kernel as ir
+from tritonexec.compiler.codegen import spelling
+from tritonexec.compiler.codegen.settings import Pointer
+from tritonexec.compiler.codegen.writer import Shape, Term, Writer, arguments, broadcast, common_shape
+from tritonexec.compiler.kernel import Guards, Kernel, Ref, Store
+from tritonexec.ir.primitives import FUNCTIONS
+from tritonexec.ir.symbolic.expr import Dim, Var, variables, variables_of
+
+_ATOMICS = {"sum": "tl.atomic_add", "max": "tl.atomic_max", "min": "tl.atomic_min"}
+
+
+class Emitter(Writer):
+    def __init__(self, kernel: Kernel, pointers: Sequence[Pointer], wide: bool, dependent: bool) -> None:
+        super().__init__(wide)
+        self.kernel, self.body, self.pointers = kernel, kernel.body, pointers
+        self.dependent = dependent
+        self.pointer_names = _pointer_names(kernel, pointers)
+        self._may_touch_memory = not dependent
+        self._uses = Counter(ref for each in self.body for ref in each.operands)
+        self._uses.update(store.value for store in kernel.stores)
+        self._inner: list[frozenset[Var]] = []  # The inner variables that each instruction varies with.
+        for each in self.body:
+            used = frozenset(
+                var for var in kernel.inner if any(var in variables(x) for x in each.expressions)
+            )
+            used = used.union(*(self._inner[ref] for ref in each.operands))
+            if isinstance(each, ir.Aggregate):
+                used = frozenset(kernel.inner if isinstance(each, ir.Running) else ())
+            self._inner.append(used)
+
+    def varies(self, ref: Ref) -> frozenset[Var]:
+        return self._inner[ref]
+
+    def value(self, ref: Ref) -> Term:
+        """Emits what `ref` needs. The template has defined the aggregates among that."""
+        for each in self.missing([ref]):
+            instruction = self.body[each]
+            if not isinstance(instruction, ir.Literal):  # Those are spelled where they are used.
+                self.known[each] = self._instruction(instruction)
+        return self._operand(ref)
+
+    def missing(self, refs: Iterable[Ref]) -> list[Ref]:
+        """The instructions that these values need and that no open scope has computed, in order."""
+        return self.kernel.behind(refs, self.known)
+
+    def hoist(self, refs: Iterable[Ref], loops: Collection[Var]) -> None:
+        """Emits the parts of these values that stay the same throughout the loops."""
+        for ref in self.missing(refs):
+            if self._inner[ref].isdisjoint(loops):
+                self.value(ref)
+
+    def wait_for_previous_kernel(self, early: Iterable[Ref] = ()) -> None:
+        """Under dependent launch, loads the constants among `early`, and then waits.
+
+        The previous kernel may still be running until then, on any part of the arena.
+        """
+        if self.dependent:
+            for ref in early:
+                load = self.body[ref]
+                if isinstance(load, ir.Load) and self.pointers[load.slot].constant and not load.operands:
+                    used = variables_of(Var, *map(self.resolve, load.expressions))
+                    if all(var in self.known for var in used):
+                        self.value(ref)
+            self.line("gdc_wait()")
+            self.line("gdc_launch_dependents()")
+            self._may_touch_memory = True
+
+    def pointer(self, slot: int) -> str:
+        """The one way to name a buffer, so nothing but a constant can be touched before the wait."""
+        assert self._may_touch_memory or self.pointers[slot].constant, "memory is used before the wait"
+        return self.pointer_names[slot]
+
+    def store(self, store: Store, everywhere: Shape = ()) -> None:
+        """`everywhere` is the whole tile, which a scatter covers even if its address does not."""
+        value = self.value(store.value)
+        checks = [self.value(ref) for ref in store.lookups]
+        extent = Term("", everywhere if store.lookups else ())
+        self.write(store, value, [*self.conditions(store.guards), *checks], extent)
+
+    def write(self, store: Store, value: Term, conditions: Sequence[Term], extent: Term) -> None:
+        address, mask = self.address(store.slot, store.offset, conditions, value, extent)
+        if store.combine:
+            self.line(f'{_ATOMICS[store.combine]}({arguments(address, value, mask)}, sem="relaxed")')
+        else:
+            self.line(f"tl.store({arguments(address, value, mask)})")
+
+    def read(self, load: ir.Load) -> Term:
+        address, mask = self.address(load.slot, load.offset, self.conditions(load.guards))
+        return self.let("v", f"tl.load({arguments(address, mask, mask and 0)})", address.shape)
+
+    def address(
+        self, slot: int, offset: Dim, conditions: Sequence[Term], *more: Term
+    ) -> tuple[Term, Term | None]:
+        position = self.index(offset)
+        shape = common_shape(position, *conditions, *more)
+        text = self.pointer(slot) + f" + {position.operand}" * (position.text != "0")
+        return broadcast(Term(text, position.shape), shape), self.mask(shape, conditions)
+
+    def _operand(self, ref: Ref) -> Term:
+        instruction = self.body[ref]
+        if isinstance(instruction, ir.Literal):
+            return Term(spelling.literal(instruction.spelling, instruction.dtype))
+        return self.known[ref]
+
+    def _instruction(self, instruction: ir.Instruction) -> Term:
+        operands = [self._operand(ref) for ref in instruction.operands]
+        match instruction:
+            case ir.Load():
+                return self.read(instruction)
+            case ir.Position(value=value):
+                position = self.index(value)
+                return self.let("v", f"tl.cast({position}, tl.int64)", position.shape)
+            case ir.Apply():
+                return self._apply(instruction, operands)
+            case ir.Convert():
+                return self._convert(instruction, operands[0])
+            case ir.Choose(guards=guards):
+                if (test := self.conjunction(self.conditions(guards))) is None:
+                    return operands[0]
+                a, b, *_ = operands
+                return self.let("v", f"tl.where({test}, {a}, {b})", common_shape(test, a, b))
+            case ir.Lookup():
+                return self._look_up(instruction, operands[0], instruction.guards)
+            case ir.Checked():
+                return operands[0]
+        raise AssertionError(f"{instruction} is used outside its loop")
+
+    def _apply(self, apply: ir.Apply, operands: list[Term]) -> Term:
+        dtype = self.body[apply.operands[-1]].dtype
+        template = FUNCTIONS[apply.function].spelling(dtype)
+        assert template is not None
+        texts = [each.text for each in operands]
+        literals = [
+            (i, each)
+            for i, ref in enumerate(apply.operands)
+            if isinstance(each := self.body[ref], ir.Literal)
+        ]
+        if len(operands) == 2 and len(literals) == 1 and "(" not in template:
+            ((position, literal),) = literals
+            if spelling.is_plain(literal.spelling, dtype):
+                texts[position] = literal.spelling
+        return self.let("v", template.format(*texts), common_shape(*operands))
+
+    def _convert(self, convert: ir.Convert, operand: Term) -> Term:
+        (ref,) = convert.operands
+        source = self.body[ref]
+
+        def converted(text: str) -> str:
+            if convert.bitwise:
+                return f"{text}.to({spelling.type_name(convert.dtype)}, bitcast=True)"
+            return spelling.cast(text, source.dtype, convert.dtype)
+
+        target, _, text = self.lines[-1].partition(" = ") if self.lines else ("", "", "")
+        own_line = isinstance(source, ir.Load | ir.Apply | ir.Convert) and ref in self.known.maps[0]
+        if own_line and self._uses[ref] == 1 and target.strip() == operand.text and text.count(".to(") < 2:
+            is_call = text.endswith(")") and " " not in text.partition("(")[0] and ".to(" not in text
+            self.lines[-1] = f"{target} = {converted(text if is_call else f'({text})')}"
+            del self.known[ref]  # The name now holds the converted value.
+            return operand
+        return self.let("v", converted(operand.text), operand.shape)
+
+    def _look_up(self, lookup: ir.Lookup, value: Term, guards: Guards) -> Term:
+        dtype = self.body[lookup.operands[0]].dtype
+        if dtype.itemsize < 4:
+            value = self.let("v", spelling.cast(value.text, dtype, torch.int32), value.shape)
+        self.note_range(lookup.var)
+        valid = self.let(
+            "valid", f"({value} >= 0) & ({value} < {self.index(lookup.var.extent)})", value.shape
+        )
+        self.known[lookup.var] = self.let(
+            "j", f"tl.where({valid}, {value}, 0).to({self.index_type})", value.shape
+        )
+        wanted = self.mask(valid.shape, self.conditions(guards))
+        failed = Term(f"({valid} == 0)" + f" & {wanted}" * bool(wanted), common_shape(valid, wanted))
+        self.line(f"tl.store({broadcast(Term(self.pointer(lookup.slot)), failed.shape)}, 1, {failed})")
+        return valid
+
+
+def _pointer_names(kernel: Kernel, pointers: Sequence[Pointer]) -> list[str]:
+    stored, written = {store.slot for store in kernel.stores}, kernel.written_slots
+    counts: Counter[str] = Counter()
+    names = []
+    for slot, pointer in enumerate(pointers):
+        stem = (
+            "out"
+            if slot in stored
+            else "fault"
+            if slot in written
+            else "weight"
+            if pointer.constant
+            else "in"
+        )
+        names.append(f"{stem}{counts[stem]}")
+        counts[stem] += 1
+    return names

@@ -1,0 +1,161 @@
+"""The template for matrix products, and so for convolutions. The blocks are (M, N, K)."""
+
+from __future__ import annotations
+
+from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
+from tritonexec.compiler.codegen.domain import stride
+from tritonexec.compiler.codegen.matrices import as_matrix, products
+from tritonexec.compiler.codegen.settings import Tiles, covering, divides
+from tritonexec.compiler.codegen.writer import Term, arguments
+from tritonexec.compiler.kernel import Load, Ref
+from tritonexec.ir.symbolic.algebra import ceil_div, minimum, substitute
+from tritonexec.ir.symbolic.expr import Dim, Var, upper, variables
+from tritonexec.ir.symbolic.indices import product
+
+_ROWS_PER_BAND = (
+    8  # Tiles go down a band of rows before they go across, so that both operands stay in the L2.
+)
+_CACHE_LINE = 128
+_MAX_PREFETCHED_LINES = 2048
+
+
+class MatmulEmitter(ContractionEmitter):
+    def emit(self, tiles: Tiles) -> Dim:
+        self.constants |= dict(zip("MNK", tiles.blocks))
+        (*self.batch, self.m, self.n), (self.k,) = self.kernel.axes, self.kernel.inner
+        self.needed = self.missing(store.value for store in self.kernel.stores)
+        self.dots = {ref: step for ref, step in products(self.kernel).items() if ref in self.needed}
+        self.counts = ceil_div(self.m.extent, tiles.blocks[0]), ceil_div(self.n.extent, tiles.blocks[1])
+        total = product([*(var.extent for var in self.batch), *self.counts])
+        if tiles.persistent_programs:
+            self._emit_persistent(total, tiles.persistent_programs)
+            return minimum(total, tiles.persistent_programs)
+        self._bind_tile(self.program(total))
+        self._prefetch_weights()
+        self.wait_for_previous_kernel(ref for ref in self.needed if not self._spans_rows(ref))
+        self._accumulate()
+        self._epilogue()
+        return total
+
+    def _bind_tile(self, tile: Var) -> tuple[Dim, Dim]:
+        """Binds the batch, m and n for this tile, and returns its first row and column."""
+        down, across = self.counts
+        self.bind_batch(tile // (down * across), self.batch)
+        within = tile % (down * across) if self.batch else tile
+        row, column = within % down, within // down
+        if upper(down) > _ROWS_PER_BAND and upper(across) > 1:
+            first = within // (_ROWS_PER_BAND * across) * _ROWS_PER_BAND
+            height = _ROWS_PER_BAND if divides(_ROWS_PER_BAND, down) else self._band_height(down - first)
+            place = within % (_ROWS_PER_BAND * across)
+            row, column = first + place % height, place // height
+        row, column = row * self.constants["M"], column * self.constants["N"]
+        self.tile(self.m, row, ("M", "1"))
+        self.tile(self.n, column, ("1", "N"))
+        return row, column
+
+    def _band_height(self, remaining: Dim) -> Dim:
+        less_one = Var("band", _ROWS_PER_BAND)
+        self.known[less_one] = self.let("band", f"tl.minimum({self.index(remaining)}, {_ROWS_PER_BAND}) - 1")
+        return less_one + 1
+
+    def _spans_rows(self, ref: Ref) -> bool:
+        return any(self.m in variables(x) for x in self.body[ref].expressions)
+
+    def _prefetch_weights(self) -> None:
+        """While the previous kernel drains, asks the L2 for the start of this tile's weights."""
+        for step in self.dots.values() if self.dependent and upper(self.counts[0]) <= 4 else ():
+            load = self.body[step.operands[1]]
+            if (
+                not isinstance(load, Load)
+                or load.guards
+                or load.operands
+                or not self.pointers[load.slot].constant
+            ):
+                continue
+            if stride(load.offset, self.k) == 1:
+                per_line = _CACHE_LINE // load.dtype.itemsize
+                lines = covering(
+                    ceil_div(self.k.extent, per_line), most=_MAX_PREFETCHED_LINES // self.constants["N"]
+                )
+                line, last = Var("line", lines), Var("column", self.n.extent + self.constants["N"])
+                with self.scope():
+                    self.known[line] = self.let("line", f"tl.arange(0, {lines})[:, None]", (str(lines), "1"))
+                    self.known[last] = self.known[self.n]
+                    clamped = {
+                        self.k: minimum(line * per_line, self.k.extent - 1),
+                        self.n: minimum(last, self.n.extent - 1),
+                    }
+                    offset = self.index(substitute(load.offset, clamped))
+                    self.line(f"tx_prefetch({self.pointer(load.slot)} + {offset.operand})")
+
+    def _start_totals(self) -> None:
+        for ref in self.dots:
+            self.known[ref] = self.let("total", "tl.zeros((M, N), tl.float32)", ("M", "N"))
+
+    def _multiply(self, tiles: dict[tuple[Ref, int], Term]) -> None:
+        for ref, step in self.dots.items():
+            a, b = (tiles[each, side] for side, each in enumerate(step.operands))
+            dtype = self.body[step.operands[0]].dtype
+            self.line(f"{self.known[ref]} = {dot(a, b, self.known[ref], dtype, step.tf32)}")
+
+    def _accumulate(self) -> None:
+        self.hoist([ref for step in self.dots.values() for ref in step.operands], [self.k])
+        self._start_totals()
+        depth = self.constants["K"]
+        step = Var("step", ceil_div(self.k.extent, depth))
+        with self.scope(f"for step in range({self.bound(step.extent)}):"):
+            self.known[step] = Term(f"tl.cast(step, {self.index_type})" if self.wide else "step")
+            tiles = {}
+            for side, (shape, summed) in enumerate([(("M", "K"), ("1", "K")), (("K", "N"), ("K", "1"))]):
+                with self.scope():
+                    if divides(depth, self.k.extent):  # So a convolution's tap is a scalar, not a vector.
+                        self.tile(lane := Var("k", depth), 0, summed)
+                        self.replace({self.k: step * depth + lane})
+                    else:
+                        self.tile(self.k, step * depth, summed)
+                    for each in self.dots.values():
+                        tiles[each.operands[side], side] = self.dot_operand(
+                            each.operands[side], shape, summed
+                        )
+            self._multiply(tiles)
+
+    def _emit_persistent(self, total: Dim, programs: int) -> None:
+        self.wait_for_previous_kernel()  # Making a descriptor writes to scratch memory.
+        blocks = {self.m: "M", self.n: "N", self.k: "K"}
+        described = {}
+        for step in self.dots.values():
+            for side, (ref, outer) in enumerate(zip(step.operands, (self.m, self.n))):
+                matrix = as_matrix(self.kernel, self.pointers, ref, outer)
+                assert matrix is not None
+                loops = matrix.rows, matrix.columns
+                text = (
+                    f"tl.make_tensor_descriptor({self.pointer(matrix.slot)} + {self.index(matrix.start)}, "
+                    f"[{arguments(*(self.index(var.extent) for var in loops))}], "
+                    f"[{self.index(matrix.pitch)}, 1], [{arguments(*(blocks[var] for var in loops))}])"
+                )
+                described[ref, side] = self.let("descriptor", text), matrix
+        tile = Var("tile", total)
+        with self.scope(
+            f"for tile in tl.range(tl.program_id(0), {self.index(total)}, {programs}, flatten=True):"
+        ):
+            self.known[tile] = Term(f"tl.cast(tile, {self.index_type})" if self.wide else "tile")
+            row, column = self._bind_tile(tile)
+            starts = {
+                var: f"tl.cast({self.index(x)}, tl.int32)" for var, x in ((self.m, row), (self.n, column))
+            }
+            starts[self.k] = "step * K"
+            self._start_totals()
+            with self.scope(
+                f"for step in range({self.index(ceil_div(self.k.extent, self.constants['K']))}):"
+            ):
+                tiles = {}
+                for (ref, side), (descriptor, matrix) in described.items():
+                    turned = ".T" * (matrix.rows is not (self.m, self.k)[side])
+                    position = f"[{starts[matrix.rows]}, {starts[matrix.columns]}]"
+                    tiles[ref, side] = self.let("v", f"{descriptor}.load({position}){turned}")
+                self._multiply(tiles)
+            self._epilogue()
+
+    def _epilogue(self) -> None:
+        for store in self.kernel.stores:
+            self.store(store)

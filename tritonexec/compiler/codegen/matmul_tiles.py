@@ -1,0 +1,103 @@
+"""Tile sizes for matrix products, after the settings that won on an H100."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tritonexec.compiler.codegen.matrices import as_matrix, products
+from tritonexec.compiler.codegen.settings import Pointer, Tiles, count, covering, divides, snug
+from tritonexec.compiler.kernel import Apply, Kernel
+from tritonexec.ir.primitives import FUNCTIONS
+from tritonexec.ir.symbolic.expr import upper
+from tritonexec.ir.symbolic.indices import product
+from tritonexec.options import Target
+
+_SHAPES = [(128, 128), (128, 64), (64, 64), (64, 32), (64, 16), (16, 32)]  # From the most work a program.
+_COSTLY_EPILOGUE = 10
+
+
+def interpreter_tiles(kernel: Kernel) -> Tiles:
+    (*_, m, n), (k,) = kernel.axes, kernel.inner
+    return Tiles((snug(m.extent, 16, 1024), snug(n.extent, 16, 1024), snug(k.extent, 16, 1024)))
+
+
+def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
+    sizes = _Product(kernel, target)
+    shapes = sizes.shapes()
+    best = sizes.largest_that_fills(shapes)
+    default = sizes.tiles(*shapes[best])
+    rows, columns, depth = default.blocks
+    deeper = [sizes.tiles(rows, columns, max(depth // 2, 32), 5), sizes.tiles(rows, columns, 2 * depth, 3)]
+    neighbours = [
+        sizes.tiles(*each) for each in shapes[best + 1 : best + 3] + shapes[max(best - 1, 0) : best]
+    ]
+    plain, last_resort = [default, *deeper, *neighbours], Tiles((16, 16, 16))
+    persistent = sizes.persistent(pointers) if columns == 128 else []
+    # One persistent program a processor cannot hide its epilogue behind another's products.
+    cost = sum(FUNCTIONS[each.function].cost for each in kernel.body if isinstance(each, Apply))
+    if cost < _COSTLY_EPILOGUE and upper(sizes.k.extent) >= 512:
+        return [*persistent, *plain, last_resort]
+    return [*plain, *persistent, last_resort]
+
+
+class _Product:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.target = kernel, target
+        (*self.batch, self.m, self.n), (self.k,) = kernel.axes, kernel.inner
+        self.dots = list(products(kernel).values())
+        self.itemsize = kernel.body[self.dots[0].operands[0]].dtype.itemsize
+
+    def programs(self, rows: int, columns: int) -> int:
+        batch = upper(product([var.extent for var in self.batch]))
+        return batch * count(self.m.extent, rows) * count(self.n.extent, columns)
+
+    def shapes(self) -> list[tuple[int, int]]:
+        """Those that the registers can accumulate. float32 keeps three products."""
+        most = 128 * 128 // len(self.dots) // (4 if self.itemsize == 4 else 1)
+        clipped = ((covering(self.m.extent, 16, a), covering(self.n.extent, 16, b)) for a, b in _SHAPES)
+        return [(rows, columns) for rows, columns in dict.fromkeys(clipped) if rows * columns <= most]
+
+    def largest_that_fills(self, shapes: Sequence[tuple[int, int]]) -> int:
+        processors = self.target.processors
+        for position, (rows, columns) in enumerate(shapes):
+            # 64 rows are the fewest that `wgmma` takes, so the last such shape may leave more idle.
+            least = processors if rows == 128 else processors // (4 if (rows, columns) == (64, 16) else 2)
+            if self.programs(rows, columns) >= least:
+                return position
+        return len(shapes) - 1
+
+    def tiles(self, rows: int, columns: int, depth: int = 0, stages: int = 0) -> Tiles:
+        crowded = (
+            self.programs(rows, columns) > self.target.processors
+        )  # Two programs must share a processor.
+        if not depth:
+            long_and_thin = columns == 16 and upper(self.k.extent) >= 2048
+            depth = (
+                32 if self.itemsize == 4 else 64 if crowded or rows == 128 else 256 if long_and_thin else 128
+            )
+        while depth > 32 and not divides(depth, self.k.extent):
+            depth //= 2
+        depth = covering(self.k.extent, 16, depth)
+        fitting = self.target.shared_bytes // ((rows + columns * len(self.dots)) * depth * self.itemsize)
+        stages = max(1, min(stages or (3 if rows == 128 else 4), fitting))
+        return Tiles((rows, columns, depth), 8 if rows * columns * len(self.dots) >= 128 * 128 else 4, stages)
+
+    def persistent(self, pointers: Sequence[Pointer]) -> list[Tiles]:
+        """With TMA loads, the quickest first: by waves, where a wide tile reads less for its work."""
+        operands = (pair for each in self.dots for pair in zip(each.operands, (self.m, self.n)))
+        plain = all(as_matrix(self.kernel, pointers, ref, outer) for ref, outer in operands)
+        if (
+            self.target.capability != 90
+            or self.batch
+            or self.itemsize != 2
+            or len(self.dots) > 1
+            or not plain
+        ):
+            return []
+
+        def duration(columns: int) -> int:
+            waves = count(self.programs(128, columns), self.target.processors)
+            return waves * (128 * columns + 32 * (128 + columns))
+
+        widths = sorted((128, 256), key=duration)
+        return [Tiles((128, each, 64), 8, 4 if each == 128 else 3, self.target.processors) for each in widths]

@@ -1,0 +1,225 @@
+"""The template for kernels with no inner loop.
+
+Where all traffic runs along one axis, a program takes a flat run of elements: the blocks are (x,). Where
+loads and stores disagree, it takes a tile that is long enough for both: the blocks are (y, x).
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tritonexec.compiler.codegen.domain import Domain, fastest_axis, find_domain, merge, reach, stride
+from tritonexec.compiler.codegen.emitter import Emitter
+from tritonexec.compiler.codegen.settings import MAX_BLOCK, Pointer, Tiles, covering, divides, within
+from tritonexec.compiler.codegen.writer import Term, arguments, broadcast, shape_text
+from tritonexec.compiler.fusion.layout import step_along
+from tritonexec.compiler.kernel import Kernel, Load, Store
+from tritonexec.ir.symbolic.algebra import ceil_div, substitute
+from tritonexec.ir.symbolic.expr import Dim, Var, upper, variables
+from tritonexec.ir.symbolic.indices import product, unflatten
+from tritonexec.options import Target
+
+_TILE = ("Y", "X")
+_LANES = "tl.arange(0, RUN)"
+_MIN_TILED = 1 << 10  # Below this many elements, every access hits the cache anyway.
+_MIN_TWO_PATHS = 1 << 16
+_MAX_INTERLEAVED = 8
+_TILE_AREA = 4096
+
+
+@dataclass(frozen=True)
+class _Loops:
+    """The kernel's axes as `values` of the tiled variables, and of `outer`, which a program holds fixed."""
+
+    values: dict[Var, Dim]
+    outer: Var
+    y: Var | None
+    x: Var
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(kernel: Kernel) -> _Loops:
+    offsets = [store.offset for store in kernel.stores] + [load.offset for load in kernel.loads]
+    scatters = any(store.lookups for store in kernel.stores)
+    domain = (
+        find_domain(kernel.axes, offsets)
+        if not scatters
+        else Domain(kernel.axes, {v: v for v in kernel.axes}, ())
+    )
+    axes, other = list(domain.axes), _rival_axis(domain)
+    if other is None:
+        x, values = merge("x", axes)
+        return _Loops(domain.replaced([x], values).values, Var("outer", 1), None, x)
+    long, short = sorted([other, axes[-1]], key=lambda var: upper(var.extent) <= _MAX_INTERLEAVED)
+    rest = [var for var in axes if var not in (long, short)]
+    folded = rest if upper(long.extent * short.extent) < _TILE_AREA else []
+    (outer, outer_values), (y, y_values) = merge("outer", rest[len(folded) :]), merge("y", [*folded, long])
+    x, x_values = merge("x", [short])
+    return _Loops(domain.replaced([], outer_values | y_values | x_values).values, outer, y, x)
+
+
+def _rival_axis(domain: Domain) -> Var | None:
+    """The axis that a large share of the traffic runs along, if that is not the first store's."""
+    total = upper(product([var.extent for var in domain.axes]))
+    if len(domain.axes) < 2 or total < _MIN_TILED:
+        return None
+    for offset in domain.offsets:
+        fastest = fastest_axis(offset, domain.axes)
+        jumps = abs(step_along(offset, domain.axes[-1])) > 1
+        if fastest not in (None, domain.axes[-1]) and jumps and 8 * reach(offset, domain.axes) >= total:
+            return fastest
+    return None
+
+
+def interpreter_tiles(kernel: Kernel) -> Tiles:
+    loops, budget = _loops(kernel), MAX_BLOCK if len(kernel.body) < 16 else MAX_BLOCK // 8
+    if loops.y is None:
+        return Tiles((covering(loops.x.extent, most=budget),))
+    x = covering(loops.x.extent, most=budget // covering(loops.y.extent, most=256))
+    return Tiles((covering(loops.y.extent, most=budget // x), x))
+
+
+def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
+    loops, total = _loops(kernel), upper(product([var.extent for var in kernel.axes]))
+    accesses: list[Load | Store] = [*kernel.loads, *kernel.stores]
+    sizes = [
+        pointers[each.slot].dtype.itemsize
+        for each in accesses
+        if 8 * reach(each.offset, kernel.axes) >= total
+    ]
+    vector = 16 // min(sizes, default=4)  # Elements, for 128 bits of the narrowest type.
+    if loops.y is None:
+        plenty = total >= 4 * 1024 * target.processors and len(kernel.body) < 64
+        first = max(128 * vector, 1024 if plenty else 0)
+        options = [(first, 4), (2 * first, 4), (2 * first, 8), (4 * first, 8), (512, 4)]
+        blocks = [(covering(loops.x.extent, most=block), warps) for block, warps in options]
+        return [Tiles((block,), min(warps, within(block // (32 * vector)))) for block, warps in blocks]
+    area = (
+        _TILE_AREA
+        if total >= _TILE_AREA * target.processors and len(kernel.body) < 64
+        else 256 * min(vector, 8)
+    )
+    candidates = []
+    for elements, side, warps in [
+        (area, 64, 4),
+        (area, 64, 8),
+        (area, 32, 4),
+        (area, 128, 4),
+        (2 * area, 128, 8),
+    ]:
+        x = covering(loops.x.extent, most=max(side, elements // covering(loops.y.extent, most=elements)))
+        candidates.append(Tiles((covering(loops.y.extent, most=max(elements // x, 1)), x), warps))
+    return candidates
+
+
+class PointwiseEmitter(Emitter):
+    def emit(self, tiles: Tiles) -> Dim:
+        self.loops = loops = _loops(self.kernel)
+        self.replace(loops.values)
+        return self._emit_flat(*tiles.blocks) if loops.y is None else self._emit_tiled(loops.y, *tiles.blocks)
+
+    def _emit_flat(self, block: int) -> Dim:
+        x, self.constants["X"] = self.loops.x, block
+        program = self.program(ceil_div(x.extent, block))
+        if upper(x.extent) < _MIN_TWO_PATHS or divides(16, x.extent) or len(self.body) > 128:
+            self.tile(x, f"{self.index(program)} * X", ("X",))
+            self.wait_for_previous_kernel(range(len(self.body)))
+            self._stores(("X",))
+        else:  # A ragged mask would cost every block its vector accesses, so only the last one gets it.
+            self.wait_for_previous_kernel()
+            for header in (f"if {self.index(program)} < {self.index(x.extent // block)}:", "else:"):
+                with self.scope(header):
+                    self.tile(x, f"{self.index(program)} * X", ("X",), masked=header == "else:")
+                    self._stores(("X",))
+        return program.extent
+
+    def _emit_tiled(self, y: Var, y_block: int, x_block: int) -> Dim:
+        self.constants |= {"Y": y_block, "X": x_block}
+        outer, x = self.loops.outer, self.loops.x
+        counts = outer.extent, ceil_div(y.extent, y_block), ceil_div(x.extent, x_block)
+        program = self.program(product(counts))
+        outer_value, self.y_tile, x_tile = unflatten(program, counts)
+        self.replace(
+            {var: substitute(value, {outer: outer_value}) for var, value in self.loops.values.items()}
+        )
+        self.tile(y, self.y_tile * y_block, ("Y", "1"))
+        self.tile(x, x_tile * x_block, ("1", "X"))
+        self.wait_for_previous_kernel(range(len(self.body)))
+        self._stores(_TILE)
+        return program.extent
+
+    def _stores(self, tile: tuple[str, ...]) -> None:
+        stores = self.kernel.stores
+        for store in stores:  # All loads come first, so that an output may be one of the inputs.
+            for ref in (store.value, *store.lookups):
+                self.value(ref)
+        # Triton deals a tile out to threads by each access's own width, so one thread may load what another
+        # overwrites. With one store, the flow of data orders them.
+        accesses: list[Load | Store] = [*self.kernel.loads, *stores]
+        pointers = [(each.offset, each.guards, self.pointers[each.slot]) for each in accesses]
+        dealings = {(offset, guards, each.dtype.itemsize, each.aligned) for offset, guards, each in pointers}
+        if len(stores) > 1 and len(dealings) > 1 and self.kernel.in_place_slots():
+            self.line("tl.debug_barrier()")
+        for store in stores:
+            self.store(store, tile)
+
+    # A short x that alternates along y, like the channels of a pixel, is too short for a vector. But the tile
+    # then lies in long runs, so it is accessed flat and rearranged within the program.
+
+    def read(self, load: Load) -> Term:
+        if not load.guards and not load.operands and self._is_per_channel(load):
+            return self._read_per_channel(load)
+        if load.guards or load.operands or (run := self._flat_run(load.slot, load.offset)) is None:
+            return super().read(load)
+        address, mask, width = run
+        flat = self.let("v", f"tl.load({arguments(address, mask, mask and 0)})")
+        if width != self.constants["X"]:
+            flat = self.let("v", f"tl.gather({flat}, {_LANES} // X * {width} + {_LANES} % X, 0)")
+        return self.let("v", f"tl.reshape({flat}, {shape_text(_TILE)})", _TILE)
+
+    def write(self, store: Store, value: Term, conditions: Sequence[Term], extent: Term) -> None:
+        if conditions or (run := self._flat_run(store.slot, store.offset)) is None:
+            return super().write(store, value, conditions, extent)
+        address, mask, width = run
+        flat = self.let("v", f"tl.reshape({broadcast(value, _TILE)}, (RUN,))")
+        if width != self.constants["X"]:
+            flat = self.let(
+                "v", f"tl.gather({flat}, ({_LANES} // {width} * X + {_LANES} % {width}) % RUN, 0)"
+            )
+        self.line(f"tl.store({arguments(address, flat, mask)})")
+
+    def _is_per_channel(self, load: Load) -> bool:
+        y, x, used = self.loops.y, self.loops.x, variables(self.resolve(load.offset))
+        is_short = isinstance(x.extent, int) and x.extent <= _MAX_INTERLEAVED
+        return y is not None and is_short and x in used and y not in used
+
+    def _read_per_channel(self, load: Load) -> Term:
+        """As scalars. Triton 3.6 would load a broadcast vector again for every element of the tile."""
+        x, offset = self.loops.x, self.resolve(load.offset)
+        value, *others = (
+            f"tl.load({self.address(load.slot, substitute(offset, {x: channel}), [])[0]})"
+            for channel in range(upper(x.extent))
+        )
+        for channel, other in enumerate(others, 1):
+            value = self.let("v", f"tl.where({self.known[x]} == {channel}, {other}, {value})").text
+        return Term(value, self.known[x].shape)
+
+    def _flat_run(self, slot: int, offset: Dim) -> tuple[Term, Term | None, int] | None:
+        y, x = self.loops.y, self.loops.x
+        width = x.extent
+        if y is None or not isinstance(width, int) or width > min(_MAX_INTERLEAVED, self.constants["X"]):
+            return None
+        offset, run = self.resolve(offset), Var("run", y.extent * width)
+        if stride(offset, x) != 1 or step_along(offset, y) != width:
+            return None
+        if run not in self.known:
+            rows = self.constants["Y"]
+            self.constants["RUN"] = rows * self.constants["X"]
+            lanes = self.tile(run, self.y_tile * rows * width, ("RUN",), masked=False)
+            limits = [f"({_LANES} < {rows * width})"] * (width != self.constants["X"])
+            limits += [f"({lanes} < {self.index(run.extent)})"] * (not divides(rows, y.extent))
+            if limits:
+                self.known["RUN"] = self.let("run_in_range", " & ".join(limits), lanes.shape)
+        return *self.address(slot, substitute(offset, {y: run // width, x: run % width}), []), width

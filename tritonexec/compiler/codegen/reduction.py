@@ -1,0 +1,261 @@
+"""The template for reductions and scans. The blocks are (rows, run along a row).
+
+A row that fits in one block is loaded once and stays in registers. A longer one takes a pass for each
+reduction that needs an earlier one's result, and a last pass for what is stored along the row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from tritonexec.compiler.codegen import spelling
+from tritonexec.compiler.codegen.domain import fastest_axis, merge, reach
+from tritonexec.compiler.codegen.emitter import Emitter
+from tritonexec.compiler.codegen.settings import MAX_BLOCK, Pointer, Tiles, covering, snug, within
+from tritonexec.compiler.codegen.writer import Term, broadcast, common_shape, shape_text
+from tritonexec.compiler.fusion.layout import step_along
+from tritonexec.compiler.kernel import Accumulate, Aggregate, Apply, Kernel, Load, Ref, Running
+from tritonexec.ir.primitives.reductions import POSITIONAL, identity
+from tritonexec.ir.symbolic.algebra import ceil_div
+from tritonexec.ir.symbolic.expr import Dim, upper, variables
+from tritonexec.ir.symbolic.indices import product
+from tritonexec.ir.types import compute_dtype
+from tritonexec.options import Target
+
+_ALONG = ("1", "R")
+_MAX_RESIDENT = 1 << 14  # The longest row that is kept in registers.
+
+
+def _rows(kernel: Kernel) -> int:
+    return upper(product([var.extent for var in kernel.axes]))
+
+
+def _main_offset(kernel: Kernel) -> Dim:
+    return max(
+        (load.offset for load in kernel.loads), key=lambda offset: reach(offset, kernel.loops), default=0
+    )
+
+
+def interpreter_tiles(kernel: Kernel) -> Tiles:
+    run = covering(kernel.inner[0].extent, most=MAX_BLOCK // 8)
+    return Tiles((snug(_rows(kernel), 1, MAX_BLOCK // 2 // run), run))
+
+
+def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
+    (row,), rows = kernel.inner, _rows(kernel)
+    spare = within(rows // (2 * target.processors))  # Rows a program can take while all processors are busy.
+    if fastest_axis(_main_offset(kernel), kernel.loops) not in (row, None):  # Memory runs across rows.
+        widths = [covering(rows, most=each) for each in (min(max(spare, 16), 64), 32, 128)]
+        blocks = [(width, covering(row.extent, most=4096 // width)) for width in widths]
+    elif upper(row.extent) <= _MAX_RESIDENT:
+        run = covering(row.extent)
+        streams = not any(row in variables(store.offset) for store in kernel.stores)  # As a GEMV does.
+        first = min(within((8192 if streams else 2048) // run), max(spare, 128 // run, 1))
+        blocks = [(covering(rows, most=each), run) for each in (first, 2 * first, max(first // 2, 1))]
+        blocks = [each for each in blocks if each[0] * run <= _MAX_RESIDENT] + [(first, run // 4)] * (
+            run > 2048
+        )
+    else:
+        blocks = [(1, 8192), (1, 4096), (1, 16384)]
+    warps = [_warps(*each) for each in blocks]
+    others = [Tiles(blocks[0], each) for each in (warps[0] // 2, warps[0] * 2) if 1 <= each <= 32]
+    return [*map(Tiles, blocks, warps), *others]
+
+
+def _warps(rows: int, run: int) -> int:
+    """Eight or sixteen elements a thread. On long rows, all warps lie along one and share its loads."""
+    elements = rows * run
+    return min(within(elements // (256 if elements <= 1024 else 512)), run // 256 if run >= 1024 else 16, 16)
+
+
+class ReductionEmitter(Emitter):
+    def emit(self, tiles: Tiles) -> Dim:
+        self.constants["X"], self.constants["R"] = tiles.blocks
+        (self.row,), main = self.kernel.inner, _main_offset(self.kernel)
+        x, values = merge("x", sorted(self.kernel.axes, key=lambda var: -abs(step_along(main, var))))
+        self.replace(values)
+        program = self.program(ceil_div(x.extent, tiles.blocks[0]))
+        self.tile(x, f"{self.index(program)} * X", ("X", "1"))
+        needed = self.missing(ref for store in self.kernel.stores for ref in (store.value, *store.lookups))
+        (self._emit_resident if upper(self.row.extent) <= tiles.blocks[1] else self._emit_passes)(needed)
+        return program.extent
+
+    def _emit_resident(self, needed: list[Ref]) -> None:
+        self.tile(self.row, 0, _ALONG)
+        self.wait_for_previous_kernel(needed)
+        if any(store.lookups for store in self.kernel.stores):
+            self._load_early()
+        for ref in needed:
+            if isinstance(step := self.body[ref], Accumulate):
+                self._finish(ref, step, self._elements(step), self.known[self.row])
+            elif isinstance(step, Running):
+                self._scan(ref, step, None)
+        for store in self.kernel.stores:
+            self.store(store)
+
+    def _load_early(self) -> None:
+        """Starts every load that needs no sum, since a scatter's wait for one another."""
+        sums = {ref for ref, step in enumerate(self.body) if isinstance(step, Aggregate)}
+        for ref, step in enumerate(self.body):
+            if isinstance(step, Load) and sums.isdisjoint(self.kernel.behind([ref])):
+                self.value(ref)
+
+    def _emit_passes(self, needed: list[Ref]) -> None:
+        self.wait_for_previous_kernel(needed)
+        pending = {ref: step for ref in needed if isinstance(step := self.body[ref], Accumulate)}
+        while pending:
+            ready = {
+                ref: step
+                for ref, step in pending.items()
+                if pending.keys().isdisjoint(self.missing(step.operands))
+            }
+            self._pass(
+                ready,
+                {
+                    ref: total
+                    for ref in ready
+                    if (total := self._sum_of_exponentials(ref, pending)) is not None
+                },
+            )
+            pending = {ref: step for ref, step in pending.items() if ref not in self.known}
+        along = [
+            each
+            for each in self.kernel.stores
+            if self.varies(each.value) or self.row in variables(each.offset)
+        ]
+        if along:
+            scans = {ref: step for ref in needed if isinstance(step := self.body[ref], Running)}
+            carries = {ref: self._start("carry", step, ("X", "1")) for ref, step in scans.items()}
+            with self._loop([store.value for store in along]):
+                for ref, scan in scans.items():
+                    self._scan(ref, scan, carries[ref])
+                for store in along:
+                    self.store(store)
+        for store in self.kernel.stores:
+            if store not in along:
+                self.store(store)
+
+    @contextmanager
+    def _loop(self, values: Sequence[Ref]) -> Iterator[None]:
+        self.hoist(values, [self.row])
+        start = self.name("start")
+        with self.scope(f"for {start} in range(0, {self.bound(self.row.extent)}, R):"):
+            self.tile(self.row, start, _ALONG)
+            yield
+
+    def _pass(self, steps: dict[Ref, Accumulate], softmax_sums: dict[Ref, Ref]) -> None:
+        """One pass along the rows. Each lane keeps a partial result, and the lanes meet after the loop."""
+        shapes = {
+            ref: ("X" if self._varies_by_row(ref) else "1", "1" if ref in softmax_sums else "R")
+            for ref in steps
+        }
+        partial = {ref: self._start("partial", step, shapes[ref]) for ref, step in steps.items()}
+        extra = {}
+        for ref, step in steps.items():
+            if ref in softmax_sums or step.kind in POSITIONAL:
+                dtype = self.index_type if step.kind in POSITIONAL else spelling.type_name(step.dtype)
+                stem = "position" if step.kind in POSITIONAL else "total"
+                extra[ref] = self.let(stem, f"tl.zeros({shape_text(shapes[ref])}, {dtype})", shapes[ref])
+        with self._loop([step.operands[0] for step in steps.values()]):
+            for ref, step in steps.items():
+                new, old = self._elements(step), partial[ref]
+                if ref in softmax_sums:
+                    self._online_softmax(new, old, extra[ref])
+                elif step.kind in POSITIONAL:
+                    symbol = ">" if step.kind == "argmax" else "<"
+                    first_nan = f"({new} != {new}) & ({old} == {old})"
+                    better = self.let("better", f"({new} {symbol} {old}) | {first_nan}")
+                    self.line(f"{extra[ref]} = tl.where({better}, {self.known[self.row]}, {extra[ref]})")
+                    self.line(f"{old} = tl.where({better}, {new}, {old})")
+                else:
+                    self.line(
+                        f"{old} += {new}" if step.kind == "sum" else f"{old} = tx_{step.kind}({old}, {new})"
+                    )
+        for ref, step in steps.items():
+            if (
+                ref in softmax_sums
+            ):  # The difference is NaN for an infinite maximum, as the plain sum would be.
+                best = self.known[ref] = partial[ref]
+                self.known[softmax_sums[ref]] = self.let("v", f"{extra[ref]} + ({best} - {best})", best.shape)
+            else:
+                self._finish(ref, step, partial[ref], extra.get(ref))
+
+    def _online_softmax(self, new: Term, best: Term, total: Term) -> None:
+        raised = self.let("raised", f"tx_max({best}, {_across('max', new)})")
+        shift = self.let("shift", f'tl.where({raised} == float("-inf"), 0.0, {raised})')
+        added = _across("sum", Term(f"libdevice.exp({new} - {shift})"))
+        self.line(f"{total} = {total} * libdevice.exp({best} - {shift}) + {added}")
+        self.line(f"{best} = {raised}")
+
+    def _sum_of_exponentials(self, maximum: Ref, pending: dict[Ref, Accumulate]) -> Ref | None:
+        """The `sum(exp(x - max(x)))` that belongs to this reduction, which can share its pass."""
+        step = pending[maximum]
+        difference = Apply(step.dtype, (step.operands[0], maximum), "sub")
+        for ref, total in pending.items():
+            power = self.body[total.operands[0]]
+            is_exponential = total.kind == "sum" and isinstance(power, Apply) and power.function == "exp"
+            if step.kind == "max" and is_exponential and self.body[power.operands[0]] == difference:
+                return ref
+        return None
+
+    def _varies_by_row(self, ref: Ref) -> bool:
+        """False for a prologue, whose one row is the same in every program."""
+        expressions = self.kernel.expressions_behind([ref])
+        return any(not variables(x).isdisjoint(self.kernel.axes) for x in expressions)
+
+    def _working_dtype(self, step: Accumulate | Running) -> torch.dtype:
+        dtype = compute_dtype(self.body[step.operands[0]].dtype)
+        return torch.int32 if dtype.itemsize < 4 else dtype
+
+    def _identity(self, step: Accumulate | Running, shape: str = "()") -> str:
+        dtype = self._working_dtype(step)
+        value = identity(step.kind, self.body[step.operands[0]].dtype)
+        return spelling.literal(repr(float(value) if dtype.is_floating_point else int(value)), dtype, shape)
+
+    def _start(self, stem: str, step: Accumulate | Running, shape: tuple[str, ...]) -> Term:
+        return self.let(stem, self._identity(step, shape_text(shape)), shape)
+
+    def _elements(self, step: Accumulate | Running) -> Term:
+        """The operand along the current run, with the identity past the row's end."""
+        value = self.value(step.operands[0])
+        text = spelling.cast(value.text, self.body[step.operands[0]].dtype, self._working_dtype(step))
+        shape = common_shape(value, Term("", _ALONG))
+        if (inside := self.mask(_ALONG)) is not None:
+            text = f"tl.where({inside}, {text}, {self._identity(step)})"
+        else:
+            text = broadcast(Term(text, value.shape), shape).text
+        return value if text == value.text else self.let("v", text, shape)
+
+    def _finish(self, ref: Ref, step: Accumulate, lanes: Term, positions: Term | None) -> None:
+        shape = (lanes.shape[0], "1")
+        if step.kind in POSITIONAL:
+            best = self.let("best", _across(step.kind.removeprefix("arg"), lanes))
+            matches = f"({lanes} == {best}) | ({lanes} != {lanes})"
+            first = f"tl.where({matches}, {positions}, {self.index(self.row.extent)})"
+            text = f"tl.min({first}, 1, keep_dims=True).to(tl.int64)"
+        else:
+            text = spelling.cast(_across(step.kind, lanes), self._working_dtype(step), step.dtype)
+        self.known[ref] = self.let("v", text, shape)
+
+    def _scan(self, ref: Ref, step: Running, carry: Term | None) -> None:
+        lanes = self._elements(step)
+        running = Term(f"tl.cum{step.kind}({lanes}, 1)", lanes.shape)
+        if carry is not None:
+            symbol = "+" if step.kind == "sum" else "*"
+            running = self.let("v", f"{carry} {symbol} {running}", common_shape(carry, lanes))
+            self.line(f"{carry} {symbol}= {_across(step.kind, lanes)}")
+        self.known[ref] = self.let(
+            "v", spelling.cast(running.text, self._working_dtype(step), step.dtype), running.shape
+        )
+
+
+def _across(kind: str, lanes: Term) -> str:
+    """`tl.max` and `tl.min` would drop NaN."""
+    return (
+        f"tl.sum({lanes}, 1, keep_dims=True)"
+        if kind == "sum"
+        else f"tl.reduce({lanes}, 1, tx_{kind}, keep_dims=True)"
+    )

@@ -1,0 +1,58 @@
+"""What a template is given besides the kernel, and the arithmetic its heuristics share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from tritonexec.ir.symbolic.algebra import exact_div
+from tritonexec.ir.symbolic.expr import Dim, upper
+
+MAX_BLOCK = 1 << 20  # Triton's limit on the elements of one tensor.
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """What a kernel may assume about the buffer in one slot."""
+
+    dtype: torch.dtype
+    aligned: bool
+    constant: bool  # No kernel ever writes it, so it can be read before the previous kernel ends.
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """One way to run a kernel. Its template says what the blocks are."""
+
+    blocks: tuple[int, ...]
+    num_warps: int = 4
+    num_stages: int = 1
+    persistent_programs: int = 0  # If set, this many programs share all tiles, and load them by TMA.
+
+
+def covering(size: Dim, least: int = 1, most: int = MAX_BLOCK) -> int:
+    """The smallest power of two that covers `size`, within limits."""
+    return max(least, 1 << (max(min(upper(size), most), 1) - 1).bit_length())
+
+
+def within(size: int) -> int:
+    """The largest power of two up to `size`, and at least 1."""
+    return 1 << (max(size, 1).bit_length() - 1)
+
+
+def snug(size: Dim, least: int, most: int) -> int:
+    """A block for the interpreter: large, since each program is slow, but with little padding."""
+    block = covering(size, least, most)
+    while block > 128 and -upper(size) % block > upper(size) // 8:
+        block //= 2
+    return max(block, least)
+
+
+def count(size: Dim, block: int) -> int:
+    """How many blocks cover the largest value of `size`."""
+    return -(-upper(size) // block)
+
+
+def divides(block: int, size: Dim) -> bool:
+    return exact_div(size, block) is not None

@@ -1,0 +1,80 @@
+"""Decides which values are written to memory: only those that a later kernel reads."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from tritonexec.compiler.fusion.groups import Grouping
+from tritonexec.compiler.fusion.loops import Group
+from tritonexec.compiler.fusion.roles import is_anchor, is_fixed, is_transparent
+from tritonexec.compiler.kernel import Template
+from tritonexec.ir.graph import Node
+from tritonexec.ir.primitives import Reduce, Scatter
+from tritonexec.ir.symbolic.expr import upper
+
+MAX_PROLOGUE = 1 << 14  # The longest row that every program of a GEMV normalises for itself.
+
+
+def stored_values(grouping: Grouping) -> dict[Group, list[Node]]:
+    """For each group that has to run, the values it stores besides its sinks. Works from the last back."""
+    wanted: dict[Group, dict[Node, set[Group]]] = defaultdict(lambda: defaultdict(set))
+    sunk = {node for group in grouping.groups for node, _ in group.sinks}
+    # A scatter writes into its base, so that is never recomputed.
+    bases = {node.inputs[0] for node in grouping.graph.nodes if isinstance(node.op, Scatter)}
+    stored: dict[Group, list[Node]] = {}
+    for group in reversed(grouping.groups):
+        scatters = [
+            root for root in group.roots if isinstance(root.op, Scatter) and grouping.home[root] is group
+        ]
+        starts = [
+            *wanted[group],
+            *(node for node, _ in group.sinks),
+            *(x for each in scatters for x in each.inputs),
+        ]
+        readers = {reader for each in wanted[group].values() for reader in each}
+        if group.template is None:
+            stored[group] = []
+        elif starts and (bases & wanted[group].keys() or not _is_prologue(group, readers)):
+            stored[group] = _without_derivable(
+                grouping, group, wanted[group].keys() | sunk.intersection(group.members)
+            )
+            readers = {group}
+        seen: set[Node] = set()
+        while starts:
+            node = starts.pop()
+            if node in seen or is_fixed(node):
+                continue
+            seen.add(node)
+            home = grouping.home.get(node)
+            worth_storing = node in grouping.barriers or node in sunk or not is_transparent(node)
+            if home is not None and home.position < group.position and worth_storing:
+                wanted[home][node] |= readers
+            else:
+                starts += node.inputs
+    return stored
+
+
+def _is_prologue(group: Group, readers: Collection[Group]) -> bool:
+    """Whether a one-row reduction, such as the norm before a GEMV, is best redone by those who read it."""
+    if group.template is not Template.REDUCTION or group.axes or group.sinks:
+        return False
+    length = group.inner[0].extent
+    alike = all(each.template is Template.REDUCTION and each.inner == group.inner for each in readers)
+    kinds = all(isinstance(each.anchors[0].op, Reduce) for each in (group, *readers) if each.anchors)
+    return alike and kinds and all(each.axes for each in readers) and upper(length) <= MAX_PROLOGUE
+
+
+def _without_derivable(grouping: Grouping, group: Group, wanted: Collection[Node]) -> list[Node]:
+    """Drops the members that readers can recompute from others that are stored: `x * x` beside `x`."""
+    kept = [root for root in group.roots if root in wanted]
+    available: set[Node] = set()
+    for node in group.members:
+        derivable = not is_anchor(node) and all(
+            each in available or grouping.needs[each].any < 0 for each in node.inputs
+        )
+        if node in wanted and (not derivable or node in grouping.barriers):
+            kept.append(node)
+        if derivable or node in wanted:
+            available.add(node)
+    return kept

@@ -1,0 +1,139 @@
+"""A group of nodes that share a kernel, and where each one's elements lie in its loops."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from tritonexec.compiler.fusion.cost import Weight
+from tritonexec.compiler.fusion.roles import under_rearranging
+from tritonexec.compiler.kernel import Guards, Template
+from tritonexec.ir.graph import Node
+from tritonexec.ir.primitives import (
+    Attention,
+    Matmul,
+    Reduce,
+    Reshape,
+    Scan,
+    Scatter,
+    View,
+)
+from tritonexec.ir.symbolic.algebra import maximum
+from tritonexec.ir.symbolic.expr import Index, Var, variables
+from tritonexec.ir.symbolic.indices import Condition, flatten, less, loop_index, product, unflatten
+from tritonexec.plan import Buffer
+
+MAX_REDUCTIONS = 8
+
+
+@dataclass(eq=False)
+class Group:
+    position: int
+    template: Template | None  # None for an opaque step.
+    device: str | None
+    shape: Index = ()  # With `index`, the elements that the loops cover; roots are laid over them.
+    index: Index = ()
+    axes: tuple[Var, ...] = ()
+    inner: tuple[Var, ...] = ()
+    anchors: list[Node] = field(default_factory=list)
+    members: dict[Node, Index] = field(default_factory=dict)
+    roots: list[Node] = field(default_factory=list)
+    sinks: list[tuple[Node, Buffer]] = field(default_factory=list)
+    weight: Weight = field(default_factory=Weight)
+
+
+def _row_axes(node: Node) -> tuple[int, ...]:
+    return node.op.axes if isinstance(node.op, Reduce) else (node.type.rank - 1,)
+
+
+def lay_out_loops(anchor: Node, group: Group) -> None:
+    first = anchor.inputs[0].type.shape
+    if isinstance(anchor.op, Matmul | Attention):
+        *batch, rows, columns = (
+            *first[:-1],
+            anchor.inputs[2 if isinstance(anchor.op, Attention) else 1].type.shape[-1],
+        )
+        tiled = Var("m", rows), Var("n", columns)
+        group.shape = (*batch, rows, columns)
+        group.index = (*loop_index(batch, "b"), *(0 if var.extent == 1 else var for var in tiled))
+        group.axes = (*(i for i in group.index[:-2] if isinstance(i, Var)), *tiled)
+        keys = [Var("s", anchor.inputs[1].type.shape[-2])] if isinstance(anchor.op, Attention) else []
+        group.inner = (*keys, Var("k", first[-1]))
+        return
+    axes = _row_axes(anchor)
+    row = Var("r", product([first[axis] for axis in axes]))
+    along = dict(zip(axes, unflatten(row, [first[axis] for axis in axes])))
+    across = loop_index(first)
+    group.shape, group.inner = first, (row,)
+    group.index = tuple(along.get(axis, i) for axis, i in enumerate(across))
+    group.axes = tuple(i for axis, i in enumerate(across) if axis not in axes and isinstance(i, Var))
+
+
+def anchor_index(anchor: Node, group: Group) -> Index:
+    if isinstance(anchor.op, Reduce):
+        return tuple(i for axis, i in enumerate(group.index) if axis not in anchor.op.axes)
+    return group.index[: anchor.type.rank]
+
+
+def is_sibling(node: Node, group: Group) -> bool:
+    """Whether an anchor can share the loops of a group that it does not depend on."""
+    first = group.anchors[0]
+    if isinstance(node.op, Matmul):
+        same = node.inputs[0] is first.inputs[0] and node.type.shape == first.type.shape
+        return same and len(group.anchors) < 2
+    if isinstance(node.op, Attention):
+        assert isinstance(first.op, Attention)
+        return node.inputs == first.inputs and dataclasses.replace(node.op, part=first.op.part) == first.op
+    if isinstance(node.op, Scan) or isinstance(first.op, Scan):
+        return False
+    same = node.inputs[0].type.shape == group.shape and _row_axes(node) == _row_axes(first)
+    return same and len(group.anchors) < MAX_REDUCTIONS
+
+
+def along_rows(expand: Node, index: Index, group: Group) -> Index | None:
+    """The index of a reduction's result when it is broadcast back over the very rows it came from."""
+    if group.template is not Template.REDUCTION:
+        return None
+    (row,), old, new = group.inner, expand.inputs[0].type.shape, expand.type.shape
+    grown = [axis for axis in range(len(new)) if old[axis] != new[axis]]
+    if any(row in variables(i) for i in index) or product([new[axis] for axis in grown]) != row.extent:
+        return None
+    along = dict(zip(grown, unflatten(row, [new[axis] for axis in grown])))
+    result = tuple(along.get(axis, i) for axis, i in enumerate(index))
+    return result if flatten(result, new) == flatten(group.index, group.shape) else None
+
+
+def lay_out_roots(group: Group, roots: list[Node]) -> None:
+    """Loops over the first root's shape; or, if their counts differ, flat over the largest count."""
+    shapes = [
+        under_rearranging(each.inputs[1] if isinstance(each.op, Scatter) else each).type.shape
+        for each in roots
+    ]
+    counts = list(dict.fromkeys(map(product, shapes)))
+    largest = counts[0]
+    for count in counts:
+        largest = maximum(largest, count)
+    group.shape = shapes[0] if len(counts) == 1 else (largest,)
+    group.index = loop_index(group.shape)
+    group.axes = tuple(i for i in group.index if isinstance(i, Var))
+
+
+def locate(node: Node, group: Group) -> tuple[Index, Guards]:
+    """The element of `node` that a point of the group's loops computes, and where there is one."""
+    if node in group.members:
+        return group.members[node], ()
+    views = []
+    while node is not under_rearranging(node):
+        views.append(node)
+        (node,) = node.inputs
+    guards: Guards = ()
+    if node.type.numel == product(group.shape):
+        index = Reshape(node.type.shape).result_index(group.index, group.shape)
+    else:
+        (position,) = group.index
+        index = unflatten(position, node.type.shape)
+        guards = (inside,) if isinstance(inside := less(position, node.type.numel), Condition) else ()
+    for view in reversed(views):
+        assert isinstance(view.op, View)
+        index = view.op.result_index(index, view.inputs[0].type.shape)  # type: ignore[assignment]
+    return index, guards

@@ -1,0 +1,245 @@
+"""Turns nodes into a kernel's scalar body: "the element of this node at that index".
+
+Views only change the index, so they leave no instruction behind. The rules are generators that yield the
+elements they need, which keeps a chain of any length off Python's stack.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from tritonexec.compiler import kernel as ir
+from tritonexec.compiler.fusion.loops import Group
+from tritonexec.compiler.kernel import Guards, Ref, Store, guards_among
+from tritonexec.ir.graph import Node
+from tritonexec.ir.primitives import (
+    FUNCTIONS,
+    Attention,
+    Bitcast,
+    Cast,
+    Concat,
+    Full,
+    Gather,
+    Iota,
+    Matmul,
+    Pad,
+    Pointwise,
+    Reduce,
+    Scan,
+    Scatter,
+    View,
+)
+from tritonexec.ir.primitives.sources import convert
+from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Var, variables_of
+from tritonexec.ir.symbolic.indices import at_least, less, offset_of, unflatten
+from tritonexec.ir.types import compute_dtype
+from tritonexec.plan import Buffer
+
+Element: TypeAlias = tuple[Node, Index, Guards]  # The index is in range wherever the guards hold.
+Rule: TypeAlias = Generator[Element, Ref, Ref]
+
+
+class Lowering:
+    def __init__(self, group: Group, memory: Mapping[Node, Buffer], flag: Callable[[Node], Buffer]) -> None:
+        self.group, self.memory, self.flag = group, memory, flag
+        self.body: list[ir.Instruction] = []
+        self.slots: dict[Buffer, int] = {}
+        self.nodes: dict[Node, None] = {}
+        self._refs: dict[ir.Instruction, Ref] = {}
+        self._elements: dict[Element, Ref] = {}
+        self._lookups: dict[Var, Ref] = {}
+
+    def store(self, node: Node, buffer: Buffer, index: Index, guards: Guards) -> Store:
+        value = self._run(self._need(node, index, guards))
+        return Store(self._slot(buffer), offset_of(index, buffer.strides), value, guards)
+
+    def scatter(self, node: Node, buffer: Buffer, index: Index, guards: Guards) -> Store:
+        """Writes the update at `index` into `buffer`, which holds the base already."""
+        assert isinstance(node.op, Scatter)
+        lookups: list[Ref] = []
+        target = self._run(self._look_up(node, node.inputs[2:], index, guards, lookups))
+        value = self._run(self._need(node.inputs[1], index, guards))
+        self.nodes[node] = None
+        offset = offset_of(target, buffer.strides)
+        return Store(self._slot(buffer), offset, value, guards, tuple(lookups), node.op.combine)
+
+    def _run(self, rule: Generator[Element, Ref, Any]) -> Any:
+        stack: list[tuple[Element | None, Generator[Element, Any, Any]]] = [(None, rule)]
+        result = None
+        while stack:
+            try:
+                node, index, guards = stack[-1][1].send(result)
+            except StopIteration as finished:
+                result = finished.value
+                if (element := stack.pop()[0]) is not None:
+                    self._elements[element] = result
+                    if element[0] not in self.memory:
+                        self.nodes[element[0]] = None
+                continue
+            element = node, self.group.members.get(node, index), guards
+            if (result := self._elements.get(element)) is None:
+                stack.append((element, self._element(*element)))
+        return result
+
+    @staticmethod
+    def _need(node: Node, index: Index, guards: Guards) -> Rule:
+        return (yield node, index, guards)
+
+    def _element(self, node: Node, index: Index, guards: Guards) -> Rule:
+        op, dtype = node.op, node.type.dtype
+        if (buffer := self.memory.get(node)) is not None:
+            offset = offset_of(index, buffer.strides)
+            return self._add(ir.Load(dtype, self._needs(guards, offset), self._slot(buffer), offset, guards))
+        match op:
+            case Full(value=Expr() as size):
+                return self._convert(self._add(ir.Position(torch.int64, (), size)), dtype)
+            case Full():
+                return self._add(ir.Literal(dtype, (), repr(op.value)))
+            case Iota():
+                return self._add(ir.Position(dtype, self._needs((), *index), *index))
+            case View():
+                return (yield node.inputs[0], op.source_index(index, node.inputs[0].type.shape), guards)
+            case Cast():
+                return self._convert((yield node.inputs[0], index, guards), dtype)
+            case Bitcast():
+                return self._add(ir.Convert(dtype, ((yield node.inputs[0], index, guards),), bitwise=True))
+            case Pointwise():
+                return self._apply(op.function, (yield from self._all(node.inputs, index, guards)))
+            case Pad():
+                return (yield from self._pad(node, op, index, guards))
+            case Concat():
+                return (yield from self._concat(node, op, index, guards))
+            case Gather():
+                lookups: list[Ref] = []
+                source = yield from self._look_up(node, node.inputs[1:], index, guards, lookups)
+                return self._add(ir.Checked(dtype, ((yield node.inputs[0], source, guards), *lookups)))
+            case Reduce():
+                return (yield from self._reduce(node, op, index))
+            case Scan():
+                return self._add(ir.Running(dtype, ((yield node.inputs[0], index, ()),), op.kind))
+            case Matmul():
+                return (yield from self._matmul(node, op, index))
+            case Attention():
+                return (yield from self._attention(node, op))
+        raise AssertionError(f"no rule lowers {node}")
+
+    @staticmethod
+    def _all(nodes: Sequence[Node], index: Index, guards: Guards) -> Generator[Element, Ref, list[Ref]]:
+        refs = []
+        for node in nodes:
+            refs.append((yield node, index, guards))
+        return refs
+
+    def _pad(self, node: Node, op: Pad, index: Index, guards: Guards) -> Rule:
+        x, fill = node.inputs
+        inside = [
+            test
+            for i, before, size, after in zip(index, op.before, x.type.shape, op.after)
+            for test in (before == 0 or at_least(i, before), after == 0 or less(i, before + size))
+        ]
+        source = tuple(i - before for i, before in zip(index, op.before))
+        if False in inside or x.type.numel == 0:
+            return (yield fill, (), ())
+        value = yield x, source, guards + guards_among(inside)
+        return (
+            self._choose(guards_among(inside), value, (yield fill, (), ())) if guards_among(inside) else value
+        )
+
+    def _concat(self, node: Node, op: Concat, index: Index, guards: Guards) -> Rule:
+        parts: list[tuple[Guards, Ref]] = []
+        for which, source, inside in op.pieces_at(index, [x.type for x in node.inputs]):
+            parts.append(
+                (guards_among(inside[1:]), (yield node.inputs[which], source, guards + guards_among(inside)))
+            )
+        if not parts:  # The index is out of range, so the caller's guards never hold.
+            return self._add(ir.Literal(node.type.dtype, (), repr(convert(0, node.type.dtype))))
+        result = parts.pop()[1]
+        for before_end, value in reversed(parts):
+            result = self._choose(before_end, value, result)
+        return result
+
+    def _look_up(
+        self, node: Node, indices: Sequence[Node], index: Index, guards: Guards, lookups: list[Ref]
+    ) -> Generator[Element, Ref, Index]:
+        """The index into a gather's or scatter's first operand. Adds the checks it takes to `lookups`."""
+        assert isinstance(node.op, Gather | Scatter)
+        values = iter((yield from self._all(indices, index, guards)))
+        result = []
+        for size, axis in zip(node.inputs[0].type.shape, node.op.axes):
+            if axis is not None:
+                result.append(index[axis])
+                continue
+            var = Var(f"j{len(self._lookups)}", size)
+            operands = (next(values), *self._needs(guards))
+            self._lookups[var] = self._add(
+                ir.Lookup(torch.bool, operands, var, self._slot(self.flag(node)), guards)
+            )
+            lookups.append(self._lookups[var])
+            result.append(var)
+        return tuple(result)
+
+    def _reduce(self, node: Node, op: Reduce, index: Index) -> Rule:
+        (x,) = node.inputs
+        along = iter(unflatten(self.group.inner[0], [x.type.shape[axis] for axis in op.axes]))
+        across = iter(index if node.type.numel != 1 else (0,) * len(index))
+        source = tuple(next(along if axis in op.axes else across) for axis in range(x.type.rank))
+        return self._add(ir.Accumulate(node.type.dtype, ((yield x, source, ()),), op.kind))
+
+    def _matmul(self, node: Node, op: Matmul, index: Index) -> Rule:
+        a, b, *bias = node.inputs
+        (*batch, m, n), (k,) = index, self.group.inner
+        operands = (yield a, (*batch, m, k), ()), (yield b, (*batch, k, n), ())
+        total = self._add(ir.Dot(torch.float32, operands, op.tf32))
+        for each in bias:
+            total = self._apply("add", [total, self._convert((yield each, (*batch, n), ()), torch.float32)])
+        return self._convert(total, op.dtype)
+
+    def _attention(self, node: Node, op: Attention) -> Rule:
+        (*batch, query, channel), (key, depth) = self.group.index, self.group.inner
+        operands = []
+        for x, last in zip(node.inputs, [(query, depth), (key, depth), (key, channel), (query, key)]):
+            operands.append((yield x, (*batch, *last), ()))
+        return self._convert(self._add(ir.Attend(torch.float32, tuple(operands), op)), node.type.dtype)
+
+    def _apply(self, function: str, operands: list[Ref]) -> Ref:
+        dtype = self.body[operands[-1]].dtype
+        if function == "where":
+            return self._add(ir.Apply(dtype, tuple(operands), function))
+        widened = tuple(self._convert(each, compute_dtype(dtype)) for each in operands)
+        if FUNCTIONS[function].gives_bool:
+            return self._add(ir.Apply(torch.bool, widened, function))
+        return self._convert(self._add(ir.Apply(compute_dtype(dtype), widened, function)), dtype)
+
+    def _convert(self, value: Ref, dtype: torch.dtype) -> Ref:
+        instruction = self.body[value]
+        if instruction.dtype == dtype:
+            return value
+        if isinstance(instruction, ir.Literal) and dtype == compute_dtype(instruction.dtype):
+            return self._add(ir.Literal(dtype, (), instruction.spelling))
+        return self._add(ir.Convert(dtype, (value,)))
+
+    def _choose(self, guards: Guards, value: Ref, otherwise: Ref) -> Ref:
+        load, fill = self.body[value], self.body[otherwise]
+        zero = isinstance(fill, ir.Literal) and fill.spelling in ("0.0", "0", "False")
+        if not guards or (zero and isinstance(load, ir.Load) and set(guards) <= set(load.guards)):
+            return value
+        return self._add(ir.Choose(load.dtype, (value, otherwise, *self._needs(guards)), guards))
+
+    def _needs(self, guards: Guards, *expressions: Dim) -> tuple[Ref, ...]:
+        """The lookups that define variables of these expressions."""
+        if not self._lookups:
+            return ()
+        used = variables_of(Var, *expressions, *(guard.value for guard in guards))
+        return tuple(self._lookups[var] for var in used if var in self._lookups)
+
+    def _slot(self, buffer: Buffer) -> int:
+        return self.slots.setdefault(buffer, len(self.slots))
+
+    def _add(self, instruction: ir.Instruction) -> Ref:
+        if instruction not in self._refs:
+            self._refs[instruction] = len(self.body)
+            self.body.append(instruction)
+        return self._refs[instruction]

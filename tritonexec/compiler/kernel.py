@@ -1,0 +1,211 @@
+"""The one description that every kernel has: a loop domain, a scalar body, and indexed stores.
+
+The body is in single-assignment form, and an instruction refers to earlier ones by position. Buffers are
+numbered slots and nothing in it is named after the model, so equal layers give equal kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Iterable
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeAlias
+
+import torch
+
+from tritonexec.ir.primitives import Attention
+from tritonexec.ir.symbolic.expr import Dim, Var, variables
+from tritonexec.ir.symbolic.indices import Condition
+
+Ref: TypeAlias = int
+Guards: TypeAlias = tuple[Condition, ...]
+
+
+class Template(Enum):
+    """The shape of a kernel's loops, which says what its `axes` and `inner` variables are."""
+
+    POINTWISE = "pointwise"  # Any axes, and no inner variable.
+    REDUCTION = "reduction"  # The axes are the rows; the inner variable runs along a row.
+    MATMUL = "matmul"  # The axes are (*batch, m, n); the inner variable is k.
+    ATTENTION = "attention"  # The axes are (*batch, query, value channel); inner are (key, head channel).
+
+
+@dataclass(frozen=True)
+class Instruction:
+    dtype: torch.dtype
+    operands: tuple[Ref, ...]
+
+    @property
+    def expressions(self) -> tuple[Dim, ...]:
+        """The index expressions that it computes."""
+        return ()
+
+
+def guards_among(tests: Iterable[Condition | bool]) -> Guards:
+    """The tests that are left to run time."""
+    return tuple(test for test in tests if isinstance(test, Condition))
+
+
+def _sides(guards: Guards) -> tuple[Dim, ...]:
+    return tuple(side for guard in guards for side in (guard.value, guard.bound))
+
+
+@dataclass(frozen=True)
+class Literal(Instruction):
+    spelling: str  # The number's `repr`, which tells -0.0 from 0.0 and makes NaN equal itself.
+
+
+@dataclass(frozen=True)
+class Position(Instruction):
+    """An index expression as a value."""
+
+    value: Dim
+
+    @property
+    def expressions(self) -> tuple[Dim, ...]:
+        return (self.value,)
+
+
+@dataclass(frozen=True)
+class Load(Instruction):
+    """Gives 0 where a guard fails. Its operands are the lookups that its address needs."""
+
+    slot: int
+    offset: Dim
+    guards: Guards = ()
+
+    @property
+    def expressions(self) -> tuple[Dim, ...]:
+        return (self.offset, *_sides(self.guards))
+
+
+@dataclass(frozen=True)
+class Apply(Instruction):
+    function: str
+
+
+@dataclass(frozen=True)
+class Convert(Instruction):
+    bitwise: bool = False
+
+
+@dataclass(frozen=True)
+class Choose(Instruction):
+    """The first operand where all guards hold, and else the second."""
+
+    guards: Guards
+
+    @property
+    def expressions(self) -> tuple[Dim, ...]:
+        return _sides(self.guards)
+
+
+@dataclass(frozen=True)
+class Lookup(Instruction):
+    """Makes a value the index variable `var`. Out of range, `var` is 0 and the flag in `slot` is set.
+
+    Its own value is whether the index was in range.
+    """
+
+    var: Var
+    slot: int
+    guards: Guards
+
+    @property
+    def expressions(self) -> tuple[Dim, ...]:
+        return _sides(self.guards)
+
+
+@dataclass(frozen=True)
+class Checked(Instruction):
+    """The first operand, once the lookups among the others have run, whether it reads them or not."""
+
+
+@dataclass(frozen=True)
+class Aggregate(Instruction):
+    """Spans the kernel's inner variables, so its template writes the loop."""
+
+
+@dataclass(frozen=True)
+class Accumulate(Aggregate):
+    kind: str
+
+
+@dataclass(frozen=True)
+class Running(Aggregate):
+    """A scan: unlike the others, its result still varies along the row."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class Dot(Aggregate):
+    tf32: bool
+
+
+@dataclass(frozen=True)
+class Attend(Aggregate):
+    op: Attention
+
+
+@dataclass(frozen=True)
+class Store:
+    slot: int
+    offset: Dim
+    value: Ref
+    guards: Guards = ()
+    lookups: tuple[Ref, ...] = ()  # A scatter writes only where all of them are in range.
+    combine: str | None = None
+
+    @property
+    def expressions(self) -> tuple[Dim, ...]:
+        return (self.offset, *_sides(self.guards))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    template: Template
+    axes: tuple[Var, ...]
+    inner: tuple[Var, ...]
+    body: tuple[Instruction, ...]
+    stores: tuple[Store, ...]
+    source_ops: tuple[str, ...] = ("copy",)
+    main_ops: tuple[str, ...] = ("copy",)  # Those that are more than views, if any are.
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return (*self.axes, *self.inner)
+
+    @property
+    def loads(self) -> list[Load]:
+        return [each for each in self.body if isinstance(each, Load)]
+
+    @property
+    def written_slots(self) -> set[int]:
+        flags = [each for each in self.body if isinstance(each, Lookup)]
+        return {each.slot for each in self.stores} | {each.slot for each in flags}
+
+    def behind(self, refs: Iterable[Ref], known: Container[Hashable] = ()) -> list[Ref]:
+        """These instructions and all that they need, in order, short of those that are `known`."""
+        found: set[Ref] = set()
+        pending = list(refs)
+        while pending:
+            if (ref := pending.pop()) not in found and ref not in known:
+                found.add(ref)
+                pending += self.body[ref].operands
+        return sorted(found)
+
+    def expressions_behind(self, refs: Iterable[Ref]) -> list[Dim]:
+        return [x for ref in self.behind(refs) for x in self.body[ref].expressions]
+
+    def in_place_slots(self) -> list[tuple[int, int]]:
+        """Pairs (read, written) that may share memory: an element is read only to compute itself."""
+        if self.template is not Template.POINTWISE and len(self.stores) > 1:
+            return []
+        offsets: dict[int, set[Dim]] = {}
+        for load in self.loads:
+            offsets.setdefault(load.slot, set()).add(load.offset)
+        # An address that ignores an axis, like a counter's beside a large output, is read by every program.
+        axes = {var for var in self.axes if var.extent != 1}
+        plain = [store for store in self.stores if not store.lookups and axes <= variables(store.offset)]
+        return [(slot, store.slot) for store in plain for slot in offsets if offsets[slot] == {store.offset}]

@@ -1,0 +1,41 @@
+"""Rewrites from graph to graph, and the order in which they run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from tritonexec.compiler.passes.attention import recover_attention
+from tritonexec.compiler.passes.constants import gather_constants
+from tritonexec.compiler.passes.epilogues import fold_epilogues
+from tritonexec.compiler.passes.folding import fold_constants
+from tritonexec.compiler.passes.masks import simplify_masks
+from tritonexec.compiler.passes.matmul_weights import lay_out_weights, merge_matmuls
+from tritonexec.compiler.passes.precision import lower_precision
+from tritonexec.compiler.passes.simplification import simplify
+from tritonexec.ir.graph import Graph
+
+__all__ = ["optimise", "simplify"]
+
+
+def optimise(
+    graph: Graph, precision: str | None = None, observe: Callable[[str, Graph], None] | None = None
+) -> Graph:
+    """Runs every pass. `observe` is shown each one's name and result."""
+    passes: dict[str, Callable[[Graph], Graph]] = {
+        "gather_constants": gather_constants,
+        "fold_constants": fold_constants,
+        "recover_attention": recover_attention,  # Before a mask or a scale can be folded into a matmul.
+        "simplify_masks": simplify_masks,
+        "fold_epilogues": fold_epilogues,
+        "merge_matmuls": merge_matmuls,
+        "lower_precision": functools.partial(lower_precision, precision=precision),  # Weights round once.
+        "lay_out_weights": lay_out_weights,
+    }
+    for name, run in passes.items():
+        changed = run(graph)
+        if changed.results != graph.results or name == "gather_constants":
+            graph = simplify(changed)
+        if observe:
+            observe(name, graph)
+    return graph

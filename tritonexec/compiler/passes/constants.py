@@ -1,0 +1,160 @@
+"""Making, naming and reading constants.
+
+Executors share weights by name. So a derived constant's name is a digest of its sources' names and of its
+recipe: two graphs that prepare a weight in the same way arrive at the same name, and no others do.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from tritonexec.compiler.passes.rewriting import MAX_VIEWS, filled, number, rewired, sole_user
+from tritonexec.ir.graph import Constant, Graph, Node
+from tritonexec.ir.primitives import Cast, Expand, Iota, Permute, Pointwise, Reshape, View
+from tritonexec.ir.primitives.checks import static
+from tritonexec.ir.primitives.pointwise import is_widening
+from tritonexec.ir.symbolic.algebra import evaluate
+from tritonexec.ir.symbolic.expr import Index, Symbol, Var, variables_of
+from tritonexec.ir.symbolic.indices import loop_index
+from tritonexec.ir.types import TensorType
+
+_names: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def gather_constants(graph: Graph) -> Graph:
+    """Holds each weight once, dense and on the CPU, whatever names and layouts it is tied under."""
+    held: dict[tuple[object, ...], Constant] = {}
+
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        if not isinstance(node.op, Constant):
+            return rewired(node, operands)
+        whole = node.op.tensor.detach()
+        tensor = whole[tuple(slice(None if stride else 1) for stride in whole.stride())]  # Without repeats.
+        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+        if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
+            order = list(range(tensor.ndim))
+        lying = tensor.permute(order)
+        place = lying.device, lying.data_ptr(), lying.shape, lying.stride(), lying.dtype
+        if place not in held:
+            is_same = order == sorted(order) and tensor.shape == whole.shape
+            name = node.op.name if is_same else derived_name(f"{order}{list(lying.shape)}", [node])
+            held[place] = Constant(name, lying.cpu().contiguous())
+        stored = _formula(node, held[place].tensor) or node.derive(held[place])
+        shown = node.derive(Permute(tuple(map(order.index, range(tensor.ndim)))), stored)
+        return node.derive(Expand(node.type.shape), shown)
+
+    return graph.map(rebuild)
+
+
+def store(like: Node, tensor: torch.Tensor, recipe: str, sources: Sequence[Node]) -> Node:
+    """A node for `tensor`, which `recipe` made from `sources`."""
+    dense = tensor.contiguous()
+    if dense.untyped_storage().nbytes() > dense.nbytes:
+        dense = dense.clone()  # A piece must not keep the whole alive.
+    return _formula(like, dense) or like.derive(Constant(derived_name(recipe, sources), dense))
+
+
+def store_weight(like: Node, matrix: torch.Tensor, recipe: str, sources: Sequence[Node]) -> Node:
+    """The right operand `[..., K, N]` of a matmul, stored with K fastest, as tensor cores read it."""
+    *batch, depth, width = range(matrix.ndim)
+    return like.derive(Permute((*batch, width, depth)), store(like, matrix.mT, recipe, sources))
+
+
+def derived_name(recipe: str, sources: Sequence[Node]) -> str:
+    """The name of the first weight among the sources, for people, and then the digest."""
+    stack = list(sources)
+    while stack:
+        if missing := [operand for operand in stack[-1].inputs if operand not in _names]:
+            stack += missing
+        elif (node := stack.pop()) not in _names:
+            _names[node] = (
+                node.op.name if isinstance(node.op, Constant) else _name(repr(node.op), node.inputs)
+            )
+    return _name(recipe, sources)
+
+
+def _name(recipe: str, sources: Sequence[Node]) -> str:
+    names = [_names[each] for each in sources]
+    stem = next(filter(None, (name.partition("~")[0] for name in names)), "")
+    return f"{stem}~{hashlib.sha256(repr((recipe, names)).encode()).hexdigest()[:16]}"
+
+
+def uniform_value(tensor: torch.Tensor) -> float | None:
+    """The value of every element, if they all have the same bits."""
+    flat = tensor.contiguous().view(-1)
+    bits = flat.view(_BITS[flat.itemsize]) if len(flat) else None
+    if bits is None or (bits[:64] != bits[0]).any() or (bits != bits[0]).any():
+        return None
+    return flat[0].item()
+
+
+def _formula(like: Node, tensor: torch.Tensor) -> Node | None:
+    """`tensor` without storage, if it is uniform or counts up."""
+    result = TensorType(tuple(tensor.shape), tensor.dtype)
+    if (value := uniform_value(tensor) if tensor.numel() else 0) is not None:
+        return filled(like, value, result)
+    flat = tensor.view(-1)
+    if tensor.dtype not in (torch.int32, torch.int64) or (flat.long().diff() != 1).any():
+        return None
+    counted = like.derive(Iota(len(flat)))
+    counted = like.derive(Pointwise("add"), counted, filled(counted, int(flat[0])))
+    return like.derive(Reshape(result.shape), like.derive(Cast(tensor.dtype), counted))
+
+
+def trace(node: Node, index: Index) -> tuple[Node, Index]:
+    """Where the element at `index` comes from, behind views and casts that keep its value."""
+    for _ in range(MAX_VIEWS):
+        if isinstance(node.op, View):
+            index = node.op.source_index(index, node.inputs[0].type.shape)
+        elif not (isinstance(node.op, Cast) and is_widening(node.inputs[0].type.dtype, node.op.dtype)):
+            break
+        node = node.inputs[0]
+    return node, index
+
+
+def read(node: Node, index: Index, loops: Index) -> torch.Tensor | None:
+    """The elements of a constant at `index`, with an axis for each of `loops`.
+
+    An axis that `index` does not depend on has size 1.
+    """
+    source, index = trace(node, index)
+    if (value := number(source)) is not None:
+        return torch.full([1] * len(loops), value, dtype=node.type.dtype)
+    used = variables_of(Var, *index)
+    if not isinstance(source.op, Constant) or variables_of(Symbol, *index, *(var.extent for var in used)):
+        return None
+    if not set(used) <= set(loops):
+        return None
+    shape = static([var.extent if isinstance(var, Var) and var in used else 1 for var in loops])
+    grids = {
+        var.name: torch.arange(var.extent).view(-1, *[1] * loops[::-1].index(var))  # type: ignore[arg-type]
+        for var in used
+    }
+    return source.op.tensor[tuple(evaluate(i, grids) for i in index)].expand(shape).to(node.type.dtype)
+
+
+def read_all(node: Node) -> torch.Tensor | None:
+    loops = loop_index(node.type.shape)
+    return read(node, loops, loops)
+
+
+def private_weight(graph: Graph, node: Node) -> bool:
+    """Whether `node` shows a constant that nothing else reads, so that replacing it adds no memory."""
+    size = node.type.numel
+    for _ in range(MAX_VIEWS):
+        if not isinstance(node.op, View) or variables_of(Symbol, *node.type.shape):
+            break
+        node = node.inputs[0]
+        if sole_user(graph, node) is None:
+            return False
+    return isinstance(node.op, Constant) and size == node.type.numel
+
+
+def weight_of(node: Node) -> torch.Tensor:
+    """The value of a `private_weight`."""
+    return node.op.evaluate(*map(weight_of, node.inputs))

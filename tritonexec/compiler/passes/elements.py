@@ -1,0 +1,137 @@
+"""Works out a tensor's element at a symbolic index, where it follows from counts, sizes and constants.
+
+This is how a mask or an index that is computed from `arange` is understood at every length at once.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from tritonexec.compiler.passes.rewriting import function_of
+from tritonexec.ir.graph import Node
+from tritonexec.ir.primitives import Cast, Concat, Full, Iota, Pointwise, View
+from tritonexec.ir.primitives.views import replaced
+from tritonexec.ir.symbolic import algebra
+from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Var, lower, upper
+
+Element: TypeAlias = Dim | float | None  # None is "unknown". Only integer dtypes hold expressions.
+
+MAX_VISITS = 120  # Nodes that one question may look at, which also bounds its recursion.
+
+_ARITHMETIC: dict[str, Callable[..., Dim]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "minimum": algebra.minimum,
+    "maximum": algebra.maximum,
+}
+# The outcomes of each comparison when its first operand is less than, equal to and greater than its second.
+COMPARISONS = {
+    "lt": (True, False, False),
+    "le": (True, True, False),
+    "eq": (False, True, False),
+    "ne": (True, False, True),
+    "ge": (False, True, True),
+    "gt": (False, False, True),
+}
+# A boolean operand that settles the result alone.
+_DECIDING = {"bitwise_and": False, "mul": False, "bitwise_or": True, "add": True}
+
+
+class Reasoner:
+    """Subclasses may know more: of the order of two indices, or of a node's values."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Node, Index], Element] = {}
+
+    def element(self, node: Node, index: Index) -> Element:
+        if (node, index) not in self._known and len(self._known) < MAX_VISITS:
+            self._known[node, index] = None
+            self._known[node, index] = self.derive(node, index)
+        return self._known.get((node, index))
+
+    def at_most(self, a: Dim, b: Dim) -> bool:
+        return algebra.at_most(a, b)
+
+    def derive(self, node: Node, index: Index) -> Element:
+        match node.op:
+            case Full(value=value):
+                return _held(value, node.type.dtype) if isinstance(value, Expr) else value
+            case Iota():
+                return index[0]
+            case View() as view if len(self._known) < MAX_VISITS // 2:
+                return self.element(node.inputs[0], view.source_index(index, node.inputs[0].type.shape))
+            case Concat(axis=axis):
+                return self._piece(node.inputs, axis, index)
+            case Pointwise("where"):
+                return self._choice(node, index)
+            case Pointwise() | Cast():
+                return self._apply(node, [self.element(operand, index) for operand in node.inputs])
+        return None
+
+    def _piece(self, pieces: Sequence[Node], axis: int, index: Index) -> Element:
+        for count, piece in enumerate(pieces[:MAX_VISITS], 1):
+            position, size = index[axis], piece.type.shape[axis]
+            if count == len(pieces) or self.at_most(position + 1, size):
+                return self.element(piece, index)
+            index = replaced(index, axis, position - size)
+            if self.at_most(size, position):
+                continue
+            if size != 1 or count + 1 != len(pieces) or not isinstance(position, Var):
+                return None
+            # One element in front may carry on the formula of the rest, as -1 does before 0, 1, 2.
+            first = self.element(piece, replaced(index, axis, 0))
+            rest = self.element(pieces[-1], index)
+            agrees = isinstance(rest, Expr) and algebra.substitute(rest, {position: 0}) == first
+            return rest if agrees else None
+        return None
+
+    def _choice(self, node: Node, index: Index) -> Element:
+        condition = self.element(node.inputs[0], index)
+        return None if condition is None else self.element(node.inputs[1 if condition else 2], index)
+
+    def _apply(self, node: Node, operands: list[Any]) -> Element:
+        function, dtype = function_of(node), node.type.dtype
+        if dtype == torch.bool and function in _DECIDING and _DECIDING[function] in operands:
+            return _DECIDING[function]
+        if None in operands:
+            return None
+        if not any(isinstance(each, Expr) for each in operands):
+            return evaluate_numbers(node, operands)
+        if function in COMPARISONS:
+            a, b = operands
+            ruled_out = (
+                self.at_most(b, a),
+                self.at_most(a + 1, b) or self.at_most(b + 1, a),
+                self.at_most(a, b),
+            )
+            outcomes = {outcome for outcome, never in zip(COMPARISONS[function], ruled_out) if not never}
+            return outcomes.pop() if len(outcomes) == 1 else None
+        if function is None:
+            return _held(operands[0], dtype)
+        return _held(_ARITHMETIC[function](*operands), dtype) if function in _ARITHMETIC else None
+
+
+def evaluate_numbers(node: Node, numbers: Sequence[float]) -> float | None:
+    """What a pointwise node gives for one number from each operand."""
+    tensors = [torch.tensor(value, dtype=each.type.dtype) for value, each in zip(numbers, node.inputs)]
+    try:
+        return node.op.evaluate(*tensors).item()
+    except RuntimeError:  # An integer division by zero, or a dtype that torch cannot compute in.
+        return None
+
+
+def _held(value: Dim, dtype: torch.dtype) -> Dim | None:
+    """`value`, if `dtype` holds it exactly. A size with no stated bound still fits in 64 bits."""
+    if dtype.is_floating_point or dtype == torch.bool:
+        return None
+    limits = torch.iinfo(dtype)
+    ends = lower(value), upper(value)
+    fits = (limits.min <= end <= limits.max or (dtype == torch.int64 and math.isinf(end)) for end in ends)
+    return value if all(fits) else None

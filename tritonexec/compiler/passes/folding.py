@@ -1,0 +1,139 @@
+"""Computes at compile time what depends on constants alone, without growing memory.
+
+A value is stored if it is no larger than the constants that it frees, or if it is small. Views, widening
+casts and cheap formulas of `arange` stay as they are: a kernel gets those for nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from tritonexec.compiler.passes.constants import store, uniform_value
+from tritonexec.compiler.passes.rewriting import filled, rewired
+from tritonexec.errors import Error
+from tritonexec.ir.graph import Constant, Graph, Input, Node, State, topological
+from tritonexec.ir.primitives import FUNCTIONS, Cast, Concat, Opaque, Pad, Pointwise, View
+from tritonexec.ir.primitives.checks import static
+from tritonexec.ir.primitives.pointwise import is_widening
+from tritonexec.ir.specialise import map_expressions
+from tritonexec.ir.symbolic.expr import Dim, Expr, Symbol, variables_of
+
+SMALL = 1 << 12  # Bytes that any result may take.
+SMALL_IF_COSTLY = 1 << 20  # Bytes that a result may take if it saves real work, as a table of cosines does.
+MAX_ELEMENTS = 1 << 22  # Of a temporary that is not about the size of the weights it comes from.
+
+
+@dataclass(frozen=True)
+class _Facts:
+    frees: float  # The bytes of constants that go if this value is stored, each shared out among its users.
+    reads_memory: bool
+    is_costly: bool
+
+
+def fold_constants(graph: Graph) -> Graph:
+    facts = foldable(graph)
+    stored, lazy = _choose(graph, facts)
+    folded: dict[Node, Node] = {}
+    for node, value in evaluate_nodes([*stored, *lazy]):
+        if node in stored:
+            folded[node] = store(node, value, "fold", [node])
+        elif (uniform := uniform_value(value)) is not None:
+            folded[node] = filled(node, uniform)
+    return graph.map(lambda node, operands: folded.get(node) or rewired(node, operands))
+
+
+def _is_static(node: Node) -> bool:
+    """Whether `node` can be evaluated now, given its operands."""
+    sizes: list[Dim] = []
+
+    def note(size: Expr) -> Dim:
+        sizes.append(size)
+        return size
+
+    if isinstance(node.op, Input | State | Opaque):
+        return False
+    map_expressions((node.op, node.type), note)
+    return not variables_of(Symbol, *sizes)
+
+
+def evaluate_nodes(wanted: Collection[Node]) -> Iterator[tuple[Node, torch.Tensor]]:
+    """Drops temporaries as it goes. What fails, as a bad index does, is left for the run to report."""
+    nodes, wanted = topological(wanted), set(wanted)
+    uses = Counter(operand for node in nodes for operand in node.inputs)
+    values: dict[Node, torch.Tensor] = {}
+    for node in nodes:
+        if all(operand in values for operand in node.inputs):
+            with contextlib.suppress(Error, RuntimeError):
+                values[node] = node.op.evaluate(*(values[operand] for operand in node.inputs))
+        if node in wanted and node in values:
+            yield node, values[node]
+        uses.subtract(node.inputs)
+        for each in (node, *node.inputs):
+            if not uses[each]:
+                values.pop(each, None)
+
+
+def foldable(graph: Graph) -> dict[Node, _Facts]:
+    """The nodes that can be evaluated now, in bounded memory."""
+    known: dict[Node, None] = {}
+    for node in graph.nodes:
+        if all(operand in known for operand in node.inputs) and _is_static(node):
+            known[node] = None
+    kept: set[Node] = set()  # Read at run time as they are, so folding another user frees nothing.
+    for node in reversed(known):
+        users = graph.users[node]
+        if node in graph.results or any(u not in known or (u in kept and _is_free(u)) for u in users):
+            kept.add(node)
+
+    facts: dict[Node, _Facts] = {}
+    for node in known:
+        if not all(operand in facts for operand in node.inputs):
+            continue
+        operands = {operand: facts[operand] for operand in node.inputs}
+        frees = sum(its.frees / len(graph.users[each]) for each, its in operands.items() if each not in kept)
+        if isinstance(node.op, Constant):
+            facts[node] = _Facts(node.op.tensor.nbytes, True, False)
+        elif not node.inputs or _is_free(node) or _elements(node) <= max(MAX_ELEMENTS, frees):
+            reads_memory = any(its.reads_memory for its in operands.values())
+            is_costly = _is_costly(node) or any(its.is_costly for its in operands.values())
+            facts[node] = _Facts(frees, reads_memory, is_costly)
+    return facts
+
+
+def _choose(graph: Graph, facts: dict[Node, _Facts]) -> tuple[dict[Node, None], list[Node]]:
+    """The values to store, and those that stay formulas unless they turn out to be uniform."""
+    stored: dict[Node, None] = {}
+    lazy, needed = [], set(graph.results)
+    for node in reversed(graph.nodes):
+        if node in facts and node not in needed:
+            continue
+        if node in facts and node.inputs and not _is_free(node):
+            its = facts[node]
+            allowance = SMALL_IF_COSTLY if its.is_costly else SMALL if its.reads_memory else 0
+            if _elements(node) * node.type.dtype.itemsize <= max(allowance, round(its.frees)):
+                stored[node] = None
+                continue
+            lazy.append(node)
+        needed.update(node.inputs)
+    return stored, lazy
+
+
+def _elements(node: Node) -> int:
+    return math.prod(static(node.type.shape))
+
+
+def _is_free(node: Node) -> bool:
+    op = node.op
+    return isinstance(op, View) or (isinstance(op, Cast) and is_widening(node.inputs[0].type.dtype, op.dtype))
+
+
+def _is_costly(node: Node) -> bool:
+    if isinstance(node.op, Pointwise):
+        return FUNCTIONS[node.op.function].cost >= 10
+    return bool(node.inputs) and not isinstance(node.op, View | Cast | Pad | Concat)

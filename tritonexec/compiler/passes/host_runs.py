@@ -1,0 +1,94 @@
+"""Turns the host's nodes, in a graph that also uses a GPU, into a few steps that torch evaluates.
+
+A node's level is the most borders (copies and custom kernels) on any path to it. The nodes of one
+level on one device form a run, so no path leaves a run and comes back to it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from tritonexec.compiler.transfers import HostProgram, OnHost, is_host
+from tritonexec.ir.graph import Constant, Graph, Input, Node, Output, Stored, Update
+from tritonexec.ir.primitives import Full, Iota, Opaque, Reshape, View
+
+Run = tuple[int, str | None]
+
+
+def outline_host_runs(graph: Graph) -> Graph:
+    graph = _with_computed_results(graph)
+    levels: dict[Node, int] = {}
+    runs: dict[Node, Run] = {}
+    cheap: set[Node] = set()  # Views of weights and of fills: each run that reads one makes its own.
+    for node in graph.nodes:
+        levels[node] = max((levels[each] for each in node.inputs), default=0) + isinstance(node.op, Opaque)
+        if is_host(node.device or "") and not isinstance(node.op, Input | Stored | Opaque):
+            runs[node] = (levels[node], node.device)
+            of_fixed = all(each in cheap or isinstance(each.op, Constant) for each in node.inputs)
+            if isinstance(node.op, Full | Iota | View) and of_fixed:
+                cheap.add(node)
+
+    def is_inside(node: Node, run: Run | None) -> bool:
+        return run is not None and (node in cheap or runs.get(node) == run)
+
+    results: dict[Run, list[Node]] = defaultdict(list)
+    for node, run in runs.items():
+        if node in graph.results or not all(is_inside(node, runs.get(user)) for user in graph.users[node]):
+            results[run].append(node)
+
+    new: dict[Node, Node] = {}
+    sizes, serial = tuple((symbol.name, symbol) for symbol in graph.symbols), 0
+    for node in sorted(graph.nodes, key=lambda node: (levels[node], node in runs)):
+        if node not in runs:
+            new[node] = dataclasses.replace(node, inputs=tuple(new[each] for each in node.inputs))
+        elif leaving := results.pop(runs[node], None):
+            piece, operands = _cut_out(leaving, partial(is_inside, run=runs[node]))
+            function = HostProgram(piece, serial)
+            types, inputs = tuple(each.type for each in leaving), [new[each] for each in operands]
+            for position, each in enumerate(leaving):
+                new[each] = each.derive(OnHost(function, types, sizes, result=position), *inputs)
+            serial += 1
+
+    return dataclasses.replace(
+        graph,
+        inputs=tuple(new[node] for node in graph.inputs),
+        outputs=tuple(Output(each.name, new[each.node]) for each in graph.outputs),
+        updates=tuple(Update(new[each.target], new[each.value]) for each in graph.updates),
+    )
+
+
+def _with_computed_results(graph: Graph) -> Graph:
+    """An input or a weight that is itself a result needs a copy, which a run can make if it is an op."""
+
+    def computed(node: Node) -> Node:
+        is_given = is_host(node.device or "") and isinstance(node.op, Input | Stored)
+        return node.derive(Reshape(node.type.shape), node) if is_given else node
+
+    return dataclasses.replace(
+        graph,
+        outputs=tuple(Output(each.name, computed(each.node)) for each in graph.outputs),
+        updates=tuple(Update(each.target, computed(each.value)) for each in graph.updates),
+    )
+
+
+def _cut_out(results: list[Node], is_inside: Callable[[Node], bool]) -> tuple[Graph, list[Node]]:
+    """The graph of the nodes inside that `results` depend on, and the nodes outside that are its inputs."""
+    new: dict[Node, Node] = {}
+    operands: list[Node] = []
+    pending = list(results)
+    while pending:
+        node = pending.pop()
+        if node in new:
+            continue
+        if not is_inside(node):
+            new[node] = node.derive(Input(f"operand{len(operands)}", node.type))
+            operands.append(node)
+        elif missing := [each for each in node.inputs if each not in new]:
+            pending += [node, *missing]
+        else:
+            new[node] = dataclasses.replace(node, inputs=tuple(new[each] for each in node.inputs))
+    outputs = tuple(Output(node.origin.name, new[node]) for node in results)
+    return Graph(tuple(new[node] for node in operands), outputs), operands

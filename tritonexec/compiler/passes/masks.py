@@ -1,0 +1,79 @@
+"""Drops attention masks that hide nothing, and turns those that hide the future into `causal=True`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Container
+
+import torch
+
+from tritonexec.compiler.passes.constants import uniform_value
+from tritonexec.compiler.passes.elements import Element, Reasoner
+from tritonexec.compiler.passes.folding import evaluate_nodes, foldable
+from tritonexec.compiler.passes.rewriting import rewired
+from tritonexec.ir.graph import Graph, Node
+from tritonexec.ir.primitives import Attention, View
+from tritonexec.ir.symbolic.algebra import at_most, substitute
+from tritonexec.ir.symbolic.expr import Dim, Index, Symbol
+from tritonexec.ir.symbolic.indices import loop_index
+
+WEIGHTLESS = -1e9  # Beside a key with no bias, a key with this bias gets a weight of zero.
+
+
+def simplify_masks(graph: Graph) -> Graph:
+    if not any(isinstance(node.op, Attention) for node in graph.nodes):
+        return graph
+    static = foldable(graph)
+
+    @functools.cache
+    def triangles(bias: Node) -> tuple[Element, ...]:
+        loops = loop_index(bias.type.shape)
+        if 1 in bias.type.shape[-2:]:
+            return (_Region(static).element(bias, loops),) * 2
+        return tuple(_Region(static, loops[-2:], future).element(bias, loops) for future in (False, True))
+
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        if not isinstance(node.op, Attention) or len(operands) == 3:
+            return rewired(node, operands)
+        past, future = triangles(node.inputs[3])
+        causal = dataclasses.replace(node.op, causal=True)
+        if past == 0 and (future == 0 or node.op.causal):
+            return node.derive(node.op, *operands[:3])
+        least = max(WEIGHTLESS, torch.finfo(operands[3].type.dtype).min)
+        if past == 0 and isinstance(future, float) and future <= least:
+            return node.derive(causal, *operands[:3])
+        if (
+            future == -math.inf and past != future
+        ):  # The mask has more to say, but half the keys can be skipped.
+            return node.derive(causal, *operands)
+        return rewired(node, operands)
+
+    return graph.map(rebuild)
+
+
+class _Region(Reasoner):
+    """Reasons about a whole mask or, given its `(query, key)` variables, about one side of its diagonal."""
+
+    def __init__(self, static: Container[Node], axes: Index = (), future: bool = False) -> None:
+        super().__init__()
+        self.static, self.axes, self.future = static, axes, future
+
+    def at_most(self, a: Dim, b: Dim) -> bool:
+        if at_most(a, b) or not self.axes:
+            return at_most(a, b)
+        (query, key), gap = self.axes, Symbol("~gap")
+        return at_most(substitute(a - b, {key: query + 1 + gap} if self.future else {query: key + gap}), 0)
+
+    def derive(self, node: Node, index: Index) -> Element:
+        if node not in self.static or isinstance(node.op, View):
+            return super().derive(node, index)
+        tensor = dict(evaluate_nodes([node])).get(node)
+        if tensor is None or not self.axes or not all(axis in index for axis in self.axes):
+            uniform = None if tensor is None else uniform_value(tensor)
+            return super().derive(node, index) if uniform is None else uniform
+        tensor = tensor.movedim(tuple(map(index.index, self.axes)), (-2, -1))
+        past = torch.ones(tensor.shape[-2:], dtype=torch.bool).tril()
+        values = tensor.masked_select(~past if self.future else past)
+        return uniform_value(values + 0.0 if values.is_floating_point() else values)  # Makes -0.0 plain zero.

@@ -1,0 +1,137 @@
+"""Prepares the weights of matmuls: merges those that share an operand, and stores each with K fastest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from tritonexec.compiler.passes.constants import (
+    private_weight,
+    read_all,
+    store,
+    store_weight,
+    trace,
+    weight_of,
+)
+from tritonexec.compiler.passes.rewriting import function_of, rewired, sole_user
+from tritonexec.ir.graph import Constant, Graph, Node
+from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Pointwise, Reduce, Reshape, Slice
+from tritonexec.ir.symbolic.indices import flatten, loop_index
+
+MAX_MERGED = 4  # More would hold the results of distant layers in memory all at once.
+MAX_EPILOGUE = 24  # Ops between a matmul and the place where it meets another.
+_LINEAR = ("add", "sub", "mul", "div", "neg")
+
+
+def merge_matmuls(graph: Graph) -> Graph:
+    """Makes one product of several with the same left operand, as for queries, keys and values."""
+    groups: dict[tuple[object, ...], list[Node]] = {}
+    for node in graph.nodes:
+        if _is_mergeable(graph, node):
+            is_aligned = node.type.shape[1] % 8 == 0  # An odd width would misalign the others' columns.
+            groups.setdefault((node.inputs[0], node.op, node.device, is_aligned), []).append(node)
+    group_of: dict[Node, list[Node]] = {}
+    for group in groups.values():
+        members = _independent(graph, group) if len(group) > 1 else []
+        for start in range(0, len(members) - 1, MAX_MERGED):
+            chunk = members[start : start + MAX_MERGED]
+            group_of |= dict.fromkeys(chunk, chunk)
+    merged: dict[Node, Node] = {}
+
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        if node not in group_of:
+            return rewired(node, operands)
+        group = group_of[node]
+        if node is group[0]:
+            merged[node] = _merge(group, operands[0])
+        start = sum(each.type.shape[1] for each in group[: group.index(node)])
+        return node.derive(Slice(1, start, node.type.shape[1]), merged[group[0]])
+
+    return graph.map(rebuild)
+
+
+def _is_mergeable(graph: Graph, node: Node) -> bool:
+    if not isinstance(node.op, Matmul) or node.type.rank != 2:
+        return False
+    a, b, *bias = node.inputs
+    is_private = a is not b and sole_user(graph, b) is node and private_weight(graph, b)
+    return is_private and all(read_all(each) is not None for each in bias)
+
+
+def _independent(graph: Graph, group: Sequence[Node]) -> list[Node]:
+    """Leaves out what fusion does better: a pair that meets in one op, and a product with its activation."""
+    reaches = {matmul: _epilogue(graph, matmul) for matmul in group}
+    arrivals: dict[Node, set[Node]] = {}
+    for matmul, nodes in reaches.items():
+        for node in nodes:
+            arrivals.setdefault(node, set()).add(matmul)
+    paired = {matmul for met in arrivals.values() if len(met) == 2 for matmul in met}
+    paired -= {matmul for met in arrivals.values() if len(met) > 2 for matmul in met}
+    return [each for each in group if each not in paired and not _has_activation(graph, reaches[each])]
+
+
+def _has_activation(graph: Graph, epilogue: Sequence[Node]) -> bool:
+    """A non-linear op that is part of a norm does not count: the matmul's kernel could not take it."""
+    users = (user for node in epilogue for user in graph.users[node][:MAX_EPILOGUE])
+    is_norm = any(isinstance(user.op, Reduce) for user in users)
+    return not is_norm and any(function_of(node) not in (None, *_LINEAR) for node in epilogue)
+
+
+def _epilogue(graph: Graph, matmul: Node) -> list[Node]:
+    """The nearest nodes that could be computed in the matmul's own kernel."""
+    nodes = [matmul]
+    for node in nodes:
+        for user in graph.users[node][:MAX_EPILOGUE]:
+            is_local = isinstance(user.op, Pointwise | Cast | Reshape | Permute)
+            if is_local and len(nodes) < MAX_EPILOGUE and user not in nodes:
+                nodes.append(user)
+    return nodes
+
+
+def _merge(group: Sequence[Node], left: Node) -> Node:
+    first, weights = group[0], [each.inputs[1] for each in group]
+    joined = torch.cat([weight_of(each).mT for each in weights]).mT
+    operands = [left, store_weight(first, joined, "merge", weights)]
+    if sources := [bias for each in group for bias in each.inputs[2:]]:
+        dtype = functools.reduce(torch.promote_types, [each.type.dtype for each in sources])
+        pieces = [torch.zeros(each.type.shape[1], dtype=dtype) for each in group]  # type: ignore[arg-type]
+        for piece, matmul in zip(pieces, group):
+            for bias in matmul.inputs[2:]:
+                piece.copy_(read_all(bias))  # type: ignore[arg-type]
+        layout = [(len(piece), len(matmul.inputs)) for piece, matmul in zip(pieces, group)]
+        operands.append(store(first, torch.cat(pieces), f"merge{layout}", sources))
+    return first.derive(first.op, *operands)
+
+
+def lay_out_weights(graph: Graph) -> Graph:
+    """Stores a weight as `[..., N, K]`, unless it lies so already or something else reads it too."""
+    looked_up = [node.inputs[0] for node in graph.nodes if isinstance(node.op, Gather)]
+    tables = {node.type.shape: node.op for node in looked_up if isinstance(node.op, Constant)}
+
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        users = graph.users[node]
+        is_weight = users and all(isinstance(each.op, Matmul) and each.inputs[1] is node for each in users)
+        if is_weight and node not in graph.results and private_weight(graph, node) and not _is_laid_out(node):
+            weight = weight_of(node)
+            table = tables.get(tuple(weight.mT.shape))
+            # ONNX files hold a tied embedding twice, once transposed.
+            if (
+                table
+                and table.tensor.dtype == weight.dtype
+                and weight.ndim == 2
+                and table.tensor.equal(weight.T)
+            ):
+                return node.derive(Permute((1, 0)), node.derive(table))
+            return store_weight(node, weight, "transpose", [node])
+        return rewired(node, operands)
+
+    return graph.map(rebuild)
+
+
+def _is_laid_out(weight: Node) -> bool:
+    *batch, k, n = loops = loop_index(weight.type.shape)
+    *sizes, depth, width = weight.type.shape
+    constant, index = trace(weight, loops)
+    return flatten(index, constant.type.shape) == flatten((*batch, n, k), (*sizes, width, depth))

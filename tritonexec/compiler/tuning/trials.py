@@ -1,0 +1,98 @@
+"""Runs one kernel's candidates on scratch storage, so that tuning touches nothing of the user's."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from tritonexec.backends.cuda import cuda_torch
+from tritonexec.backends.cuda.gpu import open_gpu
+from tritonexec.compiler.kernel import Kernel, Load, Store
+from tritonexec.compiler.tuning.scheduling import Problem, Schedule
+from tritonexec.ir.symbolic.algebra import evaluate
+from tritonexec.ir.symbolic.expr import Symbol, upper, variables_of
+from tritonexec.plan import Buffer
+
+REPEATS = 5
+FLUSH_BYTES = 256 << 20  # Above any GPU's L2 cache.
+_WARM_BYTES = 16 << 20  # An activation up to this size is likely to be in the L2 from the kernel before.
+_PATTERN = 65_521  # A prime, so that no two rows of a matrix repeat each other.
+
+
+class Trial:
+    def __init__(self, problem: Problem, buffers: Sequence[Buffer], device: str) -> None:
+        self._device, self._gpu = device, open_gpu(device)
+        self._tensors = [
+            cuda_torch.upload(_sample(buffer.type.dtype, _reach(problem.kernel, slot, buffer)), device)
+            for slot, buffer in enumerate(buffers)
+        ]
+        written = problem.kernel.written_slots
+        self._outputs = [each for slot, each in enumerate(self._tensors) if slot in written]
+        self._activations = [
+            (cuda_torch.empty(each.shape, each.dtype, device), each)
+            for slot, each in enumerate(self._tensors)
+            if slot not in written and not problem.pointers[slot].constant and each.nbytes <= _WARM_BYTES
+        ]
+        self._flush = cuda_torch.empty([FLUSH_BYTES // 8], torch.int64, device)
+
+    def results(self, schedule: Schedule) -> list[torch.Tensor]:
+        for output in self._outputs:
+            cuda_torch.fill_bytes(output, ones=False)
+        copies = [cuda_torch.empty(each.shape, each.dtype, self._device) for each in self._outputs]
+        launch = self._launcher(schedule)
+        self._gpu.time(lambda: (launch(), *map(cuda_torch.copy, copies, self._outputs)))  # It waits.
+        return copies
+
+    def seconds(self, schedule: Schedule) -> float:
+        """With cold weights and warm activations, as the kernel meets them in a model."""
+        launch, times = self._launcher(schedule), []
+        for _ in range(REPEATS):
+            cuda_torch.fill_bytes(self._flush, ones=False)
+            for spare, activation in self._activations:
+                cuda_torch.copy(spare, activation)
+            times.append(self._gpu.time(launch))
+        return statistics.median(times)
+
+    def _launcher(self, schedule: Schedule) -> Callable[[], None]:
+        assert schedule.binary is not None
+        generated, kernel = schedule.generated, self._gpu.kernel(schedule.binary)
+        largest = {each.name: each.hi for each in variables_of(Symbol, generated.programs)}
+        programs = evaluate(generated.programs, largest)
+        arguments = [*(each.data_ptr() for each in self._tensors), *(each.hi for each in generated.sizes)]
+        scratch = cuda_torch.empty([schedule.binary.scratch_bytes * programs], torch.uint8, self._device)
+        return lambda: kernel.launch(
+            (programs, 1, 1), arguments, scratch.data_ptr() if scratch.numel() else 0
+        )
+
+
+def _reach(kernel: Kernel, slot: int, buffer: Buffer) -> int:
+    """The elements to allocate. A bucket's largest size may be more than the graph takes, and go further."""
+    accesses: list[Load | Store] = [*kernel.loads, *kernel.stores]
+    ends = [upper(each.offset) + 1 for each in accesses if each.slot == slot]
+    return max(
+        1, upper(buffer.span), *(ends if variables_of(Symbol, *(v.extent for v in kernel.loops)) else ())
+    )
+
+
+def _sample(dtype: torch.dtype, count: int) -> torch.Tensor:
+    """Random floats and flags. Integers may be indices, so they are 0."""
+    if not dtype.is_floating_point and dtype != torch.bool:
+        return torch.zeros(count, dtype=dtype, device="cpu")
+    noise = (
+        torch.randn(min(count, _PATTERN), generator=torch.Generator().manual_seed(count), device="cpu") / 2
+    )
+    pattern = noise > -0.5 if dtype == torch.bool else noise.to(dtype)
+    return pattern.repeat(-(-count // len(pattern)))[:count]
+
+
+def agree(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether two results differ by no more than the order of a sum can explain."""
+    if not expected.is_floating_point():
+        return torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+    if not torch.equal(finite := expected.isfinite(), actual.isfinite()):
+        return False
+    actual, wanted = actual.where(finite, 0), expected.where(finite, 0)
+    tolerance = 1e-2 if expected.dtype.itemsize == 4 else 16 * torch.finfo(expected.dtype).eps  # For TF32.
+    return bool((actual - wanted).abs().max() <= max(tolerance, 1e-9) * wanted.abs().max())

@@ -1,0 +1,27 @@
+"""The tuner's winners on disk, by kernel, shapes, GPU model and Triton version."""
+
+from __future__ import annotations
+
+from tritonexec.backends import cache
+from tritonexec.compiler.codegen import Tiles
+from tritonexec.compiler.tuning.scheduling import Problem
+from tritonexec.options import Target
+
+_SECTION = "winners-1"
+
+
+def recall(problem: Problem, target: Target) -> Tiles | None:
+    """Only a current candidate can come back, so an entry that another release wrote does no harm."""
+    stored = cache.get(_SECTION, _key(problem, target))
+    return next((tiles for tiles in problem.candidates if repr(tiles).encode() == stored), None)
+
+
+def remember(problem: Problem, target: Target, tiles: Tiles) -> None:
+    cache.put(_SECTION, _key(problem, target), repr(tiles).encode())
+
+
+def _key(problem: Problem, target: Target) -> str:
+    import triton  # Late, since a deployment that compiles nothing need not have it.
+
+    loops = [(var.extent, var.hi) for var in problem.kernel.loops]
+    return repr((triton.__version__, target, loops, problem))

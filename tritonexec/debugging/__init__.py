@@ -1,6 +1,0 @@
-"""Looks inside a run: at any value of the source graph, and at where a run leaves the reference."""
-
-from tritonexec.debugging.checking import CheckReport, check
-from tritonexec.debugging.values import value_of
-
-__all__ = ["CheckReport", "check", "value_of"]

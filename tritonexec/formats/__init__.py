@@ -1,1 +1,0 @@
-"""The files that tritonexec reads and writes."""

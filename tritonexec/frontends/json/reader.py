@@ -1,0 +1,267 @@
+"""JSON to a graph. The data is not trusted: whatever it holds gives a graph or a `tritonexec.Error`."""
+
+from __future__ import annotations
+
+import dataclasses
+import graphlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tritonexec.builder import OPS, GraphBuilder, Value
+from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.frontends.json import calls
+from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, State, Stored
+from tritonexec.ir.json import primitives, schema
+from tritonexec.ir.json.custom import read_custom
+from tritonexec.ir.json.expressions import read_symbols
+from tritonexec.ir.json.schema import CUSTOM, expect, field, hint, only_keys, within
+from tritonexec.ir.json.tensors import CONTENT_KEYS, raw_bytes, read_contents
+from tritonexec.ir.primitives import Remap, Reshape
+from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.signature import Calling
+from tritonexec.ir.specialise import map_expressions
+from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
+
+Entry = dict[str, Any]
+
+_SECTIONS = ("sizes", "inputs", "constants", "states", "nodes", "outputs", "updates", "calling")
+_SOURCE_KEYS = ("name", "dtype", "shape", "key", "device", "origin", "comment")
+# What an op raises when it is handed an argument of a kind that it never expected.
+_MISFITS = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError, AssertionError)
+
+
+def graph_from_json(
+    data: Any,
+    load_tensor: Callable[[Any], torch.Tensor] | None = None,
+    custom_ops: Mapping[str, Any] | None = None,
+) -> Graph:
+    _check_header(data)
+    return _Reader(data, load_tensor, custom_ops or {}).graph()
+
+
+def _check_header(data: Any) -> None:
+    expect(data, dict, "a graph")
+    if "heads" in data and "arg_nodes" in data:
+        raise GraphError("this is TVM's graph JSON, which names its ops only: use graph_executor.create")
+    require(
+        data.get("format") == schema.FORMAT, f'this JSON is not a graph: "format" must be "{schema.FORMAT}"'
+    )
+    version = field(data, "version", int)
+    if version > schema.VERSION:
+        raise UnsupportedError(
+            f"the graph's format has version {version}, and this release reads up to {schema.VERSION}: "
+            "upgrade tritonexec"
+        )
+    require(version >= 1, f"there is no version {version} of the format")
+    only_keys(data, ("format", "version", "comment", *_SECTIONS))
+
+
+@dataclass(frozen=True)
+class _Call:
+    entry: Entry
+    names: list[str]  # One for each result.
+    op: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+class _Reader:
+    def __init__(self, data: Entry, load_tensor: Any, custom_ops: Mapping[str, Any]) -> None:
+        self.data, self.load_tensor, self.custom_ops = data, load_tensor, custom_ops
+        self.scope = read_symbols(data.get("sizes", {}))
+        self.builder = GraphBuilder()
+        self.names: set[str] = set()
+        self.values: dict[str, Value] = {}
+        self.stored: dict[str, Stored] = {}
+
+    def graph(self) -> Graph:
+        inputs = tuple(self._source("input", entry) for entry in self._entries("inputs"))
+        keys = {entry.get("key", entry["name"]) for entry in self._entries("inputs")}
+        require(len(keys) == len(inputs), "two inputs have one key")
+        for kind in ("constant", "state"):
+            for entry in self._entries(kind + "s"):
+                self._source(kind, entry)
+        for call in self._in_order(self._calls()):
+            with within(f"node {call.names[0]!r} ({call.op})"):
+                self._run(call)
+        for entry in self._entries("updates"):
+            with within("'updates'"):
+                only_keys(entry, ("target", "value", "comment"))
+                self.builder.update(*(self._value(field(entry, key, str)) for key in ("target", "value")))
+        calling = None if self.data.get("calling") is None else Calling.from_json(self.data["calling"])
+        graph = dataclasses.replace(self.builder.graph(list(self._outputs()), calling), inputs=inputs)
+        fits = not calling or (calling.input_count, calling.output_count) == (len(inputs), len(graph.outputs))
+        require(fits, "'calling' does not match the inputs and outputs")
+        if not set(self.scope.values()) <= set(graph.symbols):
+            _require_known_sizes(graph)
+        return graph
+
+    def _entries(self, section: str) -> list[Entry]:
+        entries = expect(self.data.get(section, []), list, repr(section))
+        require(
+            len(entries) <= schema.MAX_NODES, f"{section!r} is above the limit of {schema.MAX_NODES} entries"
+        )
+        return [expect(entry, dict, f"entry {i} of {section!r}") for i, entry in enumerate(entries)]
+
+    def _declare(self, name: Any) -> str:
+        require(expect(name, str, "a name") not in self.names, f"two values are named {name!r}")
+        self.names.add(name)
+        return name
+
+    def _value(self, name: str) -> Value:
+        if name not in self.values:
+            raise GraphError(f"nothing is named {name!r}{hint(name, self.names)}")
+        return self.values[name]
+
+    def _source(self, kind: str, entry: Entry) -> Node:
+        with within(f"{kind} {entry.get('name')!r}"):
+            only_keys(entry, _SOURCE_KEYS if kind == "input" else _SOURCE_KEYS + CONTENT_KEYS)
+            name = self._declare(field(entry, "name", str))
+            key, declared = (
+                expect(entry.get("key", name), str, "'key'"),
+                primitives.read_type(entry, self.scope),
+            )
+            op: Op = Input(key, declared)
+            if kind != "input":
+                tensor = read_contents(entry, declared, self.load_tensor)
+                op = self._shared((State if kind == "state" else Constant)(key, tensor))
+            node = Node.make(op, [], _origin(entry, name, kind), _device(entry))
+        self.values[name] = Value(self.builder, node)
+        return node
+
+    def _shared(self, op: Stored) -> Stored:
+        """Weights are matched by key, so entries of one key must be one weight."""
+        first = self.stored.setdefault(op.name, op)
+        if first is not op:
+            same = type(first) is type(op) is Constant and first.infer() == op.infer()
+            require(same and raw_bytes(first.tensor) == raw_bytes(op.tensor), f"the key {op.name!r} is taken")
+        return first
+
+    def _calls(self) -> list[_Call]:
+        heads = []
+        for position, entry in enumerate(self._entries("nodes")):
+            with within(f"entry {position} of 'nodes'"):
+                names = entry["name"] if type(entry.get("name")) is list else [field(entry, "name", str)]
+                require(names, "'name' is an empty list")
+                names = list(map(self._declare, names))
+            with within(f"node {names[0]!r}"):
+                heads.append((entry, names, field(entry, "op", str)))
+        self._require_known([(op, names[0]) for _, names, op in heads])
+        return [self._call(*head) for head in heads]
+
+    def _require_known(self, uses: list[tuple[str, str]]) -> None:
+        known = {*OPS, *primitives.NAMES, *(CUSTOM + name for name in self.custom_ops)}
+        missing: dict[str, list[str]] = {}
+        for op, node in uses:
+            if op not in known:
+                missing.setdefault(op, []).append(node)
+        lines: list[str] = []
+        for op, nodes in missing.items():
+            advice = (
+                " (supply it in custom_ops)" if op.startswith(CUSTOM) else hint(op, known) * (len(lines) < 20)
+            )
+            more = f" and {len(nodes) - 3} more" if len(nodes) > 3 else ""
+            lines.append(f"\n  {op!r}{advice}, at node {', '.join(map(repr, nodes[:3]))}{more}")
+        if lines:
+            raise UnsupportedError(f"the graph has unknown ops:{''.join(lines)}")
+
+    def _call(self, entry: Entry, names: list[str], op: str) -> _Call:
+        with within(f"node {names[0]!r} ({op})"):
+            inputs = expect(entry.get("inputs", []), list, "'inputs'")
+            keywords = {key: each for key, each in entry.items() if key not in schema.NODE_KEYS}
+            if op in OPS:
+                return _Call(entry, names, op, *calls.read_call(op, inputs, keywords, self.names, self.scope))
+            for name in inputs:
+                if expect(name, str, "an input") not in self.names:
+                    self._value(name)
+            return _Call(entry, names, op, list(map(calls.Reference, inputs)), keywords)
+
+    def _in_order(self, nodes: list[_Call]) -> list[_Call]:
+        makers = {name: call for call in nodes for name in call.names}
+        needs = {
+            call.names[0]: [
+                makers[name].names[0]
+                for name in calls.references([*call.args, *call.kwargs.values()])
+                if name in makers
+            ]
+            for call in nodes
+        }
+        try:
+            return [makers[name] for name in graphlib.TopologicalSorter(needs).static_order()]
+        except graphlib.CycleError as error:
+            cycle = [repr(name) for name in error.args[1]]
+            shown = cycle if len(cycle) <= 12 else [*cycle[:8], "...", *cycle[-2:]]
+            raise GraphError(f"the nodes {' -> '.join(shown)} form a cycle") from None
+
+    def _run(self, call: _Call) -> None:
+        args, device = calls.resolved(call.args, self.values), _device(call.entry)
+        try:
+            results = (
+                self._composite(call, args, device) if call.op in OPS else self._primitive(call, args, device)
+            )
+        except _MISFITS as error:
+            raise GraphError(f"its arguments do not fit the op ({type(error).__name__}: {error})") from None
+        require(
+            len(results) == len(call.names), f"the op has {len(results)} results: 'name' must list as many"
+        )
+        for name, node in zip(call.names, results):
+            primitives.require_addressable(node.type)
+            self.values[name] = Value(self.builder, node)
+
+    def _composite(self, call: _Call, args: tuple[Any, ...], device: str | None) -> list[Node]:
+        kwargs = {key: calls.resolved(each, self.values) for key, each in call.kwargs.items()}
+        with self.builder.on(device), self.builder.origin(call.op, ", ".join(call.names)):
+            result = calls.builder_op(self.builder, call.op)(*args, **kwargs)
+        nodes = [each.node for each in ([result] if isinstance(result, Value) else result)]
+        # An op with several results, or one that changes nothing, has no node of the name given to it yet.
+        for position, (name, node) in enumerate(zip(call.names, nodes)):
+            if node.origin.name != name:
+                nodes[position] = Node.make(Reshape(node.type.shape), [node], Origin(name, call.op), device)
+        return nodes
+
+    def _primitive(self, call: _Call, args: tuple[Value, ...], device: str | None) -> list[Node]:
+        prefix, _, name = call.op.partition(".")
+        if prefix + "." == CUSTOM:
+            op: Op = read_custom(self.custom_ops[name], [x.node.type for x in args], call.kwargs, self.scope)
+        else:
+            op = primitives.read_primitive(call.op, call.kwargs, self.scope)
+        origin = _origin(call.entry, call.names[0], name)
+        node = Node.make(op, [each.node for each in args], origin, device)
+        if isinstance(op, Remap):
+            primitives.require_in_range(op, args[0].shape)
+        return [node]
+
+    def _outputs(self) -> Iterator[tuple[str, Value]]:
+        for entry in expect(self.data.get("outputs", []), list, "'outputs'"):
+            with within("'outputs'"):
+                entry = {"name": entry, "value": entry} if isinstance(entry, str) else entry
+                only_keys(expect(entry, dict, "an output that is not a name"), ("name", "value", "comment"))
+                output = field(entry, "name", str), self._value(field(entry, "value", str))
+            yield output
+
+
+def _device(entry: Entry) -> str | None:
+    return None if entry.get("device") is None else field(entry, "device", str)
+
+
+def _origin(entry: Entry, name: str, op: str) -> Origin:
+    parts = expect(entry.get("origin", [name, op]), list, "'origin'")
+    require(len(parts) == 2, "'origin' is the name and the op of a node of the source")
+    return Origin(*(expect(each, str, "a part of 'origin'") for each in parts))
+
+
+def _require_known_sizes(graph: Graph) -> None:
+    """A call gives sizes their values through the inputs' shapes alone."""
+    given = set(graph.symbols)
+
+    def checked(size: Dim) -> Dim:
+        for symbol in variables_of(Symbol, size):
+            require(symbol in given, f"it uses the size {symbol}, which no input has")
+        return size
+
+    for node in graph.nodes:
+        with within(f"node {node.origin.name!r} ({node.origin.op})"):
+            map_expressions((node.op, node.type), checked)

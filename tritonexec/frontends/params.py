@@ -1,0 +1,37 @@
+"""Named tensors in any of the forms that `load_params` takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+
+from tritonexec.errors import BindingError, GraphError
+from tritonexec.frontends.tvm.params_blob import read_params
+
+SAFETENSORS_HEADER = slice(8, 9), b"{"  # Its JSON follows a length, where a TVM blob has a reserved word.
+
+
+def open_params(params: object) -> Mapping[str, Any]:
+    """A dict as it is; the bytes or the path of a TVM params blob or of a safetensors file, read."""
+    if isinstance(params, Mapping):
+        return params
+    where, brace = SAFETENSORS_HEADER
+    try:
+        if isinstance(params, bytes | bytearray | memoryview):
+            return safetensors.torch.load(bytes(params)) if params[where] == brace else read_params(params)
+        if isinstance(params, str | os.PathLike):
+            with open(params, "rb") as file:
+                is_safetensors = file.read(where.stop)[where] == brace
+            return (
+                safetensors.torch.load_file(params)
+                if is_safetensors
+                else read_params(Path(params).read_bytes())
+            )
+    except (OSError, safetensors.SafetensorError) as error:
+        raise GraphError(f"the params cannot be read: {error}") from error
+    raise BindingError(f"params: expected a blob, a dict or a path, but {type(params).__name__} came")

@@ -1,0 +1,277 @@
+"""Torch's symbolic sizes as the graph's, and the guards under which the two agree."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+from tritonexec.builder import OPS, GraphBuilder, Value
+from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.frontends.torch import formulas
+from tritonexec.frontends.torch.arguments import Axes, distinct
+from tritonexec.ir.symbolic import algebra, guards
+from tritonexec.ir.symbolic.expr import Dim, Symbol
+from tritonexec.ir.symbolic.guards import Formula
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class DataDependentSize(UnsupportedError):
+    def __init__(self, message: str = "a size would depend on the values in a tensor") -> None:
+        super().__init__(message)
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What the user said of a size. Torch has proved that the trace holds in the range of a named one."""
+
+    name: str | None = None
+    lo: int | None = None
+
+
+SizeNames = Mapping[str, Declared]  # By torch's name for the size.
+
+
+def given_names(inputs: Sequence[torch.Tensor], axes: Sequence[Axes]) -> SizeNames:
+    declared: dict[str, Declared] = {}
+    for tensor, dynamic in zip(inputs, axes):
+        for axis, dim in dynamic.items():
+            root = getattr(dim, "root", dim)
+            for symbol in _symbols(tensor.shape[axis]):
+                if hasattr(root, "__name__") or symbol.name not in declared:
+                    declared[symbol.name] = Declared(getattr(root, "__name__", None), root.min)
+    return declared
+
+
+def declared_names(inputs: Sequence[Any]) -> SizeNames:
+    """The names that an export in this process remembers. Files keep none."""
+    shape_env, declared = shape_env_of(inputs), {}
+    for symbol, sources in shape_env.var_to_sources.items() if shape_env else ():
+        for source in sources:
+            spelling = shape_env.source_name_to_debug_name.get(
+                source.name, getattr(source, "source_name", "")
+            )
+            if found := re.search(r"[^\W\d]\w*", spelling):
+                declared[symbol.name] = Declared(found[0])
+    return declared
+
+
+def shape_env_of(values: Iterable[Any]) -> Any:
+    sizes = (size for value in values for size in getattr(value, "shape", ()))
+    return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+
+
+def was_traced_here(shape_env: Any) -> bool:
+    """After a load from a file, the guards of `shape_env` are the loader's, and not the program's."""
+    return bool(shape_env and shape_env.var_to_sources)
+
+
+def is_data_dependent(expression: Any) -> bool:
+    kinds = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
+    return any(symbol_is_type(symbol, kinds) for symbol in expression.free_symbols)
+
+
+def _symbols(size: Any) -> list[Any]:
+    return sorted(size.node.expr.free_symbols, key=str) if isinstance(size, SYMBOLIC) else []
+
+
+class Sizes:
+    def __init__(
+        self,
+        g: GraphBuilder,
+        inputs: Mapping[str, torch.Tensor],
+        declared: SizeNames,
+        ranges: Mapping[Any, Any],
+    ) -> None:
+        self.g = g
+        self.shape_env = shape_env_of(inputs.values())
+        self.symbols: dict[str, Symbol] = {}  # By torch's name.
+        self.items: dict[str, Value] = {}  # What `item()` gave, likewise.
+        self.guards: dict[Formula, None] = {}
+        self._dims: dict[Any, Dim] = {}
+        taken = [each.name for each in declared.values() if each.name]
+        tied = {s for each in self._conditions() if len(each.free_symbols) > 1 for s in each.free_symbols}
+        for name, tensor in inputs.items():
+            for axis, size in enumerate(tensor.shape):
+                for symbol in _symbols(size):
+                    if symbol.name not in self.symbols:
+                        given = declared.get(symbol.name, Declared())
+                        taken.append(given.name or distinct([*taken, f"{name}_dim{axis}"])[-1])
+                        span = ranges.get(symbol) or self.shape_env.var_to_range[symbol]
+                        self.symbols[symbol.name] = g.dim(taken[-1], *_bounds(span, given, symbol in tied))
+        proven = {name for name, each in declared.items() if each.name}
+        for condition in self._conditions():
+            self._learn(condition)
+            if not {symbol.name for symbol in condition.free_symbols} <= proven:
+                self.assume(formulas.of_sympy(condition))
+
+    def dim(self, size: int | torch.SymInt) -> Dim:
+        return size if isinstance(size, int) else self._dim(size.node.expr)
+
+    def shape(self, tensor: torch.Tensor) -> tuple[Dim, ...]:
+        return tuple(map(self.dim, tensor.shape))
+
+    def number(self, number: Any) -> Any:
+        """A size where `number` is one, and else a value of rank 0."""
+        expression = number.node.expr
+        formula = formulas.of_sympy(expression)
+        if not isinstance(formula, tuple | str):
+            return number.node.pytype(formula)
+        if isinstance(number, torch.SymInt) and not is_data_dependent(expression):
+            return self._dim(expression)
+        return self._value(formula)
+
+    def conform(self, value: Value, traced: torch.Tensor) -> Value:
+        """Gives `value` torch's spelling of its shape, on which the ops that follow agree."""
+        for mine, size in zip(value.shape, traced.shape):
+            if isinstance(mine, int) and isinstance(size, torch.SymInt) and mine == size.node.hint:
+                self._prefer(size.node.expr, mine)
+        shape = self.shape(traced)
+        if value.shape == shape:
+            return value
+        if value.ndim != len(shape) or any(
+            algebra.below(*pair) or algebra.below(*pair[::-1]) for pair in zip(value.shape, shape)
+        ):
+            raise GraphError(f"it gives the shape {list(value.shape)} here, and {list(shape)} in torch")
+        return self.assume_shape(value, shape)
+
+    def assume_shape(self, value: Value, shape: tuple[Dim, ...]) -> Value:
+        for mine, theirs in zip(value.shape, shape):
+            if mine != theirs:
+                self.guards[("==", guards.of_dim(mine), guards.of_dim(theirs))] = None
+        return value.reshape(shape)
+
+    def assume(self, guard: Formula) -> None:
+        """Takes a guard in torch's names. One about data, and not sizes, cannot be checked."""
+        if set() < guards.names_in(guard) <= self.symbols.keys():
+            self.guards[formulas.renamed(guard, {k: s.name for k, s in self.symbols.items()})] = None
+
+    def assume_true(self, condition: torch.SymBool) -> Value | None:
+        """A condition on sizes becomes a guard. One on data is returned, to be checked at each run."""
+        formula = formulas.of_sympy(condition.node.expr)
+        if not is_data_dependent(condition.node.expr):
+            self.assume(formula)
+        elif guards.names_in(formula) <= {*self.items, *self.symbols}:  # Not the size of a refused result.
+            return self._value(formula)
+        return None
+
+    def bind(self, number: Any, tensor: Value) -> Value | None:
+        """Notes that `number` is the only element of `tensor`.
+
+        Where torch has equated it with something else, returns whether that holds.
+        """
+        item = tensor.reshape(()).to(torch.float64 if tensor.dtype.is_floating_point else torch.int64)
+        names = [symbol.name for symbol in _symbols(number)]
+        is_plain = isinstance(number, torch.SymBool) or (names and number.node.expr.is_Symbol)
+        if is_plain and len(names) == 1 and names[0] not in {*self.items, *self.symbols}:
+            self.items[names[0]] = item
+            return None
+        expected = self.number(number) if isinstance(number, SYMBOLIC) else number
+        return item.isnan() if isinstance(expected, float) and math.isnan(expected) else item == expected
+
+    def watch(self) -> Callable[[], None]:
+        """Returns a function that takes up the guards that torch has added in between."""
+        start = len(self.shape_env.guards) if self.shape_env else 0
+
+        def finish() -> None:
+            for guard in self.shape_env.guards[start:] if self.shape_env else ():
+                for symbol in guard.expr.free_symbols:
+                    if symbol.name in self.symbols and self.shape_env.replace(symbol).is_number:
+                        name = self.symbols[symbol.name].name
+                        raise UnsupportedError(f"it needs the size {name!r} to be static")
+                self._learn(guard.expr)
+                self.assume(formulas.of_sympy(guard.expr))
+
+        return finish
+
+    def _conditions(self) -> Iterator[Any]:
+        for guard in self.shape_env.guards if was_traced_here(self.shape_env) else ():
+            condition = guard.expr.xreplace(self.shape_env.replacements)
+            if condition.free_symbols and not is_data_dependent(condition):
+                yield condition
+
+    def _learn(self, condition: Any) -> None:
+        if isinstance(condition, sympy.Eq) and all(side.free_symbols for side in condition.args):
+            short, long = sorted(condition.args, key=lambda side: len(str(side)))
+            if not long.is_Symbol and {symbol.name for symbol in short.free_symbols} <= self.symbols.keys():
+                self._prefer(long, self._dim(short))
+
+    def _prefer(self, expression: Any, dim: Dim) -> None:
+        if not expression.is_Symbol and not is_data_dependent(expression) and expression not in self._dims:
+            self._dims[expression] = dim
+            self._assume_same(formulas.of_sympy(expression), dim)
+
+    def _assume_same(self, formula: Formula, dim: Dim) -> None:
+        names = {name: symbol.name for name, symbol in self.symbols.items()}
+        self.guards[("==", formulas.renamed(formula, names), guards.of_dim(dim))] = None
+
+    def _dim(self, expression: Any) -> Dim:
+        if expression not in self._dims:
+            if is_data_dependent(expression):
+                raise DataDependentSize
+            formula = formulas.of_sympy(expression)
+            self._dims[expression] = formulas.to_dim(formula, self.symbols)
+            if formulas.has_floats(formula):
+                self._assume_same(formula, self._dims[expression])
+        return self._dims[expression]
+
+    def _value(self, formula: Formula) -> Value:
+        if isinstance(formula, str) and formula not in self.symbols:
+            if formula not in self.items:
+                raise DataDependentSize
+            return self.items[formula]
+        if not isinstance(formula, tuple):
+            number = self.symbols[formula] if isinstance(formula, str) else formula
+            return self.g.full((), number, torch.float64 if isinstance(number, float) else torch.int64)
+        head, *operands = formula
+        values = [self._value(each) for each in operands]
+        if head in ("/", "sqrt", "float"):
+            values = [each.to(torch.float64) for each in values]
+        rule = _ON_VALUES[head]
+        return rule(values[0]) if len(values) == 1 else functools.reduce(rule, values)
+
+
+def _bounds(span: Any, given: Declared, is_tied: bool) -> tuple[int, float]:
+    lo, hi = int(span.lower), int(span.upper) if isinstance(span.upper, sympy.Integer) else math.inf
+    # 2 is torch's stand-in for "any size", with which it accepts 1 as well. It makes 4 of `past + new`.
+    if (lo == 2 or (lo > 2 and is_tied)) and not given.name:
+        lo = 1 if given.lo is None else min(given.lo, lo)
+    return lo, hi if hi < 1 << 62 else math.inf
+
+
+def _rounding(name: str) -> Callable[[Value], Value]:
+    return lambda x: OPS[name](x).to(torch.int64)
+
+
+_ON_VALUES: dict[str, Callable[..., Value]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "pow": operator.pow,
+    "float": operator.pos,
+    "abs": abs,
+    "min": OPS["minimum"],
+    "max": OPS["maximum"],
+    "sqrt": OPS["sqrt"],
+    **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "round")},
+}

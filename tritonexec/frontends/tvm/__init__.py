@@ -1,0 +1,1 @@
+"""The graph JSON and the params blobs of TVM's graph executor."""

@@ -1,0 +1,90 @@
+"""A graph as JSON, one node a line."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tritonexec.errors import UnsupportedError
+from tritonexec.ir.graph import Graph, Input, Node, Origin, State, Stored
+from tritonexec.ir.json.custom import write_custom
+from tritonexec.ir.json.expressions import SizeWriter
+from tritonexec.ir.json.primitives import write_attribute, write_primitive
+from tritonexec.ir.json.schema import FORMAT, VERSION, within
+from tritonexec.ir.json.tensors import write_contents
+from tritonexec.ir.primitives.custom import Custom, custom_calls
+from tritonexec.ir.printer import node_names
+from tritonexec.utils.files import MAX_BYTES, write_atomically
+from tritonexec.utils.host import on_host
+
+
+@on_host()
+def graph_to_json(
+    graph: Graph, store_tensor: Callable[[str, torch.Tensor], Any] | None = None
+) -> dict[str, Any]:
+    """`store_tensor` keeps a weight elsewhere, and returns the JSON by which `load_tensor` will find it."""
+    custom_calls(graph)  # Refuses two ops of one name, which a file could not tell apart.
+    names, sizes = node_names(graph), SizeWriter()
+    sections: dict[str, list[Any]] = {"inputs": [], "constants": [], "states": [], "nodes": []}
+    for node in graph.nodes:
+        op, entry = node.op, dict[str, Any](name=names[node])
+        if isinstance(op, Input | Stored):
+            kind = "input" if isinstance(op, Input) else "state" if isinstance(op, State) else "constant"
+            entry |= ({} if op.name == names[node] else {"key": op.name}) | write_attribute(node.type, sizes)
+            if isinstance(op, Stored):
+                entry |= (
+                    {"stored": store_tensor(op.name, op.tensor)}
+                    if store_tensor
+                    else write_contents(op.tensor)
+                )
+            sections[kind + "s"].append(entry)
+        else:
+            with within(f"node {node.origin.name!r} ({node.origin.op})"):
+                name, attributes = _describe(node, sizes)
+            entry |= {"op": name, "inputs": [names[each] for each in node.inputs], **attributes}
+            kind = name.partition(".")[2]
+            sections["nodes"].append(entry)
+        if node.device is not None:
+            entry["device"] = node.device
+        if node.origin != Origin(names[node], kind):
+            entry["origin"] = [node.origin.name, node.origin.op]
+    outputs = [(output.name, names[output.node]) for output in graph.outputs]
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "sizes": sizes.declarations,
+        **sections,
+        "outputs": [name if name == value else {"name": name, "value": value} for name, value in outputs],
+        "updates": [{"target": names[each.target], "value": names[each.value]} for each in graph.updates],
+        "calling": graph.calling and graph.calling.to_json(),
+    }
+    return {key: value for key, value in document.items() if value}
+
+
+def _describe(node: Node, sizes: SizeWriter) -> tuple[str, dict[str, Any]]:
+    return write_custom(node.op, sizes) if isinstance(node.op, Custom) else write_primitive(node.op, sizes)
+
+
+def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
+    """Writes the whole file or leaves what was there."""
+    weights = sum(node.op.tensor.nbytes for node in graph.nodes if isinstance(node.op, Stored))
+    text = _laid_out(graph_to_json(graph)) if weights <= MAX_BYTES else None
+    if text is None or len(text) > MAX_BYTES:
+        raise UnsupportedError(
+            f"the graph is above the limit of {MAX_BYTES} bytes for JSON: save its program"
+        )
+    with write_atomically(path) as file:
+        file.write(text.encode())
+
+
+def _laid_out(document: dict[str, Any]) -> str:
+    def spelled(value: Any) -> str:
+        if isinstance(value, list):
+            return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f'  "{key}": {spelled(value)}' for key, value in document.items()) + "\n}\n"

@@ -1,0 +1,91 @@
+"""Reads and writes at positions that are themselves data.
+
+`axes` has an entry for each axis of the indexed tensor: the axis of the positions that it follows, or
+None to take the next index operand. All index operands have one shape. An index outside its axis, a
+negative one too, touches no memory and is reported as an error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tritonexec.errors import Error
+from tritonexec.ir.graph import Op
+from tritonexec.ir.primitives.checks import require, static
+from tritonexec.ir.symbolic.algebra import below
+from tritonexec.ir.symbolic.indices import dense_strides
+from tritonexec.ir.types import INTEGERS, TensorType
+
+Axes = tuple[int | None, ...]
+
+_TORCH_REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin"}
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Takes `(x, *indices)`, and has the indices' shape."""
+
+    axes: Axes
+    problem: str | None = None  # What to report in place of an index out of range.
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, *indices = operands
+        _require_indices(self.axes, x, indices)
+        return TensorType(indices[0].shape, x.dtype)
+
+    def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
+        x, *indices = operands
+        return x[_positions(self.axes, x, indices, self.problem)]
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """Takes `(x, updates, *indices)`, and gives `x` with the updates written or combined into it."""
+
+    axes: Axes
+    combine: str | None = None
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, updates, *indices = operands
+        require(self.combine in (None, *_TORCH_REDUCTIONS), f"scatter cannot combine by {self.combine!r}")
+        _require_indices(self.axes, x, indices)
+        require(updates == TensorType(indices[0].shape, x.dtype), f"cannot write {updates} into {x}")
+        return x
+
+    def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
+        x, updates, *indices = operands
+        positions = _positions(self.axes, x, indices)
+        if self.combine is None:
+            return x.clone(memory_format=torch.contiguous_format).index_put_(positions, updates)
+        flat = torch.stack([i * step for i, step in zip(positions, static(dense_strides(x.shape)))]).sum(0)
+        reduction = _TORCH_REDUCTIONS[self.combine]
+        return x.flatten().scatter_reduce(0, flat.flatten(), updates.flatten(), reduction).view(x.shape)
+
+
+def _require_indices(axes: Axes, x: TensorType, indices: Sequence[TensorType]) -> None:
+    require(len(axes) == x.rank and 0 < len(indices) == axes.count(None), f"the indices do not match {x}")
+    shape = indices[0].shape
+    for each in indices:
+        require(each.shape == shape and each.dtype in INTEGERS, f"{each} cannot index {x}")
+    for size, axis in zip(x.shape, axes):
+        fits = axis is None or (0 <= axis < len(shape) and not below(size, shape[axis]))
+        require(fits, f"indices of shape {list(shape)} do not fit within {x}")
+
+
+def _positions(
+    axes: Axes, x: torch.Tensor, indices: Sequence[torch.Tensor], problem: str | None = None
+) -> tuple[torch.Tensor, ...]:
+    shape, given = indices[0].shape, iter(indices)
+    positions = []
+    for size, axis in zip(x.shape, axes):
+        if axis is None:
+            position = next(given).long()
+            if ((position < 0) | (position >= size)).any():
+                raise Error(problem or f"an index is out of range for an axis of size {size}")
+        else:
+            position = torch.arange(shape[axis], device=x.device).view(-1, *[1] * (len(shape) - axis - 1))
+        positions.append(position.expand(shape))
+    return tuple(positions)

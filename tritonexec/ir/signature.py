@@ -1,0 +1,93 @@
+"""How a torch source is called: its parameters, the nesting of its results, and the sizes it accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tritonexec.errors import BindingError, GraphError
+from tritonexec.ir.symbolic import guards
+from tritonexec.ir.trees import Nest, is_array
+
+
+@dataclass(frozen=True)
+class Calling:
+    """The graph's inputs are the leaves of `parameters`, and its outputs those of `result`, in order."""
+
+    parameters: tuple[tuple[str, Nest], ...]
+    result: Nest
+    guards: tuple[guards.Formula, ...] = ()
+
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether every parameter is one tensor, so that positional arguments need no flattening."""
+        return all(nest.kind == "tensor" for _, nest in self.parameters)
+
+    @cached_property
+    def input_count(self) -> int:
+        return sum(1 for _, nest in self.parameters for _ in nest.paths())
+
+    @cached_property
+    def output_count(self) -> int:
+        return sum(1 for _ in self.result.paths())
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The graph's inputs in order. A parameter that holds no tensor may be left out."""
+        if not kwargs and len(args) == self.input_count and (self.is_flat or all(map(is_array, args))):
+            return list(args)
+        names = [name for name, _ in self.parameters]
+        if len(args) > len(names):
+            raise BindingError(f"expected at most {len(names)} arguments, {names}, but {len(args)} came")
+        given = dict(zip(names, args))
+        for name, value in kwargs.items():
+            if name not in names:
+                raise BindingError(f"there is no argument {name!r}; the example inputs were {names}")
+            if name in given:
+                raise BindingError(f"the argument {name!r} came both by position and by name")
+            given[name] = value
+        leaves: list[Any] = []
+        for name, nest in self.parameters:
+            if name in given:
+                nest.match(given[name], name, leaves)
+            elif next(nest.paths(), None) is not None:
+                raise BindingError(f"the argument {name!r} is missing; expected {names}")
+        return leaves
+
+    def nest(self, outputs: Sequence[Any]) -> Any:
+        """The graph's outputs, in the structure that the source returns."""
+        if self.result.kind == "tensor":
+            return outputs[0]
+        return tuple(outputs) if self._returns_plain_tuple else self.result.build(iter(outputs))
+
+    def check_sizes(self, sizes: Mapping[str, int]) -> None:
+        """Refuses sizes, each within its range, for which the source would have been traced otherwise."""
+        for guard in self.guards:
+            if not guards.holds(guard, sizes):
+                came = ", ".join(f"{name} = {sizes.get(name)}" for name in sorted(guards.names_in(guard)))
+                raise BindingError(f"the traced graph holds only where {guards.spell(guard)}, but {came}")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "parameters": [[name, nest.to_json()] for name, nest in self.parameters],
+            "result": self.result.to_json(),
+            "guards": [guards.to_json(guard) for guard in self.guards],
+        }
+
+    @staticmethod
+    def from_json(data: Any) -> Calling:
+        try:
+            return Calling(
+                tuple((str(name), Nest.from_json(nest)) for name, nest in data["parameters"]),
+                Nest.from_json(data["result"]),
+                tuple(guards.from_json(guard) for guard in data["guards"]),
+            )
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            raise GraphError(f"the calling convention is malformed: {error!r}") from None
+
+    @cached_property
+    def _returns_plain_tuple(self) -> bool:
+        result = self.result
+        is_tuple = result.kind == "tuple" and not result.class_name
+        return is_tuple and all(child.kind == "tensor" for child in result.children)

@@ -1,0 +1,43 @@
+"""Gives a graph's size symbols values, or narrower ranges."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from tritonexec.ir.graph import Graph, Node, Stored
+from tritonexec.ir.symbolic.algebra import substitute
+from tritonexec.ir.symbolic.expr import Dim, Expr, Symbol, Var, variables_of
+
+T = TypeVar("T")
+
+
+def map_expressions(value: T, change: Callable[[Expr], Dim]) -> T:
+    """Applies `change` to every expression in a nest of tuples and dataclasses."""
+    result: Any = value
+    if isinstance(value, Expr):
+        result = change(value)
+    elif isinstance(value, tuple):
+        result = tuple(map_expressions(each, change) for each in value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type | Stored | Graph):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        changed = {name: map_expressions(each, change) for name, each in fields.items()}
+        if any(changed[name] is not each and changed[name] != each for name, each in fields.items()):
+            result = dataclasses.replace(value, **changed)
+    return result
+
+
+def with_sizes(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:
+    """Replaces the named symbols, in every type and attribute."""
+
+    def change(x: Dim) -> Dim:
+        values: dict[Any, Dim] = {s: sizes[s.name] for s in variables_of(Symbol, x) if s.name in sizes}
+        values |= {var: Var(var.name, change(var.extent)) for var in variables_of(Var, x)}
+        return substitute(x, values)
+
+    def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
+        op, result = map_expressions((node.op, node.type), change)
+        return dataclasses.replace(node, op=op, inputs=inputs, type=result)
+
+    return graph.map(rebuild) if sizes else graph

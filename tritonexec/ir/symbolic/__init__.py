@@ -1,0 +1,1 @@
+"""Integer expressions with ranges, for sizes and indices, and conditions on them."""

@@ -1,7 +1,0 @@
-"""Says where a run's time and memory go. Everything is timed on a rehearsal, so nothing advances."""
-
-from tritonexec.profiling.benchmarking import BenchmarkResult, Repeats, benchmark
-from tritonexec.profiling.measuring import profile
-from tritonexec.profiling.report import Report
-
-__all__ = ["BenchmarkResult", "Repeats", "Report", "benchmark", "profile"]

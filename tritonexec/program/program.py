@@ -1,0 +1,202 @@
+"""A compiled graph: its weights, and a plan for each bucket of sizes and layout that it has served."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tritonexec.errors import BindingError, Error
+from tritonexec.ir.family import GraphFamily
+from tritonexec.ir.graph import Graph, Input, State
+from tritonexec.ir.specialise import with_sizes
+from tritonexec.options import Options
+from tritonexec.plan import Layout, Plan, Port
+from tritonexec.program.buckets import Variant, buckets_among, samples_around, variant_for
+from tritonexec.program.preparation import Prepared, place, prepare
+from tritonexec.utils.host import on_host
+from tritonexec.utils.lru import LruCache
+
+MAX_PLANS = 64
+MAX_SPECIALISATIONS = 32
+
+Sizes = Mapping[str, int]
+SizeChoices = Mapping[str, int | Iterable[int]]
+
+
+class Program:
+    """What executors run. It holds no device memory and no bindings, and any thread may use it.
+
+    `tx.build` makes one, and every executor has one as `.program`.
+    """
+
+    def __init__(
+        self, prepared: Prepared | GraphFamily, options: Options, example: Sizes | None = None
+    ) -> None:
+        self.options = options
+        self.example = dict(example or {})
+        self.family = prepared if isinstance(prepared, GraphFamily) else None
+        self.prepared = prepared if isinstance(prepared, Prepared) else _signature_of(prepared)
+        self.source: Graph | GraphFamily = self.family or self.prepared.source
+        self.graph = graph = place(self.prepared.optimised, options)
+        self.symbols = graph.symbols
+        self.calling = graph.calling
+        self.value_inputs = self.family.value_inputs if self.family else ()
+
+        mutated = {update.target for update in graph.updates}
+        self.inputs = tuple(
+            Port(node.op.name, node.type, str(node.device), node in mutated)
+            for node in graph.inputs
+            if isinstance(node.op, Input)
+        )
+        self.outputs = tuple(Port(each.name, each.node.type, str(each.node.device)) for each in graph.outputs)
+        self.output_names = self.family.output_names if self.family else tuple(p.name for p in self.outputs)
+        self.states: dict[str, tuple[torch.Tensor, str]] = {
+            node.op.name: (node.op.tensor, str(node.device))
+            for node in graph.nodes
+            if isinstance(node.op, State)
+        }
+
+        self.variants: LruCache[Variant, Plan] = LruCache(MAX_PLANS)
+        self._gapped: LruCache[Variant, Variant] = LruCache(MAX_PLANS)
+        self._members: LruCache[Graph, Program] = LruCache(MAX_SPECIALISATIONS)
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The plans built so far and still kept, the most recently used last."""
+        members = [plan for _, member in self._members.items() for plan in member.plans]
+        return [*members, *(plan for _, plan in self.variants.items())]
+
+    @property
+    def plan(self) -> Plan:
+        """The plan for dense tensors. Where sizes vary, it is the one used last, or else the example's."""
+        if (self.symbols or self.family) and (plans := self.plans):
+            return plans[-1]
+        if self.family:
+            raise Error(f"there is no plan before the first call: {self.family}")
+        return self._dense_plan(self.usual_sizes())
+
+    def plan_for(self, sizes: Sizes, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Plan:
+        """The plan for a call at `sizes` on tensors with these layouts. It is compiled if need be."""
+        self.check_sizes(sizes)
+        variant = self._variant(sizes, inputs, outputs)
+        return self.variants.get_or_make(variant, lambda: self._compile(variant))
+
+    def check_sizes(self, sizes: Sizes) -> None:
+        for symbol in self.symbols:
+            if symbol.name not in sizes or not symbol.lo <= sizes[symbol.name] <= symbol.hi:
+                came = sizes.get(symbol.name, "nothing")
+                raise BindingError(f"the size {symbol} goes from {symbol.lo} to {symbol.hi}, but {came} came")
+        if self.calling:
+            self.calling.check_sizes(sizes)
+        for rule in self.prepared.rules:
+            rule.check(sizes)
+
+    def usual_sizes(self, given: Sizes | None = None) -> dict[str, int]:
+        """`given`, completed from the example, and then by small round sizes that the graph takes."""
+        self._check_names(given or {})
+        known = {**self.example, **(given or {})}
+        guesses = [
+            {s.name: known.get(s.name, max(s.lo, min(guess, s.hi))) for s in self.symbols}
+            for guess in (2, 1, *(1 << power for power in range(2, 12)))
+        ]
+        return next(filter(self._takes, guesses), guesses[0])
+
+    def prebuild(self, sizes: SizeChoices | None = None) -> None:
+        """Builds the plans for dense tensors at `sizes`, as in `{"batch": 1, "length": range(1, 513)}`.
+
+        A size that is left out has its value in the example. Buckets that the graph cannot take are skipped.
+        """
+        if self.family:
+            if sizes:
+                raise Error(f"plans cannot be built ahead of time for {self.family}")
+            return
+        choices = self._choices(sizes or {})
+        if (count := math.prod(map(len, choices.values()))) > MAX_PLANS:
+            raise Error(f"these sizes need {count} plans, and a program keeps at most {MAX_PLANS}")
+        wanted = [dict(zip(choices, values)) for values in itertools.product(*choices.values())]
+        possible = [each for each in wanted if any(map(self._takes, samples_around(self.symbols, each)))]
+        if not possible:
+            self.check_sizes(wanted[0])
+        for each in possible:
+            self._dense_plan(each)
+
+    @on_host()
+    def specialised(self, tensors: Sequence[torch.Tensor]) -> Program:
+        """The program for a call on `tensors`, where the graph itself depends on them."""
+        if self.family is None:
+            return self
+        graph = self.family.specialise(tensors)
+        return self._members.get_or_make(
+            graph, lambda: Program(prepare(graph, self.options, borrowed=False), self.options)
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained file, which `tx.load` opens."""
+        from tritonexec.program.saved.contents import save_program
+
+        save_program(self, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tritonexec.program.saved.contents import reduce_program
+
+        return reduce_program(self)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{port.name}: {port.type}" for port in self.inputs)
+        return f"<Program ({inputs}) -> ({', '.join(self.output_names)}) on {self.options.device}>"
+
+    def _variant(self, sizes: Sizes, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Variant:
+        """Strides with a gap are taken as fixed, until two calls show that it is the gap that is fixed."""
+        tensors = [
+            [(port.type.shape, layout) for port, layout in zip(ports, layouts, strict=True)]
+            for ports, layouts in ((self.inputs, inputs), (self.outputs, outputs))
+        ]
+        fixed = variant_for(self.symbols, sizes, tensors[0], tensors[1])
+        if self.variants.get(fixed) is not None:
+            return fixed
+        gapped = variant_for(self.symbols, sizes, tensors[0], tensors[1], keep_gaps=True)
+        return fixed if self._gapped.get_or_make(gapped, lambda: fixed) == fixed else gapped
+
+    def _dense_plan(self, sizes: Sizes) -> Plan:
+        """The plan for the bucket of `sizes`, which need not be sizes that the graph takes."""
+        inputs, outputs = ([(p.type.shape, Layout()) for p in ports] for ports in (self.inputs, self.outputs))
+        variant = variant_for(self.symbols, sizes, inputs, outputs)
+        return self.variants.get_or_make(variant, lambda: self._compile(variant))
+
+    @on_host()
+    def _compile(self, variant: Variant) -> Plan:
+        from tritonexec.compiler import compile_plan
+
+        graph = with_sizes(self.graph, dict(variant.sizes))
+        return compile_plan(graph, self.options, variant.inputs, variant.outputs)
+
+    def _takes(self, sizes: Sizes) -> bool:
+        try:
+            self.check_sizes(sizes)
+        except BindingError:
+            return False
+        return True
+
+    def _check_names(self, sizes: object) -> None:
+        names = [symbol.name for symbol in self.symbols]
+        if not isinstance(sizes, Mapping) or not set(sizes) <= set(names):
+            raise Error(f"the program's dynamic sizes are {names}, but {sizes!r} came")
+
+    def _choices(self, sizes: SizeChoices) -> dict[str, list[int]]:
+        """For each symbol, one size in each of the buckets asked for."""
+        self._check_names(sizes)
+        usual = self.usual_sizes()
+        return {
+            each.name: buckets_among(each, sizes.get(each.name, usual[each.name])) for each in self.symbols
+        }
+
+
+def _signature_of(family: GraphFamily) -> Prepared:
+    """A graph that has the family's inputs and computes nothing."""
+    graph = Graph(family.inputs, ())
+    return Prepared(graph, graph)

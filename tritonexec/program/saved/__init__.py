@@ -1,0 +1,1 @@
+"""A program as one file, or as a pickle."""

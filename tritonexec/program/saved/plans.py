@@ -1,0 +1,100 @@
+"""The part of a saved program that spares compiling: its plans and cubins. It can always be left unread."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tritonexec
+from tritonexec.compiler.transfers import HostProgram, OnHost, is_host
+from tritonexec.ir.graph import Graph
+from tritonexec.ir.primitives.custom import custom_digest
+from tritonexec.options import Options
+from tritonexec.plan import Plan
+from tritonexec.program.buckets import Variant
+from tritonexec.program.program import Program
+from tritonexec.program.saved.plan_records import read_records, write_records
+from tritonexec.program.saved.tensor_store import TensorStore
+
+
+def fingerprint(graph: Graph) -> dict[str, str]:
+    """All that plans for `graph` depend on, beyond the file and the GPU."""
+    return {**_release(), "custom_ops": custom_digest(graph)}
+
+
+def plans_to_json(program: Program, store: TensorStore) -> list[Any] | None:
+    """The plans that run from cubins alone. The interpreter would have to run a file's Python."""
+
+    def refer(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return {"tensor": store.add(value), "shape": list(value.shape)}
+        if isinstance(value, bytes):
+            return {"cubin": store.add_bytes("cubins", value)}
+        assert isinstance(value, HostProgram), f"a plan holds a {type(value).__name__}"
+        return {"host": value.serial}
+
+    kept = [(variant, plan) for variant, plan in program.variants.items() if _is_compiled(plan)]
+    return write_records(kept, refer) if kept and program.options.targets else None
+
+
+def plans_from_json(
+    records: list[Any], store: TensorStore, program: Program, renamed: Mapping[str, str]
+) -> list[tuple[Variant, Plan]]:
+    ops = [node.op for node in program.graph.nodes]
+    hosts = {op.function.serial: op.function for op in ops if isinstance(op, OnHost)}
+
+    def resolve(reference: Any) -> Any:
+        if "tensor" in reference:
+            return store.get(reference["tensor"]).view(reference["shape"])
+        return store.get_bytes(reference["cubin"]) if "cubin" in reference else hosts[reference["host"]]
+
+    return [
+        (variant, plan) for variant, plan in read_records(records, resolve, renamed) if _is_compiled(plan)
+    ]
+
+
+def renaming(saved: Options, options: Options) -> dict[str, str] | None:
+    """Each saved device's counterpart, if the saved plans suit `options`.
+
+    They do if the virtual devices group alike, on GPUs of the same architecture with enough shared memory.
+    """
+    pairs = {(saved.device, options.device)} | {
+        (saved.devices.get(name, saved.device), options.devices.get(name, options.device))
+        for name in (*saved.devices, *options.devices)
+    }
+    if not len(pairs) == len({old for old, _ in pairs}) == len({new for _, new in pairs}):
+        return None
+    for old, new in pairs:
+        if is_host(old) != is_host(new):
+            return None
+        if not is_host(old):
+            before, now = saved.targets[old], options.targets[new]
+            if before.capability != now.capability or before.shared_bytes > now.shared_bytes:
+                return None
+    return dict(pairs)
+
+
+def _is_compiled(plan: Plan) -> bool:
+    return all(launch.binary is not None and not is_host(launch.device) for launch in plan.launches)
+
+
+@functools.cache
+def _release() -> dict[str, str]:
+    """The sources are hashed too, since they change more often than the version."""
+    root, digest = Path(tritonexec.__file__).parent, hashlib.sha256()
+    for path in sorted(root.rglob("*.py")):
+        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return {"tritonexec": tritonexec.__version__, "sources": digest.hexdigest(), "triton": _triton_version()}
+
+
+def _triton_version() -> str:
+    try:
+        return importlib.metadata.version("triton")  # Much quicker than importing it.
+    except importlib.metadata.PackageNotFoundError:
+        return str(importlib.import_module("triton").__version__)

@@ -1,0 +1,57 @@
+"""What a graph's ops require of its sizes, where the ranges of the symbols do not prove it.
+
+A kernel for `x.reshape(-1, 2)` or `table[:n]` would run on any size, and read the wrong elements.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tritonexec.errors import BindingError
+from tritonexec.ir.graph import Graph, Node
+from tritonexec.ir.primitives import Pad, Reshape, Slice, TopK
+from tritonexec.ir.symbolic import guards
+from tritonexec.ir.symbolic.algebra import at_most
+from tritonexec.ir.symbolic.expr import Dim
+
+
+@dataclass(frozen=True)
+class SizeRule:
+    condition: guards.Formula
+    node: str
+
+    def check(self, sizes: Mapping[str, int]) -> None:
+        if not guards.holds(self.condition, sizes):
+            came = ", ".join(
+                f"{name} = {sizes.get(name)}" for name in sorted(guards.names_in(self.condition))
+            )
+            raise BindingError(f"{self.node} needs {guards.spell(self.condition)}, but {came}")
+
+
+def size_rules(graph: Graph) -> tuple[SizeRule, ...]:
+    """The distinct rules, each named after the first node that needs it."""
+    rules: dict[guards.Formula, SizeRule] = {}
+    for node in graph.nodes if graph.symbols else ():
+        for condition in _conditions(node):
+            rules.setdefault(condition, SizeRule(condition, f"node {node.origin.name!r} ({node.origin.op})"))
+    return tuple(rules.values())
+
+
+def _conditions(node: Node) -> Iterator[guards.Formula]:
+    op, shape = node.op, node.type.shape
+    for size in (*shape, *op.before, *op.after) if isinstance(op, Pad) else shape:
+        yield from _ordered(0, size)
+    if isinstance(op, Reshape) and node.type.numel != node.inputs[0].type.numel:
+        yield ("==", guards.of_dim(node.inputs[0].type.numel), guards.of_dim(node.type.numel))
+    elif isinstance(op, TopK):
+        yield from _ordered(op.k, node.inputs[0].type.shape[-1])
+    elif isinstance(op, Slice) and op.length != 0:
+        first, last = (op.start, op.start + (op.length - 1) * op.step)[:: 1 if op.step > 0 else -1]
+        for inside in (*_ordered(0, first), *_ordered(last + 1, node.inputs[0].type.shape[op.axis])):
+            yield inside if at_most(1, op.length) else ("or", inside, ("==", guards.of_dim(op.length), 0))
+
+
+def _ordered(small: Dim, large: Dim) -> Iterator[guards.Formula]:
+    if not at_most(small, large):
+        yield ("<=", guards.of_dim(small), guards.of_dim(large))

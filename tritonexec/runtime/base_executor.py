@@ -1,0 +1,272 @@
+"""The executor's calls. `run` and `__call__` are written for their cost, which is counted in bytecodes."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
+from types import MappingProxyType
+from typing import Any, Self
+
+import torch
+
+from tritonexec.backends.cuda import cuda_torch
+from tritonexec.errors import BindingError
+from tritonexec.ir.types import dtype_name
+from tritonexec.plan import Plan, Port
+from tritonexec.runtime.bindings import Bindings, Slot
+from tritonexec.runtime.calls import Calls
+from tritonexec.runtime.compiled import Compiled, is_family
+from tritonexec.runtime.engine import Engine, Sized
+from tritonexec.runtime.instance import Instance
+from tritonexec.runtime.layouts import DENSE, layout_of
+from tritonexec.runtime.names import Key, Names
+from tritonexec.runtime.shapes import Shape
+from tritonexec.runtime.storage import Storage
+from tritonexec.runtime.tensors import adopt, duplicate
+from tritonexec.runtime.weights import Weights
+
+Info = tuple[dict[str, tuple[int | str, ...]], dict[str, str]]
+
+_address = torch.Tensor.data_ptr
+
+
+class BaseExecutor:
+    """Runs a program's plans on the caller's tensors. Any thread may call it; calls take turns."""
+
+    def __init__(self, program: Compiled, share: BaseExecutor | None = None) -> None:
+        if share is None:
+            self._start(program, Weights(), {})
+        elif isinstance(share, BaseExecutor):
+            self._start(program, share._storage.weights, share._storage.states)
+        else:
+            raise BindingError(f"share: expected an executor, but {type(share).__name__} came")
+
+    def _start(self, program: Compiled, weights: Weights, states: Mapping[str, torch.Tensor]) -> None:
+        self.program = program
+        self._lock = threading.RLock()
+        self._storage = Storage(program, weights, states)
+        self._engine = Engine(program, self._storage)
+        self._inputs = Names("input", [port.name for port in program.inputs])
+        self._outputs = Names("output", program.output_names)
+        self._bindings = Bindings(self._engine, self._inputs, self._outputs)
+        self._calls = Calls(self._engine, self._inputs, self._outputs)
+        self._last: Instance | None = None
+        self._states = tuple(self._storage.states.values())
+        self._flags = self._storage.faults.flags
+        calling = program.calling
+        self._flat_count = len(program.inputs) if calling is None or calling.is_flat else -1
+        self._output_count = len(program.output_names)
+        self._nest: Callable[[Sequence[Any]], Any] = _one_or_tuple if calling is None else calling.nest
+        # The finalizer owns the parts, so that even the cycle collector frees none before the work is done.
+        weakref.finalize(self, self._engine.close, self._bindings).atexit = False
+        for plan in () if is_family(program) else program.plans[-1:]:
+            self._engine.load(plan, program)
+
+    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """Runs on these inputs, and returns the outputs: new tensors, or those of `out`."""
+        calls = self._calls
+        if kwargs or len(args) != self._flat_count:
+            args = tuple(calls.flatten(args, kwargs))
+        if out is None:
+            given = args
+        else:
+            if not isinstance(out, (tuple, list)):
+                out = (out,)
+            if len(out) != self._output_count:
+                raise BindingError(f"out: expected tensors for {self._outputs}, but {len(out)} came")
+            given = (*args, *out)
+        with self._lock:
+            if self._flags:
+                self._storage.faults.check()
+            route = calls.last
+            if route is None or route.count != len(given) or not route.guard(*given):
+                route = calls.find(given)
+            if route is not None:
+                results = [allocate() for allocate in route.allocators] if out is None else out
+                tensors = (*args, *results, *self._states)
+                self._last = instance = route.instance
+                if instance.accept(tensors, [*map(_address, tensors)]):
+                    if instance.launch(tensors):
+                        self._storage.pin(*instance.resources)
+                    return self._nest(results)
+            self._last, results = calls.run(args, out)
+            return self._nest(results)
+
+    def run(self, /, **inputs: Any) -> None:
+        """Sets `inputs`, then queues the graph on torch's current stream. Does not wait."""
+        with self._lock:
+            bound = self._bindings
+            if inputs:
+                bound.set_inputs(inputs)  # type: ignore[arg-type]
+            if self._flags:
+                self._storage.faults.check()
+            instance = bound.instance
+            if instance is None or [*map(_address, bound.watched)] != bound.pointers:
+                instance = bound.prepare()
+            elif instance.pointers is not bound.pointers and not instance.accept(
+                bound.tensors, bound.pointers
+            ):
+                instance = bound.prepare()  # The alignment changed, or calls in between evicted it.
+            self._last = instance
+            if instance.launch(bound.tensors):
+                self._storage.pin(*instance.resources, *bound.tensors)
+
+    def set_input(self, /, key: Any = None, value: Any = None, **inputs: Any) -> None:
+        """Copies into the executor's own storage, and ends a zero-copy binding of that input."""
+        with self._lock:
+            self._bindings.set_inputs(self._keyed(key, value, inputs))
+
+    def set_input_zero_copy(self, /, key: Any = None, value: Any = None, **inputs: Any) -> None:
+        """Points the kernels at the tensor. Each run reads what it holds then."""
+        with self._lock:
+            self._bindings.bind_inputs(self._keyed(key, value, inputs))
+
+    def set_output_zero_copy(self, key: Key, value: Any) -> None:
+        """Points the kernels at the tensor. Each run writes it."""
+        with self._lock:
+            self._bindings.bind_output(key, value)
+
+    def unbind(self, key: Key | None = None) -> None:
+        """Ends one zero-copy binding, or all. An input that was bound is then unset."""
+        with self._lock:
+            self._bindings.unbind(key)
+
+    def get_input(self, key: Key, out: Any = None) -> Any:
+        """The tensor that runs read, or a copy of it in `out`."""
+        with self._lock:
+            self._storage.join()
+            return self._deliver(self._bindings.input(key), out)
+
+    def get_output(self, key: Key, out: Any = None) -> Any:
+        """The tensor that runs write, or a copy of it in `out`."""
+        with self._lock:
+            self._storage.join()
+            result = self._deliver(self._bindings.output(key), out)
+            if out is not None:
+                self._storage.faults.check()
+            return result
+
+    def get_num_inputs(self) -> int:
+        return len(self._inputs)
+
+    def get_num_outputs(self) -> int:
+        return len(self._outputs)
+
+    def get_input_index(self, name: str) -> int:
+        """The input's index, or -1."""
+        position = self._inputs.find(name)
+        return -1 if position is None else position
+
+    def get_input_info(self) -> Info:
+        """The shapes and the dtypes' names, by input. A dynamic size is the text of its expression."""
+        return _info(self._inputs, self.program.inputs)
+
+    def get_output_info(self) -> Info:
+        """The same by output. Where the graph depends on its inputs, those must be set."""
+        with self._lock:
+            program = self._bindings.size().program if is_family(self.program) else self.program
+            return _info(self._outputs, program.outputs)
+
+    def output_shapes(self, /, *inputs: Any, **named: Any) -> list[torch.Size]:
+        """The outputs' shapes for these inputs, each a tensor or a shape, or else for the inputs now set."""
+        with self._lock:
+            sized = self._sized(inputs, named)[0] if inputs or named else self._bindings.size()
+            return [torch.Size(shape) for shape in sized.output_shapes]
+
+    def prepare(self, /, *inputs: Any, **named: Any) -> Plan:
+        """Builds and loads the plan for these inputs, or for the bindings, ahead of time. Runs nothing."""
+        with self._lock:
+            if not inputs and not named:
+                return self._bindings.prepare().loaded.plan
+            sized, given = self._sized(inputs, named)
+            layouts = tuple(layout_of(each) if isinstance(each, torch.Tensor) else DENSE for each in given)
+            return self._engine.instance(sized, layouts, (DENSE,) * self._output_count).loaded.plan
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of the last run or call."""
+        return self.program.plan if self._last is None else self._last.loaded.plan
+
+    @property
+    def state(self) -> Mapping[str, torch.Tensor]:
+        """The live tensors that the graph updates in place, by name."""
+        with self._lock:
+            self._storage.join()
+            return MappingProxyType({name: state.detach() for name, state in self._storage.states.items()})
+
+    def reset_state(self) -> None:
+        """Gives each state the value it had when the graph was compiled."""
+        self._set_state({name: initial for name, (initial, _) in self.program.states.items()})
+
+    def synchronize(self) -> None:
+        """Waits for the queued runs, and raises any error that they met."""
+        with self._lock:
+            self._storage.wait()
+            self._storage.faults.check()
+
+    def clone(self) -> Self:
+        """An executor on the same kernels, weights and loaded parameters, with a copy of the state."""
+        with self._lock:
+            twin = object.__new__(type(self))
+            twin._start(self.program, self._storage.weights, {})
+            twin._set_state(self.state)
+            parameters = self._bindings.lend_parameters()
+            twin._bindings.bind_inputs(parameters, are_parameters=True)
+            if self._states:
+                twin._storage.wait()  # Or a run of this executor, on another stream, could overtake the copy.
+            return twin
+
+    def _set_state(self, values: Mapping[str, torch.Tensor]) -> None:
+        with self._lock:
+            self._storage.join()
+            for name, value in values.items():
+                cuda_torch.copy(self._storage.states[name], value)
+
+    def _keyed(self, key: Any, value: Any, inputs: dict[str, Any]) -> dict[Key, Any]:
+        if isinstance(key, str | Integral):
+            return {key: value, **inputs}  # type: ignore[dict-item]
+        # Attention has inputs that are called `key` and `value`.
+        named = {name: each for name, each in (("key", key), ("value", value)) if each is not None}
+        if any(self._inputs.find(name) is None for name in named):
+            raise BindingError(
+                f"expected a name or an index, and then a value; the inputs are {self._inputs}"
+            )
+        return {**named, **inputs}  # type: ignore[dict-item]
+
+    def _sized(
+        self, args: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Sized, list[torch.Tensor | Shape]]:
+        self._storage.join()
+        given: list[torch.Tensor | Shape] = []
+        for value, label in zip(self._calls.by_position(args, named), self._inputs.labels):
+            is_shape = isinstance(value, tuple | list) and all(isinstance(size, Integral) for size in value)
+            given.append(tuple(map(int, value)) if is_shape else adopt(value, label).tensor)
+        return self._engine.size(given), given
+
+    def _deliver(self, slot: Slot, out: Any) -> Any:
+        if out is None:
+            return slot.live
+        source, target = slot.given.tensor, adopt(out, "out")
+        target.check_exactly(source.shape, source.dtype)
+        target.check_writable()
+        if target.tensor.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():
+            source = duplicate(source)
+        target.assign(source)
+        if target.is_borrowed:
+            self._storage.retire(target)
+        return out
+
+
+def _one_or_tuple(outputs: Sequence[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _info(names: Names, ports: Sequence[Port]) -> Info:
+    types = {name: port.type for name, port in zip(names.unique, ports)}
+    shapes = {
+        name: tuple(size if isinstance(size, int) else str(size) for size in each.shape)
+        for name, each in types.items()
+    }
+    return shapes, {name: dtype_name(each.dtype) for name, each in types.items()}

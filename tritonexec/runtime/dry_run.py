@@ -1,0 +1,131 @@
+"""Runs that leave no trace, for timing: all that a run would write is a scratch copy."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from tritonexec.backends.cuda import cuda_torch
+from tritonexec.plan import ALIGNMENT, Step
+from tritonexec.runtime.base_executor import BaseExecutor
+from tritonexec.runtime.instance import Instance
+from tritonexec.runtime.layouts import span_of
+from tritonexec.runtime.stepper import Stepper
+from tritonexec.runtime.storage import Storage
+from tritonexec.runtime.tensors import duplicate
+
+
+class Rehearsal:
+    """The plan for an executor's bindings, pointed at scratch outputs, state and mutated inputs."""
+
+    def __init__(self, instance: Instance, storage: Storage, tensors: Sequence[torch.Tensor]) -> None:
+        self.plan, self.sizes = instance.loaded.plan, instance.sizes
+        self.gpus = {name: queue.gpu for name, queue in storage.queues.items()}
+        self._instance, self._storage = instance, storage
+        written = instance.loaded.hazards.written
+        self._tensors = [_scratch(each) if is_written else each for each, is_written in zip(tensors, written)]
+        first, end = len(self.plan.inputs), len(self.plan.inputs) + len(self.plan.outputs)
+        self.inputs, self.outputs = self._tensors[:first], self._tensors[first:end]
+        self.state = dict(zip(storage.states, self._tensors[end:]))
+        self._carried = [
+            (self._tensors[at], tensors[at])
+            for at in (*range(first), *range(end, len(tensors)))
+            if written[at]
+        ]
+        instance.insist(self._tensors)
+
+    @property
+    def advances(self) -> bool:
+        """Whether a run changes what the next one reads."""
+        return bool(self._carried)
+
+    def rewind(self) -> None:
+        """Gives the scratch state and mutated inputs the executor's values again."""
+        for scratch, original in self._carried:
+            cuda_torch.copy(scratch, original)
+
+    def run(self) -> None:
+        """Queues one whole run, as `Executor.run` does."""
+        self._instance.launch(self._tensors)
+
+    def wait(self) -> None:
+        self._storage.wait()
+
+    def time_runs(self, count: int) -> float:
+        """The seconds of `count` runs: by the GPU's clock if one does all the work, else by the host's."""
+
+        def runs() -> None:
+            for _ in range(count):
+                self.run()
+
+        buffers = (each for step in self.plan.steps for each in (*step.reads, *step.writes))
+        devices = {buffer.device for buffer in buffers}
+        if len(devices) == 1 and (gpu := self.gpus.get(devices.pop())):
+            return gpu.time(runs)
+        self.wait()
+        return host_time(runs, self.wait)
+
+    def time_steps(self) -> list[tuple[Step, float]]:
+        """Runs the steps one at a time. Returns the seconds of each, by the clock of its own device."""
+        return [(step, seconds) for step, seconds, _ in self._each_step()]
+
+    def record_steps(self) -> list[list[torch.Tensor]]:
+        """Runs the steps one at a time. Returns a host copy of what each one wrote."""
+        return [
+            [duplicate(stepper.view(buffer), "cpu") for buffer in step.writes]
+            for step, _, stepper in self._each_step()
+        ]
+
+    def _each_step(self) -> Iterator[tuple[Step, float, Stepper]]:
+        loaded = self._instance.loaded
+        stepper = Stepper(loaded, self.sizes, self._storage, self._tensors)
+        values = loaded.values(self.sizes)
+        values[: len(self._tensors)] = [each.data_ptr() for each in self._tensors]
+        for position, step in enumerate(self.plan.steps):
+            if position in loaded.calls:
+                call = loaded.calls[position]
+                grid = [values[at] for at in call.grid]
+                *arguments, scratch, _ = (values[at] for at in call.arguments)
+                launch = functools.partial(call.kernel.launch, grid, arguments, scratch)
+                seconds = self.gpus[step.device].time(launch) if min(grid) > 0 else 0.0
+            else:
+                clock = self.gpus[step.device].time if step.device in self.gpus else host_time
+                seconds = clock(functools.partial(stepper.run, step))
+                stepper.finish()
+            yield step, seconds, stepper
+
+
+@contextlib.contextmanager
+def rehearse(executor: BaseExecutor) -> Iterator[Rehearsal]:
+    """Holds the executor for the block. Its inputs must be set, and it is left as it was."""
+    with executor._lock:
+        storage, bindings = executor._storage, executor._bindings
+        storage.faults.check()
+        instance = bindings.prepare()
+        rehearsal = Rehearsal(instance, storage, bindings.tensors)
+        try:
+            yield rehearsal
+        finally:
+            storage.wait()
+        storage.faults.check()
+
+
+def _scratch(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides and alignment, so that the same kernels serve it."""
+    offset = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
+    length = offset + span_of(tensor.shape, tensor.stride())
+    memory = cuda_torch.empty((length,), tensor.dtype, cuda_torch.device_of(tensor))
+    copy = memory.as_strided(tensor.shape, tensor.stride(), offset)
+    cuda_torch.copy(copy, tensor)
+    return copy
+
+
+def host_time(*actions: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    for action in actions:
+        action()
+    return time.perf_counter() - start

@@ -1,0 +1,1 @@
+"""Looking inside a run: where its time goes, and what its values are."""

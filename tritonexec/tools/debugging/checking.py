@@ -1,0 +1,196 @@
+"""Compares a run of the executor's own plan with the unfused reference, and finds where they part."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tritonexec.backends.cuda import cuda_torch
+from tritonexec.ir.graph import Graph, Node, Origin, State
+from tritonexec.plan import Buffer, Launch, Role
+from tritonexec.program.program import Program
+from tritonexec.runtime.base_executor import BaseExecutor
+from tritonexec.runtime.dry_run import rehearse
+from tritonexec.runtime.overlap import Owner
+from tritonexec.runtime.shapes import concrete
+from tritonexec.runtime.tensors import duplicate
+from tritonexec.tools.debugging.comparison import Comparison, Reference, compare
+from tritonexec.tools.debugging.nans import NanTracker, label
+from tritonexec.tools.debugging.values import compute, results_by_origin
+from tritonexec.utils.host import on_host
+
+LOOSE = 0.25  # A comparison that allows a larger relative error says little.
+
+Place = tuple[int, int]  # A step, and one of its writes.
+
+
+@dataclass(frozen=True, repr=False)
+class CheckReport:
+    """`op` is the name of the first source op that differs or makes a NaN, and None if all is well."""
+
+    op: str | None
+    _lines: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.op is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines)
+
+    __repr__ = __str__
+
+
+@on_host()
+def check(executor: BaseExecutor, program: Program) -> CheckReport:
+    source = program.prepared.source
+    results = _results(source)
+    with rehearse(executor) as rehearsal:
+        inputs = [duplicate(each, "cpu") for each in rehearsal.inputs]
+        state = {name: duplicate(each, "cpu") for name, each in rehearsal.state.items()}
+        for output in rehearsal.outputs:  # So that an element which no kernel writes shows.
+            cuda_torch.fill_bytes(output, ones=True)
+        rehearsal.run()
+        tensors = {Role.INPUT: rehearsal.inputs, Role.OUTPUT: rehearsal.outputs, Role.STATE: rehearsal.state}
+        claims = [
+            (node, duplicate(tensors[role][key], "cpu"))  # type: ignore[index]
+            for (role, key), (_, node) in results.items()
+        ]
+    reference = Reference(source, inputs, state, rehearsal.sizes, program.options.precision)
+    nans, expected = NanTracker(source), {}
+    for node, value in reference.walk():
+        nans.observe(node, value)
+        if node in source.results:
+            expected[node] = value
+    comparisons = compare(reference, claims, expected)
+
+    findings = [(cause.origin, cause.text + ".") for cause in sorted(nans.harmful)[:1] if not cause.was_given]
+    if wrong := [(node, each) for (node, _), each in zip(claims, comparisons) if not each.agrees]:
+        findings.append(_Search(executor, program, reference, results).first_difference(*wrong[0]))
+    order = {origin: position for position, origin in enumerate(results_by_origin(source))}
+    findings.sort(key=lambda finding: order.get(finding[0], 0))
+
+    lines = [f"FAILED: {text}" for _, text in findings] or ["OK: the run agrees with the unfused reference."]
+    lines += [f"  {title}: {_verdict(each)}" for (title, _), each in zip(results.values(), comparisons)]
+    if not findings and (harmless := min(nans.seen | nans.harmful, default=None)):
+        lines.append(f"Note: {harmless.text}{'' if harmless.was_given else ', which reaches no result'}.")
+    return CheckReport(findings[0][0].name if findings else None, tuple(lines))
+
+
+def _results(source: Graph) -> dict[Owner, tuple[str, Node]]:
+    """Each tensor that a run leaves behind, with its title and the node that it should equal."""
+    results: dict[Owner, tuple[str, Node]] = {
+        (Role.OUTPUT, at): (f"output {each.name!r}", each.node) for at, each in enumerate(source.outputs)
+    }
+    for update in source.updates:
+        target = update.target
+        if isinstance(target.op, State):
+            results[Role.STATE, target.op.name] = f"state {target.op.name!r}", update.value
+        else:
+            results[Role.INPUT, source.inputs.index(target)] = f"input {target.origin.name!r}", update.value
+    return results
+
+
+def _verdict(comparison: Comparison) -> str:
+    distance, limit = comparison.distance, comparison.limit
+    if not comparison.agrees:
+        return f"differs: {comparison}"
+    if not any(distance):
+        return "equal"
+    if distance.unequal:
+        return f"{distance.unequal} elements are unequal, as rounding in earlier ops explains"
+    caveat = "; too sensitive to rounding for a close check" if limit.largest > LOOSE else ""
+    return (
+        f"relative error {distance.largest:.2g} at most ({limit.largest:.2g} allowed), "
+        f"{distance.usual:.2g} at the upper quartile ({limit.usual:.2g} allowed){caveat}"
+    )
+
+
+class _Search:
+    """Finds the first step that writes a wrong value, and then the first wrong op among those it fuses."""
+
+    def __init__(
+        self,
+        executor: BaseExecutor,
+        program: Program,
+        reference: Reference,
+        results: Mapping[Owner, tuple[str, Node]],
+    ) -> None:
+        self._executor, self._program, self._reference = executor, program, reference
+        with rehearse(executor) as rehearsal:
+            self._steps, self._written = rehearsal.plan.steps, rehearsal.record_steps()
+        self._buffers = {
+            (at, slot): buffer
+            for at, step in enumerate(self._steps)
+            for slot, buffer in enumerate(step.writes)
+        }
+        last_writes = {(buffer.role, buffer.key): place for place, buffer in self._buffers.items()}
+        self._finals = {
+            last_writes[owner]: node for owner, (_, node) in results.items() if owner in last_writes
+        }
+
+    def first_difference(self, result: Node, comparison: Comparison) -> tuple[Origin, str]:
+        """`result` is known to be wrong. It is blamed itself only if the steps are right one at a time."""
+        verdicts = self._judge(self._reference, list(self._buffers))
+        right = {place for place, found in verdicts.items() if any(each.agrees for _, each in found)}
+        # A pass may have changed what a name stands for, as folding a scale into a weight does.
+        doubtful = [place for place in verdicts if place not in right and place not in self._finals]
+        rewritten = self._judge(replace(self._reference, graph=self._program.graph), doubtful)
+        excused = {place for place, found in rewritten.items() if any(each.agrees for _, each in found)}
+        place = min(verdicts.keys() - right - excused, default=None)
+        if place is None:
+            text = f"{label(result.origin)} differs in a whole run, but not step by step: {comparison}."
+            return result.origin, text
+        node, comparison = verdicts[place][-1]
+        suspects = self._suspects(place[0], right) | {node.origin}
+        node, comparison = self._first_wrong(suspects) or (node, comparison)
+        step = next(
+            (s for s in self._steps[: place[0] + 1] if node.origin in s.origins), self._steps[place[0]]
+        )
+        where = f"the kernel {step.name}" if isinstance(step, Launch) else "a step"
+        ops = ", ".join(origin.name for origin in step.origins)
+        text = f"{label(node.origin)} differs from the reference: {comparison}."
+        return node.origin, f"{text}\n  It runs on {step.device} in {where}, which computes: {ops}."
+
+    def _judge(
+        self, reference: Reference, places: Sequence[Place]
+    ) -> dict[Place, list[tuple[Node, Comparison]]]:
+        """Compares each written buffer with every node that it may hold: those of its name and shape."""
+        namesakes = defaultdict(list)
+        for node in reference.graph.nodes:
+            namesakes[node.origin.name, concrete(node.type.shape, reference.sizes)].append(node)
+        claims = []
+        for place in places:
+            buffer, tensor = self._buffers[place], self._written[place[0]][place[1]]
+            nodes = namesakes[buffer.name, tuple(tensor.shape)] if buffer.role is Role.ARENA else []
+            for node in [self._finals[place]] if place in self._finals else nodes:
+                if node.type.dtype.is_floating_point == tensor.is_floating_point():
+                    claims.append((place, node, tensor))
+        verdicts = defaultdict(list)
+        for (place, node, _), each in zip(claims, compare(reference, [claim[1:] for claim in claims])):
+            verdicts[place].append((node, each))
+        return verdicts
+
+    def _suspects(self, last: int, right: set[Place]) -> set[Origin]:
+        """The ops of a step, and of the earlier steps that feed it values which could not be cleared."""
+        suspects: set[Origin] = set()
+        wanted: set[Buffer] = set()
+        for at in range(last, -1, -1):
+            step = self._steps[at]
+            if at == last or any(b in wanted and (at, i) not in right for i, b in enumerate(step.writes)):
+                suspects.update(step.origins)
+                wanted.update(step.reads)
+        return suspects
+
+    def _first_wrong(self, suspects: set[Origin]) -> tuple[Node, Comparison] | None:
+        """Has kernels store the suspects' results. A fault that only fusion causes does not show then."""
+        results = results_by_origin(self._reference.graph)
+        nodes = [node for origin, each in results.items() if origin in suspects for node in each]
+        values = compute(self._executor, self._program, nodes)
+        claims = [(node, duplicate(value, "cpu")) for node, value in zip(nodes, values)]
+        pairs = zip(nodes, compare(self._reference, claims))
+        return next(((node, each) for node, each in pairs if not each.agrees), None)

@@ -1,0 +1,191 @@
+"""Tells a wrong value from one that was only rounded differently.
+
+No fixed tolerance suits both one op in float32 and forty layers in bfloat16. So the reference is evaluated
+again with random errors, a little larger than rounding makes, and a value may stray as those evaluations do.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from tritonexec.errors import Error, UnsupportedError
+from tritonexec.ir.graph import Graph, Node, Op
+from tritonexec.ir.primitives import Attention, Cast, Matmul, Pointwise, Reduce, Scan
+from tritonexec.ir.primitives.pointwise import is_widening
+from tritonexec.ir.primitives.reductions import ARITHMETIC
+from tritonexec.ir.primitives.reference import walk
+from tritonexec.ir.types import HALVES, compute_dtype
+
+MAX_TRIALS = 8
+MARGIN = 2  # A value may stray this many times as far as the worst trial.
+# The relative error that always passes.
+FLOORS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+# The relative error that a trial gives one op. Wide types allow for libdevice, and for long sums.
+STEPS = {torch.float64: 2**-48, torch.float32: 2**-20, torch.float16: 2**-11, torch.bfloat16: 2**-8}
+PRECISIONS = {"tf32": torch.float16, "float16": torch.float16, "bfloat16": torch.bfloat16}  # By mantissa.
+EXACT = {"where", "neg", "abs", "maximum", "minimum", "copysign", "floor", "ceil", "trunc", "round"}
+SUMS = Pointwise("add"), Pointwise("sub")  # A half precision rounds these too.
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A graph with all that it reads, on the host."""
+
+    graph: Graph
+    inputs: Sequence[torch.Tensor]
+    state: Mapping[str, torch.Tensor]
+    sizes: Mapping[str, int]
+    precision: str | None
+
+    def walk(self, trial: int | None = None) -> Iterator[tuple[Node, torch.Tensor]]:
+        graph = self.graph
+        if trial is not None:
+            random = torch.Generator().manual_seed(trial)
+            graph = graph.map(lambda node, operands: _shaken(node, operands, self.precision, random))
+        values = walk(graph, self.inputs, self.state, self.sizes)
+        for node in self.graph.nodes:
+            try:
+                yield node, next(values)[1]
+            except NotImplementedError as error:
+                raise UnsupportedError(
+                    f"the reference cannot compute {node.origin.name!r}: {error}"
+                ) from None
+
+    def values(self, nodes: Collection[Node], trial: int | None = None) -> dict[Node, torch.Tensor]:
+        return {node: value for node, value in self.walk(trial) if node in nodes}
+
+
+class Distance(NamedTuple):
+    """How far a tensor lies from the expected one. Errors are relative to the element plus the median."""
+
+    unequal: int = 0  # Of the elements that have no error to measure: integers, infinities and NaN.
+    largest: float = 0.0
+    usual: float = 0.0  # The upper quartile.
+
+
+class Comparison:
+    def __init__(self, actual: torch.Tensor, expected: torch.Tensor, precision: str | None) -> None:
+        self.actual, self.expected = actual, expected
+        self.distance, self.noise = _distance(actual, expected), Distance()
+        dtypes = (actual.dtype, expected.dtype, PRECISIONS.get(precision or "", actual.dtype))
+        self.floor = max(FLOORS.get(dtype, 0) for dtype in dtypes)
+
+    @property
+    def limit(self) -> Distance:
+        unequal, largest, usual = (MARGIN * each for each in self.noise)
+        return Distance(int(unequal), largest + self.floor, usual + self.floor)
+
+    @property
+    def agrees(self) -> bool:
+        return all(found <= allowed for found, allowed in zip(self.distance, self.limit))
+
+    def allow_for(self, trial: torch.Tensor) -> None:
+        self.noise = Distance._make(map(max, self.noise, _distance(trial, self.expected)))
+
+    def __str__(self) -> str:
+        """The worst element, and what was allowed."""
+        unequal, errors = _errors(self.actual, self.expected)
+        distance, limit = self.distance, self.limit
+        if distance.unequal > limit.unequal:
+            errors, extent = unequal.int(), f"{distance.unequal} of {unequal.numel()} elements are unequal"
+        else:
+            found, allowed = (distance[1], limit[1]) if distance[1] > limit[1] else (distance[2], limit[2])
+            extent = f"a relative error of {found:.2g}, where rounding explains {allowed:.2g}"
+        index = tuple(int(each) for each in torch.unravel_index(errors.argmax(), errors.shape))
+        came, wanted = (_number(tensor[index]) for tensor in (self.actual, self.expected))
+        return f"at {list(index)} it is {came} and should be {wanted} ({extent})"
+
+
+def compare(
+    reference: Reference,
+    claims: Sequence[tuple[Node, torch.Tensor]],
+    expected: Mapping[Node, torch.Tensor] | None = None,
+) -> list[Comparison]:
+    """Sets each tensor against its node's value. Trials are run only while some tensor needs them."""
+    expected = expected or reference.values({node for node, _ in claims})
+    pairs = [(node, Comparison(actual, expected[node], reference.precision)) for node, actual in claims]
+    for trial in range(MAX_TRIALS):
+        if not (doubtful := [(node, each) for node, each in pairs if not each.agrees]):
+            break
+        try:
+            values = reference.values({node for node, _ in doubtful}, trial)
+        except Error:  # A shaken coordinate became an index out of range.
+            continue
+        for node, each in doubtful:
+            each.allow_for(values[node])
+    return [each for _, each in pairs]
+
+
+def _number(element: torch.Tensor) -> str:
+    return f"{element.item():.7g}" if element.is_floating_point() else str(element.item())
+
+
+def _errors(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Which elements are unequal beyond measure, and the relative errors of the others."""
+    if not expected.is_floating_point():
+        return actual != expected, torch.zeros(expected.shape)
+    tiny = torch.finfo(expected.dtype).tiny
+    actual, expected = actual.double(), expected.double()
+    finite = actual.isfinite() & expected.isfinite()
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    sizes = expected[finite & (expected != 0)].abs()
+    scale = max(sizes.median().item() if len(sizes) else 0, tiny)
+    return ~finite & ~same, ((actual - expected).abs() / (expected.abs() + scale)).where(finite, 0)
+
+
+def _distance(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
+    if not expected.numel():
+        return Distance()
+    unequal, errors = _errors(actual, expected)
+    usual = errors.flatten().kthvalue(errors.numel() * 3 // 4 + 1).values
+    return Distance(int(unequal.sum()), errors.max().item(), usual.item())
+
+
+@dataclass(frozen=True)
+class _Shaken(Op):
+    """`op`, with random errors in its result and, if it accumulates, in its operands."""
+
+    op: Op
+    least: float  # The step that the chosen precision allows, whatever the dtype.
+    truncates: bool  # As tf32 does, so that errors add up instead of cancelling.
+    random: torch.Generator
+
+    def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
+        if not isinstance(self.op, Pointwise | Cast):
+            operands = (*map(self._shake, operands[:3]), *operands[3:])  # A fourth is attention's mask.
+        return self._shake(self.op.evaluate(*operands))
+
+    def _shake(self, x: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point():
+            return x
+        wide, step = x.to(compute_dtype(x.dtype)), max(STEPS[x.dtype], self.least)
+        errors = torch.rand(x.shape, generator=self.random, dtype=wide.dtype) * 2 - (
+            2 if self.truncates else 1
+        )
+        largest = torch.finfo(x.dtype).max
+        shaken = (wide + wide * (errors * step)).clamp(-largest, largest)
+        # Small whole numbers are masks, counts and coordinates, which no order of arithmetic changes.
+        is_exact = ((wide == wide.round()) & (wide.abs() * step < 1 / 16)) | wide.isinf()
+        return wide.where(is_exact, shaken).to(x.dtype)
+
+
+def _shaken(node: Node, operands: tuple[Node, ...], precision: str | None, random: torch.Generator) -> Node:
+    op = node.op
+    # An outer product, as in RoPE's angles, keeps its type under any precision.
+    contracts = isinstance(op, Matmul | Attention) and operands[0].type.shape[-1] != 1
+    rounds = (
+        isinstance(op, Matmul | Attention)
+        or (isinstance(op, Pointwise) and op.function not in EXACT)
+        or (isinstance(op, Reduce | Scan) and op.kind in ARITHMETIC)
+        or (isinstance(op, Cast) and op.dtype in HALVES and not is_widening(operands[0].type.dtype, op.dtype))
+    )
+    if rounds and node.type.dtype.is_floating_point:
+        is_lowered = precision and (contracts or (precision != "tf32" and op in SUMS))
+        least = STEPS[PRECISIONS[precision]] if precision and is_lowered else 0
+        op = _Shaken(op, least, contracts and precision == "tf32", random)
+    return dataclasses.replace(node, op=op, inputs=operands)

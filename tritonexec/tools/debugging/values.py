@@ -1,0 +1,86 @@
+"""Computes values of the source graph, by compiling the part of it that leads to them."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from tritonexec.errors import BindingError
+from tritonexec.ir.graph import Graph, Input, Node, Origin, Output, State, Stored, topological
+from tritonexec.ir.printer import node_names
+from tritonexec.ir.specialise import with_sizes
+from tritonexec.program.preparation import prepare
+from tritonexec.program.program import Program
+from tritonexec.runtime.base_executor import BaseExecutor
+from tritonexec.utils.host import on_host
+
+MAX_LISTED = 8
+
+
+def value_of(executor: BaseExecutor, program: Program, name: str) -> torch.Tensor:
+    return compute(executor, program, [find(program.prepared.source, name)])[0]
+
+
+def results_by_origin(graph: Graph) -> dict[Origin, list[Node]]:
+    """What each source op hands on to others, in the order in which the ops finish."""
+    results: dict[Origin, list[Node]] = {}
+    for node in graph.nodes:
+        users = graph.users[node]
+        if node in graph.results or not users or any(user.origin != node.origin for user in users):
+            results[node.origin] = [*results.pop(node.origin, ()), node]
+    return results
+
+
+def find(graph: Graph, name: object) -> Node:
+    """The node of an output, an input, a weight, a state, or any name that printing the graph shows."""
+    if not isinstance(name, str):
+        raise BindingError(f"expected the name of a value, but {name!r} came")
+    printed = node_names(graph)
+    nodes = {node.op.name: node for node in graph.nodes if isinstance(node.op, Stored)}
+    nodes |= {each: node for node, each in printed.items()}
+    ambiguous = {}
+    for origin, results in results_by_origin(graph).items():
+        if len(computed := [node for node in results if node.inputs]) > 1:
+            choices = {printed[node]: node for node in computed[:-1]} | {f"{origin.name}.last": computed[-1]}
+            nodes |= choices
+            ambiguous[origin.name] = ", ".join(f"{each!r} ({node.type})" for each, node in choices.items())
+    counts = Counter(output.name for output in graph.outputs)
+    given = {output.name: output.node for output in graph.outputs if counts[output.name] == 1}
+    given |= {f"{output.name}:{at}": output.node for at, output in enumerate(graph.outputs)}
+    given |= {node.op.name: node for node in graph.inputs if isinstance(node.op, Input)}
+    if name in ambiguous and name not in given:
+        raise BindingError(f"the op {name!r} has several results: {ambiguous[name]}")
+    nodes |= given
+    if name not in nodes:
+        names = [
+            *dict.fromkeys([*(each.name for each in graph.outputs), *(n.origin.name for n in graph.nodes)])
+        ]
+        near = difflib.get_close_matches(name, names, MAX_LISTED, cutoff=0.5 * (len(names) > MAX_LISTED))
+        hint = f"the nearest are {near}, and " if near else ""
+        raise BindingError(f"there is no value {name!r}; {hint}print(ex.program.source) shows them all")
+    return nodes[name]
+
+
+@on_host()
+def compute(executor: BaseExecutor, program: Program, nodes: Sequence[Node]) -> list[torch.Tensor]:
+    """These nodes of the source, on the executor's inputs and state, which are only read."""
+    source, state = program.prepared.source, executor.state
+    states = {node: node.op.name for node in topological(nodes) if isinstance(node.op, State)}
+
+    def state_as_input(node: Node, operands: tuple[Node, ...]) -> Node:
+        op = Input(f"state {states[node]}", node.type) if node in states else node.op
+        return dataclasses.replace(node, op=op, inputs=operands)
+
+    outputs = tuple(Output(str(position), node) for position, node in enumerate(nodes))
+    part = Graph((*source.inputs, *states), outputs).map(state_as_input)
+    options = dataclasses.replace(program.options, tune=False, dump=None)
+    prepared = prepare(with_sizes(part, executor._bindings.size().sizes), options, borrowed=False)
+    probe = BaseExecutor(Program(prepared, options), share=executor)
+    inputs = map(executor.get_input, range(len(source.inputs)))
+    results = probe(*inputs, *(state[name] for name in states.values()))
+    probe.synchronize()
+    return [results] if len(nodes) == 1 else list(results)

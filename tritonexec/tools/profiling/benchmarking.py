@@ -1,0 +1,145 @@
+"""Times whole runs, with the meanings that TVM's `benchmark` gives its arguments."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+
+from tritonexec.backends.cuda import cuda_torch
+from tritonexec.errors import Error
+from tritonexec.program.devices import real_device
+from tritonexec.runtime.base_executor import BaseExecutor
+from tritonexec.runtime.dry_run import host_time, rehearse
+
+Timer = Callable[[int], float]  # From a count of runs to their seconds.
+
+
+@dataclass(frozen=True)
+class BenchmarkResult:
+    """`results` has the mean seconds of a run for each repeat. `number` is the runs in the last repeat."""
+
+    results: tuple[float, ...]
+    number: int
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.results)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.results)
+
+    @property
+    def min(self) -> float:
+        return min(self.results)
+
+    @property
+    def max(self) -> float:
+        return max(self.results)
+
+    @property
+    def std(self) -> float:
+        return statistics.pstdev(self.results)
+
+    def __str__(self) -> str:
+        names = ("mean", "median", "max", "min", "std")
+        heading = "".join(f"{name + ' (ms)':>13}" for name in names)
+        figures = "".join(f"{getattr(self, name) * 1e3:13.4f}" for name in names)
+        return f"Execution time summary:\n{heading}\n{figures}"
+
+
+@dataclass(frozen=True)
+class Repeats:
+    repeat: int
+    number: int
+    min_repeat_ms: float
+    cooldown_interval_ms: float
+    repeats_to_cooldown: int
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.endswith("_ms"):
+                if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+                    raise Error(f"{name} must be a number from 0 up, but {value!r} came")
+            elif not isinstance(value, Integral) or int(value) < 1:
+                raise Error(f"{name} must be an integer from 1 up, but {value!r} came")
+
+    def measure(self, timer: Timer) -> BenchmarkResult:
+        timer(1)
+        number, least, results = self.number, self.min_repeat_ms / 1000, []
+        for done in range(1, self.repeat + 1):
+            while 0 < (seconds := timer(number)) < least:
+                number = math.ceil(number * max(1.1 * least / seconds, 1.5))
+            results.append(seconds / number)
+            if self.cooldown_interval_ms and done % self.repeats_to_cooldown == 0 and done < self.repeat:
+                time.sleep(self.cooldown_interval_ms / 1000)
+        return BenchmarkResult(tuple(results), number)
+
+
+def benchmark(
+    executor: BaseExecutor, device: object, function: str, repeats: Repeats, end_to_end: bool
+) -> BenchmarkResult:
+    options = executor.program.options
+    devices = sorted({options.device, *options.devices.values()})
+    if device is not None and real_device(device) not in devices:
+        raise Error(f"the executor runs on {devices}, and not on {device}")
+    if function != "run":
+        raise Error(f"func_name must be 'run', but {function!r} came")
+    if end_to_end:
+        return repeats.measure(_round_trips(executor))
+    with rehearse(executor) as rehearsal:
+        timer = rehearsal.time_runs
+        return repeats.measure(_rewinding(timer, rehearsal.rewind) if rehearsal.advances else timer)
+
+
+def _rewinding(timer: Timer, rewind: Callable[[], None]) -> Timer:
+    """Starts each run from the same state, or a decoder would walk off the end of its cache."""
+
+    def once() -> float:
+        rewind()
+        return timer(1)
+
+    return lambda count: sum(once() for _ in range(count))
+
+
+def _round_trips(executor: BaseExecutor) -> Timer:
+    """Uploads, runs and downloads on a clone, by the host's clock. Loaded parameters stay on the device."""
+    shapes = executor.output_shapes()
+    twin, slots = executor.clone(), executor._bindings.slots
+
+    def on_host(like: torch.Tensor) -> torch.Tensor:
+        if cuda_torch.device_of(like) == "cpu":
+            return cuda_torch.empty(like.shape, like.dtype, "cpu")
+        return cuda_torch.pinned(like.shape, like.dtype)
+
+    uploads = {
+        position: executor.get_input(position, on_host(slot.given.tensor))
+        for position, (slot, port) in enumerate(zip(slots, executor.program.inputs))
+        if slot is not None and (port.mutated or not slot.is_parameter)
+    }
+
+    def upload() -> None:
+        for position, tensor in uploads.items():
+            twin.set_input(position, tensor)
+
+    upload()
+    downloads = [on_host(twin.get_output(position)) for position in range(len(shapes))]
+
+    def round_trip() -> None:
+        upload()
+        twin.run()
+        for position, tensor in enumerate(downloads):
+            twin.get_output(position, tensor)
+        twin.synchronize()
+
+    def rewind() -> None:
+        twin._set_state(executor.state)
+        twin.synchronize()
+
+    return _rewinding(lambda _: host_time(round_trip), rewind)

@@ -1,0 +1,42 @@
+"""Takes the measurements of a profile."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import TYPE_CHECKING
+
+from tritonexec.runtime.base_executor import BaseExecutor
+from tritonexec.runtime.dry_run import rehearse
+from tritonexec.tools.profiling.report import Report
+from tritonexec.tools.profiling.rows import rows_of
+
+if TYPE_CHECKING:
+    from tritonexec.program.program import Program
+
+MAX_ROUNDS = 9
+PATIENCE = 0.25  # Seconds, after which no other round begins.
+
+
+def profile(executor: BaseExecutor, program: Program) -> Report:
+    """Each figure is the median over a few rounds, after one run to warm up."""
+    runs: list[float] = []
+    rounds: list[list[float]] = []
+    with rehearse(executor) as rehearsal:
+        rehearsal.run()
+        deadline = time.perf_counter() + PATIENCE
+        while not rounds or (len(rounds) < MAX_ROUNDS and time.perf_counter() < deadline):
+            rehearsal.rewind()
+            runs.append(rehearsal.time_runs(1))
+            rehearsal.rewind()
+            rounds.append([seconds for _, seconds in rehearsal.time_steps()])
+    plan, sizes = rehearsal.plan, dict(rehearsal.sizes)
+    rows = rows_of(program.prepared.source, plan.steps, [*map(statistics.median, zip(*rounds))], sizes)
+    targets = program.options.targets
+    hardware = {
+        device: targets[device].model or f"sm_{targets[device].capability}"
+        if device in targets
+        else ("torch" if any(step.device in targets for step in plan.steps) else "Triton's interpreter")
+        for device in dict.fromkeys(step.device for step in plan.steps)
+    }
+    return Report(tuple(rows), plan, sizes, hardware, statistics.median(runs) * 1e6, len(rounds))

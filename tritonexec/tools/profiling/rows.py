@@ -1,0 +1,86 @@
+"""A run as rows: one for each step of its plan, and one for each source op that is only a view."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from tritonexec.ir.graph import Graph, Node, Origin
+from tritonexec.ir.primitives import View
+from tritonexec.ir.types import TensorType
+from tritonexec.plan import Copy, Launch, Role, Step
+from tritonexec.runtime.shapes import concrete
+
+HOST = "cpu"
+
+Sizes = Mapping[str, int]
+
+
+class Kind(Enum):
+    KERNEL = "kernel"
+    COPY = "copy"
+    HOST = "host"
+    RESHAPE = "reshape"
+
+
+@dataclass(frozen=True)
+class Row:
+    kind: Kind
+    name: str
+    device: str
+    origins: tuple[Origin, ...]
+    types: tuple[TensorType, ...]  # What it reads, then what it writes.
+    start: float  # In microseconds, with the steps laid end to end.
+    duration: float = 0.0
+    bytes_moved: int = 0
+    step: Step | None = None  # None for a free reshape.
+
+
+def rows_of(source: Graph, steps: Sequence[Step], seconds: Sequence[float], sizes: Sizes) -> list[Row]:
+    """In the order of the run. A free reshape stands before the first step that reads through it."""
+    starts = [0.0, *itertools.accumulate(each * 1e6 for each in seconds)]
+    placed = [
+        (position, Row(Kind.RESHAPE, f"{origin.op} (free)", HOST, (origin,), types, starts[position]))
+        for position, origin, types in _free_views(source, steps, sizes)
+    ]
+    placed += [(at, _row(step, starts[at], seconds[at] * 1e6, sizes)) for at, step in enumerate(steps)]
+    return [row for _, row in sorted(placed, key=lambda pair: pair[0])]
+
+
+def sized(kind: TensorType, sizes: Sizes) -> TensorType:
+    return TensorType(concrete(kind.shape, sizes), kind.dtype)
+
+
+def _row(step: Step, start: float, duration: float, sizes: Sizes) -> Row:
+    buffers = dict.fromkeys((*step.reads, *step.writes))
+    scratch = step.scratch if isinstance(step, Launch) else None
+    types = tuple(sized(b.type, sizes) for b in buffers if b.role is not Role.FAULT and b != scratch)
+    if isinstance(step, Launch):
+        kind, name, moved = Kind.KERNEL, step.name, step.bytes_moved
+    elif isinstance(step, Copy):
+        kind, name = Kind.COPY, f"copy {step.reads[0].device} to {step.writes[0].device}"
+        moved = types[0].nbytes
+    else:
+        kind, name, moved = Kind.HOST, "torch on the host", sum(each.nbytes for each in types)
+    return Row(
+        kind, name, step.device, step.origins, types, start, duration, concrete([moved], sizes)[0], step
+    )
+
+
+def _free_views(
+    source: Graph, steps: Sequence[Step], sizes: Sizes
+) -> Iterator[tuple[int, Origin, tuple[TensorType, ...]]]:
+    first_step = {origin: at for at in reversed(range(len(steps))) for origin in steps[at].origins}
+    needed_at: dict[Node, int] = {}
+    for node in reversed(source.nodes):
+        by_users = min((needed_at[user] for user in source.users[node]), default=len(steps))
+        needed_at[node] = first_step.get(node.origin, by_users)
+    members: dict[Origin, list[Node]] = {}
+    for node in source.nodes:
+        members.setdefault(node.origin, []).append(node)
+    for origin, nodes in members.items():
+        if all(isinstance(node.op, View) for node in nodes):
+            types = sized(nodes[0].inputs[0].type, sizes), sized(nodes[-1].type, sizes)
+            yield needed_at[nodes[0]], origin, types
