@@ -10,14 +10,14 @@ from bench.comparison import INPUT_SETS, call_costs, describe
 from bench.device import Device, compile_clock
 from bench.worker import TURN, Record, Study
 from bench.workloads import WORKLOADS
-from tritonexec.runtime.instance import Schedule
+from tritonexec.runtime.instance import SteppedRun
 
 TARGET = "sm_90"
 
 
 def without_kernels() -> mock._patch:
     """While this holds, new executors on the host check and bind their tensors, and then launch nothing."""
-    return mock.patch.object(Schedule, "launch", lambda self, tensors: False)
+    return mock.patch.object(SteppedRun, "launch", lambda self, tensors: False)
 
 
 def offline(workload: str, small: bool) -> Study:

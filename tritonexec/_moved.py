@@ -19,7 +19,10 @@ _MODULES = {
     "primitives.custom": "ir.primitives.custom",
 }
 # The exceptions: each former name, and the module and name that it has now.
-_NAMES: dict[str, str] = {}
+_NAMES = {
+    "primitives.custom.Custom": "custom.call.KernelCall",
+    "primitives.custom.Pointer": "custom.call.TensorArgument",
+}
 
 
 class _FormerModules(MetaPathFinder, Loader):

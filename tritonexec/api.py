@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tritonexec.compiler.transfers import is_host
 from tritonexec.errors import Error
 from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Constant, Graph, Node, State
@@ -29,6 +28,7 @@ from tritonexec.program.devices import (
 from tritonexec.program.examples import example_sizes
 from tritonexec.program.preparation import prepare
 from tritonexec.program.program import Program, SizeChoices
+from tritonexec.utils.host import is_host
 
 if TYPE_CHECKING:
     from tritonexec.executor import Executor
@@ -69,7 +69,7 @@ def compile(
     from tritonexec.executor import Executor
 
     if share is not None and not isinstance(share, Executor):
-        raise Error(f"share must be an executor, but a {type(share).__name__} came")
+        raise Error(f"share must be an executor, but got a {type(share).__name__}")
     if device is None and share is not None:
         device = share.program.options.device
     mapping = real_devices(devices)
@@ -107,7 +107,7 @@ def build(
     from tritonexec.backends.triton.compilation import parse_target
 
     if not isinstance(target, str):
-        raise Error(f'target must be the name of an architecture, such as "sm_90", but {target!r} came')
+        raise Error(f'target must be the name of an architecture, such as "sm_90", but got {target!r}')
     main, gpu = _gpu_to_tune_on(parse_target(target)) if tune else ("cuda:0", parse_target(target))
     mapping = real_devices(devices, must_exist=tune)
     targets = {device: gpu for device in (main, *mapping.values()) if not is_host(device)}
@@ -147,11 +147,11 @@ def _options(
     if isinstance(precision, torch.dtype):
         precision = str(precision).removeprefix("torch.")
     if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
-        raise Error(f"precision must be None or one of {list(PRECISIONS)}, but {precision!r} came")
+        raise Error(f"precision must be None or one of {list(PRECISIONS)}, but got {precision!r}")
     if not isinstance(tune, bool):
-        raise Error(f"tune must be True or False, but {tune!r} came")
+        raise Error(f"tune must be True or False, but got {tune!r}")
     if dump is not None and not isinstance(dump, str | os.PathLike):
-        raise Error(f"dump must be the path of a folder, but {dump!r} came")
+        raise Error(f"dump must be the path of a folder, but got {dump!r}")
     folder = None if dump is None else os.fspath(dump)
     return Options(device, devices, targets, precision, tune and bool(targets), folder, interpreter_tiles())
 

@@ -45,7 +45,7 @@ class Executor(BaseExecutor):
     def share_params(self, other: Executor, params: Params | Iterable[str]) -> None:
         """Uses `other`'s storage for the inputs that `params` names."""
         if not isinstance(other, Executor):
-            raise BindingError(f"expected an executor to share with, but {type(other).__name__} came")
+            raise BindingError(f"expected an executor to share with, got {type(other).__name__}")
         names = params if isinstance(params, list | tuple | set) else open_params(params)
         tensors: dict[Any, Any] = {name: other.get_input(name) for name in self._known(names)}
         with self._lock:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from tritonexec import api
-from tritonexec.compiler.transfers import is_host
 from tritonexec.errors import Error, GraphError
 from tritonexec.executor import Executor
 from tritonexec.frontends.tvm.graph_json import CPU, CUDA, read_tvm_json
@@ -17,6 +16,7 @@ from tritonexec.frontends.tvm.importer import from_tvm, virtual_device
 from tritonexec.frontends.tvm.params_blob import read_params, write_params
 from tritonexec.program.devices import Device, default_device, real_device
 from tritonexec.runtime.tensors import adopt
+from tritonexec.utils.host import is_host
 
 __all__ = ["create", "load_param_dict", "save_param_dict"]
 

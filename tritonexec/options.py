@@ -11,7 +11,7 @@ class Target:
     """A GPU architecture, with the figures of its usual data-centre model unless a real GPU gave its own."""
 
     capability: int  # 90 for sm_90.
-    processors: int
+    sm_count: int
     shared_bytes: int  # The most that one program may use.
     model: str = ""  # The name of the GPU, where one is present.
 

@@ -66,6 +66,12 @@ class Parameter:
     divisible: bool = False  # The value is promised to be a multiple of 16.
 
 
+def pointer_type(dtype: torch.dtype) -> str:
+    """A pointer to `dtype`, as `Parameter.type` spells it."""
+    kind = "fp" if dtype.is_floating_point else "i" if dtype.is_signed else "u"
+    return "*" + {torch.bool: "i1", torch.bfloat16: "bf16"}.get(dtype, f"{kind}{8 * dtype.itemsize}")
+
+
 @dataclass(frozen=True)
 class Code:
     """One Triton kernel with its settings. Equal ones compile once."""

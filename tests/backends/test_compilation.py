@@ -52,7 +52,7 @@ def one(code, target=SM_90):
 def python(script, **environment):
     prelude = (
         "from tests.backends.kernels import *\n"
-        "from tritonexec.backends.compilation import *\n"
+        "from tritonexec.backends.triton.compilation import *\n"
         "target = parse_target('sm_90')\n"
     )
     command = [sys.executable, "-c", prelude + script]
@@ -105,7 +105,7 @@ def test_failures_are_told_apart():
 def test_a_kernel_compiles_once_for_each_target_and_setting(compiled):
     first = compile_all([add_code(), add_code(), add_code(num_warps=2)], SM_90)
     assert len(compiled) == 2
-    assert compile_all(first, dataclasses.replace(SM_90, processors=114)) == first
+    assert compile_all(first, dataclasses.replace(SM_90, sm_count=114)) == first
     assert len(compiled) == 2
     assert one(add_code(), SM_80) != first[add_code()]
 
@@ -218,4 +218,4 @@ def test_unknown_targets_are_refused(name):
 def test_the_target_of_a_real_gpu():
     target = compilation.target_of("cuda:0")
     assert divmod(target.capability, 10) == torch.cuda.get_device_capability(0)
-    assert target.processors > 0 and target.shared_bytes >= 48 * 1024
+    assert target.sm_count > 0 and target.shared_bytes >= 48 * 1024

@@ -163,7 +163,7 @@ def test_an_onnx_file_runs(cli):
         ("run model.json -i x.npy", "no file gives the inputs ['k']"),
         ("run model.json -i y=x.npy", "there is no input 'y'"),
         ("run model.json -i x=x.npy -i x=x.npy", "given twice"),
-        ("run model.json -i x.npy -i k.npy -i k.npy", "3 tensors came"),
+        ("run model.json -i x.npy -i k.npy -i k.npy", "3 tensors were given"),
         ("run model.json -i k.npy -i k.npy", "input 'x'"),
         ("run model.json -i x.npy -i halves.npy", "cannot hold the file's float64 values"),
         ("run model.json -i pickled.npy", "cannot read pickled.npy"),

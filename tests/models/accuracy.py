@@ -5,12 +5,12 @@ import copy
 import torch
 from torch.utils import _pytree as pytree
 
-from tritonexec.ir.trees import Nest
+from tritonexec.ir.trees import TreeSpec
 
 
 def tensors_of(result):
     leaves = []
-    Nest.of(result, leaves)
+    TreeSpec.of(result, leaves)
     return [each.cpu() for each in leaves]
 
 

@@ -71,7 +71,7 @@ def test_wrong_arguments(device):
     for message, args, kwargs in [
         ("missing input 'c'", (x, x), {}),
         ("expected 3 inputs", (x, x, x, x), {}),
-        ("'a' came twice", (x, x, x), {"a": x}),
+        ("'a' was given twice", (x, x, x), {"a": x}),
         ("no input 'd'", (x, x), {"d": x}),
     ]:
         with pytest.raises(tx.BindingError, match=message):

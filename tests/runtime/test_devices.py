@@ -6,7 +6,7 @@ import torch
 import tritonexec as tx
 from tests.runtime.graphs import graph, same
 from tritonexec.plan import Copy
-from tritonexec.runtime.dry_run import rehearse
+from tritonexec.runtime.dry_run import dry_run_of
 
 
 def there_and_back(g, x, y):
@@ -51,8 +51,8 @@ def test_gpus_and_the_host(gpus, devices):
     ex = placed(*devices)
     check(ex, lambda tensor, where: tensor if where == "cpu" else gpus(tensor, where))
     assert (gpus.machine.waits == 0) == ("cpu" not in devices)
-    with rehearse(ex) as rehearsal:
-        for step, seconds in rehearsal.time_steps():
+    with dry_run_of(ex) as dry_run:
+        for step, seconds in dry_run.time_steps():
             assert (seconds == 0.001) == step.device.startswith("cuda")  # The fake GPUs' clock.
 
 

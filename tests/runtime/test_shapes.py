@@ -32,11 +32,11 @@ def test_sizes_are_solved_in_any_order():
 @pytest.mark.parametrize(
     ("message", "pairs"),
     [
-        (r"'b' is n: expected 2, but 3 came .*'a'", [((N,), (2,)), ((N,), (3,))]),
-        (r"'a' is n \* 2: expected 6, but 4 came .*'b'", [((2 * N,), (4,)), ((N,), (3,))]),
-        (r"'a'.* 5 came, which no whole n", [((2 * N,), (5,))]),
-        (r"'a'.*from 1 to 100, but n = 101", [((N,), (101,))]),
-        (r"'a'.*at least 0, but m = -1", [((M + 1,), (0,))]),
+        (r"'b' is n: expected 2, got 3 .*'a'", [((N,), (2,)), ((N,), (3,))]),
+        (r"'a' is n \* 2: expected 6, got 4 .*'b'", [((2 * N,), (4,)), ((N,), (3,))]),
+        (r"'a'.* got 5, which no whole n", [((2 * N,), (5,))]),
+        (r"'a'.*from 1 to 100, got n = 101", [((N,), (101,))]),
+        (r"'a'.*at least 0, got m = -1", [((M + 1,), (0,))]),
         (r"no input's shape gives", [((N // 2,), (5,))]),
         (r"'a': expected shape \[n, 2\]", [((N, 2), (5, 3))]),
     ],
@@ -83,7 +83,7 @@ def test_bindings_may_disagree_until_the_run(on):
     ex.run(a=torch.ones(2, 3), b=torch.ones(2, 3))
     ex.set_output_zero_copy(1, on(torch.ones(2)))
     ex.set_input(a=torch.ones(4, 3))
-    with pytest.raises(tx.BindingError, match=r"'b' is n: expected 4, but 2"):
+    with pytest.raises(tx.BindingError, match=r"'b' is n: expected 4, got 2"):
         ex.run()
     with pytest.raises(tx.BindingError, match=r"expected float32\[4\], but float32\[2\]"):
         ex.run(b=torch.zeros(4, 3))

@@ -11,7 +11,7 @@ import torch
 import tritonexec as tx
 from tests.runtime.graphs import compiled, counter, graph, same
 from tritonexec.frontends.tvm.params_blob import write_params
-from tritonexec.runtime.dry_run import rehearse
+from tritonexec.runtime.dry_run import dry_run_of
 
 ONES = torch.ones(4)
 
@@ -42,11 +42,11 @@ def test_a_rehearsal_leaves_no_trace(on):
     ex, x, y = compiled(on, step, x=[4]), on(ONES), on(torch.zeros(9))
     ex.set_input_zero_copy("x", x)
     ex.set_output_zero_copy(0, y[1::2])
-    with rehearse(ex) as rehearsal:
-        rehearsal.run()
-        timed = rehearsal.time_steps()
-        assert same(rehearsal.outputs[0], 3 * ONES)
-    assert [step for step, _ in timed] == list(rehearsal.plan.steps) and all(
+    with dry_run_of(ex) as dry_run:
+        dry_run.run()
+        timed = dry_run.time_steps()
+        assert same(dry_run.outputs[0], 3 * ONES)
+    assert [step for step, _ in timed] == list(dry_run.plan.steps) and all(
         seconds > 0 for _, seconds in timed
     )
     assert same(x, ONES) and same(y, torch.zeros(9)) and same(ex.state["total"], 0 * ONES)

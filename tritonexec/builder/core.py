@@ -24,7 +24,7 @@ from tritonexec.ir.symbolic.expr import Dim, Index, Symbol, variables_of
 from tritonexec.ir.types import TensorType
 
 if TYPE_CHECKING:
-    from tritonexec.ir.signature import Calling
+    from tritonexec.ir.signature import CallSignature
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -236,7 +236,7 @@ class GraphBuilder:
         """The graph of these outputs. Those without a keyword are `output_0`, `output_1` and so on."""
         return self.graph([*((f"output_{i}", each) for i, each in enumerate(outputs)), *named.items()])
 
-    def graph(self, outputs: Sequence[tuple[str, Value]], calling: Calling | None = None) -> Graph:
+    def graph(self, outputs: Sequence[tuple[str, Value]], calling: CallSignature | None = None) -> Graph:
         require(outputs or self._updates or calling, "a graph needs an output or an update")
         return Graph(
             tuple(self._inputs.values()),
@@ -328,10 +328,10 @@ class GraphBuilder:
 
 def broadcast(*values: Value) -> list[Value]:
     shape = broadcast_shapes(*(each.shape for each in values))
-    return [stretch(each, shape) for each in values]
+    return [segment(each, shape) for each in values]
 
 
-def stretch(x: Value, shape: Index) -> Value:
+def segment(x: Value, shape: Index) -> Value:
     """`x` repeated along new leading axes and axes of size 1, so that it has `shape`."""
     if x.shape == shape:
         return x

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tritonexec.compiler.transfers import is_host
 from tritonexec.executor import Executor
+from tritonexec.utils.host import is_host
 
 PERCENTILES = (50, 90, 95, 99)
 MODES = {"resident": "resident", "with_transfers": "with transfers"}

@@ -16,12 +16,12 @@ from tritonexec.cli import bench as timing
 from tritonexec.cli.explanation import explanation, explanation_text
 from tritonexec.cli.sources import build_program, open_executor
 from tritonexec.cli.tensors import check_output_path, inputs_for, save_outputs
-from tritonexec.compiler.transfers import is_host
 from tritonexec.errors import Error
 from tritonexec.executor import Executor
 from tritonexec.ir.types import dtype_name
 from tritonexec.plan import Layout
 from tritonexec.runtime.shapes import solve_sizes
+from tritonexec.utils.host import is_host
 
 _SHOWN_VALUES = 16
 

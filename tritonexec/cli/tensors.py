@@ -122,7 +122,9 @@ def _from_files(ports: Sequence[Port], files: Sequence[str]) -> list[torch.Tenso
                 raise BindingError(f"{path}: there is no input {name!r}; the inputs are {_listed(ports)}")
     missing = [name for name in names if name not in named]
     if len(unnamed) > len(missing):
-        raise BindingError(f"{len(named) + len(unnamed)} tensors came, but the inputs are {_listed(ports)}")
+        raise BindingError(
+            f"{len(named) + len(unnamed)} tensors were given, but the inputs are {_listed(ports)}"
+        )
     if len(unnamed) < len(missing):
         raise BindingError(f"no file gives the inputs {missing[len(unnamed) :]}")
     named |= dict(zip(missing, unnamed))
@@ -151,8 +153,8 @@ def _converted(tensor: torch.Tensor, port: Port) -> torch.Tensor:
     converted = tensor if tensor.is_complex() else tensor.to(port.type.dtype)
     rounded = tensor.is_floating_point() and converted.is_floating_point()
     if converted.dtype != port.type.dtype or not (rounded or torch.equal(converted.to(tensor.dtype), tensor)):
-        came = dtype_name(tensor.dtype)
-        raise BindingError(f"input {port.name!r} is {port.type}, which cannot hold the file's {came} values")
+        found = dtype_name(tensor.dtype)
+        raise BindingError(f"input {port.name!r} is {port.type}, which cannot hold the file's {found} values")
     return converted
 
 

@@ -15,13 +15,10 @@ from tritonexec.ir.specialise import with_sizes
 from tritonexec.ir.symbolic.expr import Dim
 from tritonexec.ir.types import TensorType
 from tritonexec.plan import Buffer, Copy, HostCall, Step
+from tritonexec.utils.host import is_host
 from tritonexec.utils.lru import LruCache
 
 Buffers = tuple[Buffer, ...]
-
-
-def is_host(device: str) -> bool:
-    return device.startswith("cpu")
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ import torch
 
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.custom import torch_operator
+from tritonexec.custom.call import KernelCall
 from tritonexec.custom.rules import Rules
 from tritonexec.errors import BindingError, GraphError
 from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.primitives.custom import Attributes, Custom
+from tritonexec.ir.primitives.custom import Attributes
 from tritonexec.ir.symbolic.expr import Expr
 from tritonexec.ir.types import TensorType
 
@@ -81,7 +82,7 @@ class CustomOp:
     def __repr__(self) -> str:
         return f"<custom op {self.name}>"
 
-    def primitive(self, operands: tuple[TensorType, ...], attributes: Attributes) -> Custom:
+    def primitive(self, operands: tuple[TensorType, ...], attributes: Attributes) -> KernelCall:
         return self._rules.apply(self.name, self._key, operands, attributes)
 
     def _emit(self, g: GraphBuilder, inputs: Sequence[Any], keywords: dict[str, Any]) -> list[Value]:

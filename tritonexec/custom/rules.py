@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
-from tritonexec.compiler.codegen.spelling import pointer_type
+from tritonexec.custom.call import INTEGER, KernelCall, TensorArgument
 from tritonexec.errors import Error, GraphError
 from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.primitives.custom import INTEGER, Attributes, Custom, Pointer
+from tritonexec.ir.primitives.custom import Attributes
 from tritonexec.ir.symbolic.expr import Dim, Expr, lower, upper
 from tritonexec.ir.types import TensorType, dtype_name
-from tritonexec.plan import Code, Parameter
+from tritonexec.plan import Code, Parameter, pointer_type
 
 if TYPE_CHECKING:
     from tritonexec.backends.triton.bundling import Bundle, KernelParameter
@@ -69,7 +69,9 @@ class Rules:
         several = isinstance(answer, list | tuple) and answer and not isinstance(answer[-1], torch.dtype)
         return [_as_spec(each) for each in (answer if several else [answer])]
 
-    def apply(self, name: str, key: str, operands: tuple[TensorType, ...], attributes: Attributes) -> Custom:
+    def apply(
+        self, name: str, key: str, operands: tuple[TensorType, ...], attributes: Attributes
+    ) -> KernelCall:
         require(operands, "a custom op needs an input")
         results = self.results(operands, attributes)
         tensors, scalars = [*_specs(operands), *results], self._scalars(operands, attributes)
@@ -80,7 +82,7 @@ class Rules:
             if each.name in pointers:
                 position = pointers.index(each.name)
                 parameters.append(Parameter(each.name, pointer_type(tensors[position].dtype)))
-                arguments.append(Pointer(position))
+                arguments.append(TensorArgument(position))
             elif each.is_constant or value is None:
                 constants[each.name] = _constant(each.name, value)
             else:
@@ -89,7 +91,7 @@ class Rules:
         # Codes that are equal compile once, and to Python 1 == 1.0 == True.
         source = f"{self.kernel.source}# With {constants!r}\n"
         settings = (tuple(constants.items()), self.num_warps, self.num_stages)
-        return Custom(
+        return KernelCall(
             name=name,
             attributes=attributes,
             operands=operands,

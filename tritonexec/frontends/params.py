@@ -34,4 +34,4 @@ def open_params(params: object) -> Mapping[str, Any]:
             )
     except (OSError, safetensors.SafetensorError) as error:
         raise GraphError(f"the params cannot be read: {error}") from error
-    raise BindingError(f"params: expected a blob, a dict or a path, but {type(params).__name__} came")
+    raise BindingError(f"params: expected a blob, a dict or a path, got {type(params).__name__}")

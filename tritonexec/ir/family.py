@@ -64,8 +64,8 @@ class GraphFamily:
             name, pairs = node.origin.name, list(zip(node.type.shape, tensor.shape))
             fits = tensor.dtype == node.type.dtype and tensor.ndim == node.type.rank
             if not fits or any(not lower(size) <= given <= upper(size) for size, given in pairs):
-                came = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
-                raise BindingError(f"input {name!r}: expected {node.type}, got {came}")
+                found = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+                raise BindingError(f"input {name!r}: expected {node.type}, got {found}")
             for size, given in pairs:
                 if isinstance(size, Symbol) and sizes.setdefault(size, given) != given:
                     raise BindingError(f"input {name!r}: {size} is {given} here, but {sizes[size]} elsewhere")

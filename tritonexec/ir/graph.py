@@ -15,7 +15,7 @@ from tritonexec.ir.symbolic.expr import Symbol, variables_of
 from tritonexec.ir.types import TensorType
 
 if TYPE_CHECKING:
-    from tritonexec.ir.signature import Calling
+    from tritonexec.ir.signature import CallSignature
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Graph:
     inputs: tuple[Node, ...]
     outputs: tuple[Output, ...]
     updates: tuple[Update, ...] = ()
-    calling: Calling | None = None  # How a torch source nests its arguments and results.
+    calling: CallSignature | None = None  # How a torch source nests its arguments and results.
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

@@ -9,25 +9,25 @@ from typing import Any
 
 from tritonexec.errors import BindingError, GraphError
 from tritonexec.ir.symbolic import guards
-from tritonexec.ir.trees import Nest, is_array
+from tritonexec.ir.trees import TreeSpec, is_array
 
 
 @dataclass(frozen=True)
-class Calling:
+class CallSignature:
     """The graph's inputs are the leaves of `parameters`, and its outputs those of `result`, in order."""
 
-    parameters: tuple[tuple[str, Nest], ...]
-    result: Nest
+    parameters: tuple[tuple[str, TreeSpec], ...]
+    result: TreeSpec
     guards: tuple[guards.Formula, ...] = ()
 
     @cached_property
     def is_flat(self) -> bool:
         """Whether every parameter is one tensor, so that positional arguments need no flattening."""
-        return all(nest.kind == "tensor" for _, nest in self.parameters)
+        return all(tree.kind == "tensor" for _, tree in self.parameters)
 
     @cached_property
     def input_count(self) -> int:
-        return sum(1 for _, nest in self.parameters for _ in nest.paths())
+        return sum(1 for _, tree in self.parameters for _ in tree.paths())
 
     @cached_property
     def output_count(self) -> int:
@@ -39,23 +39,23 @@ class Calling:
             return list(args)
         names = [name for name, _ in self.parameters]
         if len(args) > len(names):
-            raise BindingError(f"expected at most {len(names)} arguments, {names}, but {len(args)} came")
+            raise BindingError(f"expected at most {len(names)} arguments, {names}, got {len(args)}")
         given = dict(zip(names, args))
         for name, value in kwargs.items():
             if name not in names:
                 raise BindingError(f"there is no argument {name!r}; the example inputs were {names}")
             if name in given:
-                raise BindingError(f"the argument {name!r} came both by position and by name")
+                raise BindingError(f"the argument {name!r} was given both by position and by name")
             given[name] = value
         leaves: list[Any] = []
-        for name, nest in self.parameters:
+        for name, tree in self.parameters:
             if name in given:
-                nest.match(given[name], name, leaves)
-            elif next(nest.paths(), None) is not None:
+                tree.match(given[name], name, leaves)
+            elif next(tree.paths(), None) is not None:
                 raise BindingError(f"the argument {name!r} is missing; expected {names}")
         return leaves
 
-    def nest(self, outputs: Sequence[Any]) -> Any:
+    def unflatten(self, outputs: Sequence[Any]) -> Any:
         """The graph's outputs, in the structure that the source returns."""
         if self.result.kind == "tensor":
             return outputs[0]
@@ -65,22 +65,22 @@ class Calling:
         """Refuses sizes, each within its range, for which the source would have been traced otherwise."""
         for guard in self.guards:
             if not guards.holds(guard, sizes):
-                came = ", ".join(f"{name} = {sizes.get(name)}" for name in sorted(guards.names_in(guard)))
-                raise BindingError(f"the traced graph holds only where {guards.spell(guard)}, but {came}")
+                found = ", ".join(f"{name} = {sizes.get(name)}" for name in sorted(guards.names_in(guard)))
+                raise BindingError(f"the traced graph holds only where {guards.spell(guard)}, but {found}")
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "parameters": [[name, nest.to_json()] for name, nest in self.parameters],
+            "parameters": [[name, tree.to_json()] for name, tree in self.parameters],
             "result": self.result.to_json(),
             "guards": [guards.to_json(guard) for guard in self.guards],
         }
 
     @staticmethod
-    def from_json(data: Any) -> Calling:
+    def from_json(data: Any) -> CallSignature:
         try:
-            return Calling(
-                tuple((str(name), Nest.from_json(nest)) for name, nest in data["parameters"]),
-                Nest.from_json(data["result"]),
+            return CallSignature(
+                tuple((str(name), TreeSpec.from_json(tree)) for name, tree in data["parameters"]),
+                TreeSpec.from_json(data["result"]),
                 tuple(guards.from_json(guard) for guard in data["guards"]),
             )
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:

@@ -35,32 +35,32 @@ class Foreign:
 
 
 @dataclass(frozen=True)
-class Nest:
+class TreeSpec:
     """The shape of one value. A `number` is a Python scalar that the graph computes, as a tensor."""
 
     kind: str
-    children: tuple[Nest, ...] = ()
+    children: tuple[TreeSpec, ...] = ()
     keys: tuple[Any, ...] = ()
     value: Any = None
     class_name: str = ""  # `module:qualified.name`
     known_class: type | None = field(default=None, compare=False)
 
     @staticmethod
-    def of(value: Any, leaves: list[Any], depth: int = 0) -> Nest:
+    def of(value: Any, leaves: list[Any], depth: int = 0) -> TreeSpec:
         """Describes `value`, and appends its tensors to `leaves`."""
         if depth > MAX_DEPTH:
             raise UnsupportedError(f"arguments and results may nest at most {MAX_DEPTH} deep")
         if is_array(value) or isinstance(value, _NUMBERS):
             leaves.append(value)
-            return Nest("tensor" if is_array(value) else "number")
+            return TreeSpec("tensor" if is_array(value) else "number")
         kind, items = _open(value)
         if kind == "constant" or (kind == "object" and not _holds_array(value)):
-            return Nest("constant", value=value)
-        children = tuple(Nest.of(each, leaves, depth + 1) for each in items.values())
+            return TreeSpec("constant", value=value)
+        children = tuple(TreeSpec.of(each, leaves, depth + 1) for each in items.values())
         cls = type(value)
         if cls in (tuple, list, dict):
-            return Nest(kind, children, tuple(items))
-        return Nest(kind, children, tuple(items), None, f"{cls.__module__}:{cls.__qualname__}", cls)
+            return TreeSpec(kind, children, tuple(items))
+        return TreeSpec(kind, children, tuple(items), None, f"{cls.__module__}:{cls.__qualname__}", cls)
 
     def paths(self) -> Iterator[tuple[Any, ...]]:
         """The keys that lead to each leaf."""
@@ -100,9 +100,9 @@ class Nest:
             leaves.append(value)
         elif self.kind == "constant":
             if not _same(self.value, value):
-                came = "a tensor" if is_array(value) else repr(value)
+                found = "a tensor" if is_array(value) else repr(value)
                 raise BindingError(
-                    f"{where} was {self.value!r} at compile time and is baked in, but {came} came; "
+                    f"{where} was {self.value!r} at compile time and is baked in, but got {found}; "
                     "compile again, or make it a tensor in the example inputs"
                 )
         else:
@@ -112,8 +112,8 @@ class Nest:
             if kind == "constant" or items.keys() != set(self.keys):
                 wanted = len(self.keys) if self.kind in _SEQUENCES else f"the keys {list(self.keys)}"
                 got = "" if kind == "constant" else f" of {len(items) if kind in _SEQUENCES else list(items)}"
-                came = type(value).__name__ + got
-                raise BindingError(f"{where}: expected a {self.kind} of {wanted}, but a {came} came")
+                found = type(value).__name__ + got
+                raise BindingError(f"{where}: expected a {self.kind} of {wanted}, got a {found}")
             for key, child in zip(self.keys, self.children):
                 child.match(items[key], f"{where}[{key!r}]", leaves)
 
@@ -128,18 +128,18 @@ class Nest:
         return data | ({"class": self.class_name} if self.class_name else {})
 
     @staticmethod
-    def from_json(data: Any, depth: int = 0) -> Nest:
+    def from_json(data: Any, depth: int = 0) -> TreeSpec:
         if data in ("tensor", "number"):
-            return Nest(data)
+            return TreeSpec(data)
         if depth > MAX_DEPTH or data["kind"] not in _KINDS[2:]:
             raise GraphError(f"a structure has an unknown kind, or nests deeper than {MAX_DEPTH}")
         if data["kind"] == "constant":
-            return Nest("constant", value=_constant_from_json(data["value"]))
-        children = tuple(Nest.from_json(each, depth + 1) for each in data["items"])
+            return TreeSpec("constant", value=_constant_from_json(data["value"]))
+        children = tuple(TreeSpec.from_json(each, depth + 1) for each in data["items"])
         keys = tuple(map(_constant_from_json, data.get("keys", range(len(children)))))
         if len(set(keys)) != len(children) or len(keys) != len(children):
             raise GraphError("a structure's keys do not match its items")
-        return Nest(data["kind"], children, keys, None, str(data.get("class", "")))
+        return TreeSpec(data["kind"], children, keys, None, str(data.get("class", "")))
 
 
 def is_array(value: Any) -> bool:

@@ -50,7 +50,7 @@ def buckets_among(symbol: Symbol, wanted: int | Iterable[int]) -> list[int]:
     else:
         sizes = list(wanted) if isinstance(wanted, Iterable) else [wanted]
     if not sizes or not all(isinstance(size, Integral) and symbol.lo <= size <= symbol.hi for size in sizes):
-        raise Error(f"the size {symbol} takes integers from {symbol.lo} to {symbol.hi}, but {wanted!r} came")
+        raise Error(f"the size {symbol} takes integers from {symbol.lo} to {symbol.hi}, but got {wanted!r}")
     return list({bucket_of(size): size for size in map(int, sizes)}.values())
 
 

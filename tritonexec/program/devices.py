@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Set
 
 import torch
 
-from tritonexec.compiler.transfers import is_host
 from tritonexec.errors import Error
 from tritonexec.options import Target
+from tritonexec.utils.host import is_host
 
 Device = str | torch.device
 
@@ -53,7 +53,7 @@ def real_devices(devices: object, must_exist: bool = True) -> dict[str, str]:
     if devices is None:
         return {}
     if not isinstance(devices, Mapping) or not all(isinstance(name, str) for name in devices):
-        raise Error(f"devices must map the names of virtual devices to real ones, but {devices!r} came")
+        raise Error(f"devices must map the names of virtual devices to real ones, but got {devices!r}")
     return {name: real_device(device, must_exist) for name, device in devices.items()}
 
 

@@ -89,8 +89,8 @@ class Program:
     def check_sizes(self, sizes: Sizes) -> None:
         for symbol in self.symbols:
             if symbol.name not in sizes or not symbol.lo <= sizes[symbol.name] <= symbol.hi:
-                came = sizes.get(symbol.name, "nothing")
-                raise BindingError(f"the size {symbol} goes from {symbol.lo} to {symbol.hi}, but {came} came")
+                found = sizes.get(symbol.name, "nothing")
+                raise BindingError(f"the size {symbol} goes from {symbol.lo} to {symbol.hi}, but got {found}")
         if self.calling:
             self.calling.check_sizes(sizes)
         for rule in self.prepared.rules:
@@ -185,7 +185,7 @@ class Program:
     def _check_names(self, sizes: object) -> None:
         names = [symbol.name for symbol in self.symbols]
         if not isinstance(sizes, Mapping) or not set(sizes) <= set(names):
-            raise Error(f"the program's dynamic sizes are {names}, but {sizes!r} came")
+            raise Error(f"the program's dynamic sizes are {names}, but got {sizes!r}")
 
     def _choices(self, sizes: SizeChoices) -> dict[str, list[int]]:
         """For each symbol, one size in each of the buckets asked for."""

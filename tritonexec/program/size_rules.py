@@ -23,10 +23,10 @@ class SizeRule:
 
     def check(self, sizes: Mapping[str, int]) -> None:
         if not guards.holds(self.condition, sizes):
-            came = ", ".join(
+            found = ", ".join(
                 f"{name} = {sizes.get(name)}" for name in sorted(guards.names_in(self.condition))
             )
-            raise BindingError(f"{self.node} needs {guards.spell(self.condition)}, but {came}")
+            raise BindingError(f"{self.node} needs {guards.spell(self.condition)}, but {found}")
 
 
 def size_rules(graph: Graph) -> tuple[SizeRule, ...]:

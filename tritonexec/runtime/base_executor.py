@@ -41,7 +41,7 @@ class BaseExecutor:
         elif isinstance(share, BaseExecutor):
             self._start(program, share._storage.weights, share._storage.states)
         else:
-            raise BindingError(f"share: expected an executor, but {type(share).__name__} came")
+            raise BindingError(f"share: expected an executor, got {type(share).__name__}")
 
     def _start(self, program: Compiled, weights: Weights, states: Mapping[str, torch.Tensor]) -> None:
         self.program = program
@@ -58,7 +58,9 @@ class BaseExecutor:
         calling = program.calling
         self._flat_count = len(program.inputs) if calling is None or calling.is_flat else -1
         self._output_count = len(program.output_names)
-        self._nest: Callable[[Sequence[Any]], Any] = _one_or_tuple if calling is None else calling.nest
+        self._unflatten: Callable[[Sequence[Any]], Any] = (
+            _one_or_tuple if calling is None else calling.unflatten
+        )
         # The finalizer owns the parts, so that even the cycle collector frees none before the work is done.
         weakref.finalize(self, self._engine.close, self._bindings).atexit = False
         for plan in () if is_family(program) else program.plans[-1:]:
@@ -75,24 +77,24 @@ class BaseExecutor:
             if not isinstance(out, (tuple, list)):
                 out = (out,)
             if len(out) != self._output_count:
-                raise BindingError(f"out: expected tensors for {self._outputs}, but {len(out)} came")
+                raise BindingError(f"out: expected tensors for {self._outputs}, got {len(out)}")
             given = (*args, *out)
         with self._lock:
             if self._flags:
                 self._storage.faults.check()
-            route = calls.last
-            if route is None or route.count != len(given) or not route.guard(*given):
-                route = calls.find(given)
-            if route is not None:
-                results = [allocate() for allocate in route.allocators] if out is None else out
+            fast_path = calls.last
+            if fast_path is None or fast_path.count != len(given) or not fast_path.guard(*given):
+                fast_path = calls.find(given)
+            if fast_path is not None:
+                results = [allocate() for allocate in fast_path.allocators] if out is None else out
                 tensors = (*args, *results, *self._states)
-                self._last = instance = route.instance
+                self._last = instance = fast_path.instance
                 if instance.accept(tensors, [*map(_address, tensors)]):
                     if instance.launch(tensors):
                         self._storage.pin(*instance.resources)
-                    return self._nest(results)
+                    return self._unflatten(results)
             self._last, results = calls.run(args, out)
-            return self._nest(results)
+            return self._unflatten(results)
 
     def run(self, /, **inputs: Any) -> None:
         """Sets `inputs`, then queues the graph on torch's current stream. Does not wait."""

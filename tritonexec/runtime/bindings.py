@@ -15,18 +15,18 @@ from tritonexec.runtime.engine import Engine, Sized
 from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.names import Key, Names
 from tritonexec.runtime.shapes import Shape, concrete, solve_sizes
-from tritonexec.runtime.tensors import Given, adopt, duplicate, signature
+from tritonexec.runtime.tensors import BoundTensor, adopt, duplicate, signature
 
 
 @dataclass(frozen=True)
 class Slot:
-    given: Given
+    given: BoundTensor
     address: int  # Where `watched` lay when it was checked.
     key: Key | None = None  # What the caller bound it by. None for the executor's own storage.
     is_parameter: bool = False
 
     @staticmethod
-    def of(given: Given, key: Key | None = None, is_parameter: bool = False) -> Slot:
+    def of(given: BoundTensor, key: Key | None = None, is_parameter: bool = False) -> Slot:
         return Slot(given, given.tensor.data_ptr(), key, is_parameter)
 
     @property
@@ -146,7 +146,7 @@ class Bindings:
         states = self._storage.states.values()
         self.tensors = [*(slot.given.tensor for slot in self.slots if slot), *states]
         self.watched = [*(slot.watched for slot in self.slots if slot), *states]
-        self.pointers = instance.insist(self.tensors)
+        self.pointers = instance.bind_or_raise(self.tensors)
         if not self._program.value_inputs:
             self.instance = instance
         return instance
@@ -184,7 +184,7 @@ class Bindings:
             self._put(position, slot)
         return slot
 
-    def _checked_input(self, position: int, value: Any, cast: bool = False) -> Given:
+    def _checked_input(self, position: int, value: Any, cast: bool = False) -> BoundTensor:
         port = self._program.inputs[position]
         given = adopt(value, self._inputs.labels[position], port.type.dtype, cast)
         given.check_type(port)
@@ -192,7 +192,7 @@ class Bindings:
             solve_sizes([port], [given.tensor.shape], complete=False)
         return given
 
-    def _bindable(self, position: int, value: Any) -> Given:
+    def _bindable(self, position: int, value: Any) -> BoundTensor:
         if (index := position - self._first_output) < 0:
             port, given = self._program.inputs[position], self._checked_input(position, value)
             given.check_in_place()
@@ -218,4 +218,4 @@ def _own(slot: Slot | None, shape: Shape, port: Port) -> Slot:
         if (tensor.shape, tensor.dtype, tensor.data_ptr()) == (shape, port.type.dtype, slot.address):
             return slot
     tensor = cuda_torch.empty(shape, port.type.dtype, port.device)
-    return Slot.of(Given(repr(port.name), tensor, tensor))
+    return Slot.of(BoundTensor(repr(port.name), tensor, tensor))

@@ -13,13 +13,13 @@ from tritonexec.errors import BindingError
 from tritonexec.runtime.engine import MAX_INSTANCES, Engine
 from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.names import Names
-from tritonexec.runtime.tensors import Given, adopt, duplicate, signature
+from tritonexec.runtime.tensors import BoundTensor, adopt, duplicate, signature
 
-MAX_ROUTES = 2 * MAX_INSTANCES  # With `out` and without.
+MAX_FAST_PATHS = 2 * MAX_INSTANCES  # With `out` and without.
 
 
 @dataclass(slots=True)
-class Route:
+class FastPath:
     """What served a call whose tensors were all used where they lay. It serves any others like them."""
 
     instance: Instance
@@ -29,22 +29,22 @@ class Route:
 
 
 class Calls:
-    """The general way through a call. `BaseExecutor.__call__` is the short way, along a known route."""
+    """The general way through a call. `BaseExecutor.__call__` takes a fast path where it knows one."""
 
     def __init__(self, engine: Engine, inputs: Names, outputs: Names) -> None:
         self._engine, self._inputs, self._outputs = engine, inputs, outputs
-        self._routes: dict[Hashable, Route] = {}
-        self.last: Route | None = None
+        self._fast_paths: dict[Hashable, FastPath] = {}
+        self.last: FastPath | None = None
 
     def by_position(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The graph's inputs in order, from arguments given by position and by name."""
         names = self._inputs
         if len(args) > len(names):
-            raise BindingError(f"expected {len(names)} inputs, {names}, but {len(args)} came")
+            raise BindingError(f"expected {len(names)} inputs, {names}, got {len(args)}")
         given = dict(enumerate(args))
         for name, value in kwargs.items():
             if (position := names.position(name)) in given:
-                raise BindingError(f"{names.labels[position]} came twice")
+                raise BindingError(f"{names.labels[position]} was given twice")
             given[position] = value
         if missing := [label for position, label in enumerate(names.labels) if position not in given]:
             raise BindingError(f"missing {', '.join(missing)}; the inputs are {names}")
@@ -54,12 +54,12 @@ class Calls:
         calling = self._engine.program.calling
         return self.by_position(args, kwargs) if calling is None else calling.flatten(args, kwargs)
 
-    def find(self, given: Sequence[Any]) -> Route | None:
-        route = self._routes.get(signature(given))
-        if route is not None and route is self.last:  # Its guard is stricter, about grad mode for one.
-            route.guard = cuda_torch.guard(given)
-        self.last = route
-        return route
+    def find(self, given: Sequence[Any]) -> FastPath | None:
+        fast_path = self._fast_paths.get(signature(given))
+        if fast_path is not None and fast_path is self.last:
+            fast_path.guard = cuda_torch.guard(given)
+        self.last = fast_path
+        return fast_path
 
     def run(self, args: Sequence[Any], out: Sequence[Any] | None) -> tuple[Instance, list[torch.Tensor]]:
         engine, storage = self._engine, self._engine.storage
@@ -77,7 +77,7 @@ class Calls:
             allocate() if each is None else _result(each) for each, allocate in zip(outputs, allocators)
         ]
         tensors = (*placed, *results, *storage.states.values())
-        instance.insist(tensors)
+        instance.bind_or_raise(tensors)
         borrowed = [each for each in (*inputs, *outputs) if each and each.is_borrowed]
         if instance.launch(tensors):
             storage.pin(*instance.resources, *borrowed)
@@ -91,7 +91,7 @@ class Calls:
             self._remember((*args, *(out or ())), instance, allocators)
         return instance, results
 
-    def _input(self, position: int, value: Any) -> Given:
+    def _input(self, position: int, value: Any) -> BoundTensor:
         port = self._engine.program.inputs[position]
         given = adopt(value, self._inputs.labels[position], port.type.dtype)
         given.check_type(port)
@@ -99,7 +99,7 @@ class Calls:
             given.check_writable()
         return given
 
-    def _output(self, position: int, value: Any) -> Given | None:
+    def _output(self, position: int, value: Any) -> BoundTensor | None:
         if value is None:
             return None
         given = adopt(value, self._outputs.labels[position])
@@ -111,15 +111,15 @@ class Calls:
         self, given: Sequence[Any], instance: Instance, allocators: Sequence[Callable[[], torch.Tensor]]
     ) -> None:
         if (key := signature(given)) is not None:
-            if len(self._routes) >= MAX_ROUTES:
-                del self._routes[next(iter(self._routes))]
-            route = Route(instance, allocators, len(given), cuda_torch.guard(given))
-            self.last = self._routes[key] = route
+            if len(self._fast_paths) >= MAX_FAST_PATHS:
+                del self._fast_paths[next(iter(self._fast_paths))]
+            fast_path = FastPath(instance, allocators, len(given), cuda_torch.guard(given))
+            self.last = self._fast_paths[key] = fast_path
 
 
-def _on_device(given: Given, device: str) -> torch.Tensor:
+def _on_device(given: BoundTensor, device: str) -> torch.Tensor:
     return given.tensor if given.lies_on(device) else duplicate(given.tensor, device)
 
 
-def _result(given: Given) -> torch.Tensor:
+def _result(given: BoundTensor) -> torch.Tensor:
     return given.value if isinstance(given.value, torch.Tensor) else given.tensor

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from tritonexec.ir.signature import Calling
+from tritonexec.ir.signature import CallSignature
 from tritonexec.options import Options
 from tritonexec.plan import Layout, Plan, Port
 
@@ -32,7 +32,7 @@ class Compiled(Protocol):
         """Each state's first value and its device."""
 
     @property
-    def calling(self) -> Calling | None: ...
+    def calling(self) -> CallSignature | None: ...
 
     @property
     def value_inputs(self) -> Sequence[int]:

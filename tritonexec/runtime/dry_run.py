@@ -19,7 +19,7 @@ from tritonexec.runtime.storage import Storage
 from tritonexec.runtime.tensors import duplicate
 
 
-class Rehearsal:
+class DryRun:
     """The plan for an executor's bindings, pointed at scratch outputs, state and mutated inputs."""
 
     def __init__(self, instance: Instance, storage: Storage, tensors: Sequence[torch.Tensor]) -> None:
@@ -36,7 +36,7 @@ class Rehearsal:
             for at in (*range(first), *range(end, len(tensors)))
             if written[at]
         ]
-        instance.insist(self._tensors)
+        instance.bind_or_raise(self._tensors)
 
     @property
     def advances(self) -> bool:
@@ -100,15 +100,15 @@ class Rehearsal:
 
 
 @contextlib.contextmanager
-def rehearse(executor: BaseExecutor) -> Iterator[Rehearsal]:
+def dry_run_of(executor: BaseExecutor) -> Iterator[DryRun]:
     """Holds the executor for the block. Its inputs must be set, and it is left as it was."""
     with executor._lock:
         storage, bindings = executor._storage, executor._bindings
         storage.faults.check()
         instance = bindings.prepare()
-        rehearsal = Rehearsal(instance, storage, bindings.tensors)
+        dry_run = DryRun(instance, storage, bindings.tensors)
         try:
-            yield rehearsal
+            yield dry_run
         finally:
             storage.wait()
         storage.faults.check()

@@ -17,7 +17,7 @@ from tritonexec.runtime.layouts import DENSE, layout_of
 from tritonexec.runtime.loaded import LoadedPlan
 from tritonexec.runtime.shapes import Shape, concrete, solve_sizes
 from tritonexec.runtime.storage import Storage
-from tritonexec.runtime.tensors import Given
+from tritonexec.runtime.tensors import BoundTensor
 
 MAX_PLANS = 32
 MAX_INSTANCES = 64
@@ -56,7 +56,7 @@ class Engine:
         return Sized(program, sizes, shapes, results)
 
     def instance_for(
-        self, sized: Sized, inputs: Sequence[torch.Tensor], outputs: Sequence[Given | None]
+        self, sized: Sized, inputs: Sequence[torch.Tensor], outputs: Sequence[BoundTensor | None]
     ) -> Instance:
         """An output that is None will be dense."""
         for port, shape, output in zip(sized.program.outputs, sized.output_shapes, outputs):
@@ -109,7 +109,5 @@ class Engine:
             return given
         port = self.program.inputs[position]
         if position in self.program.value_inputs:
-            raise BindingError(
-                f"input {port.name!r} decides the shapes: expected its value, but a shape came"
-            )
+            raise BindingError(f"input {port.name!r} decides the shapes: expected its value, got a shape")
         return torch.zeros((), dtype=port.type.dtype, device="cpu").expand(given)

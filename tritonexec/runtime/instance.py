@@ -46,10 +46,10 @@ class Instance:
 
         values = loaded.values(sizes)
         parts: list[Step | Replay] = []
-        for stretch in loaded.stretches:
-            if stretch[0] not in loaded.calls:
-                parts.append(loaded.plan.steps[stretch[0]])
-            elif replay := loaded.replay(stretch, values):
+        for segment in loaded.segments:
+            if segment[0] not in loaded.calls:
+                parts.append(loaded.plan.steps[segment[0]])
+            elif replay := loaded.replay(segment, values):
                 parts.append(replay)
         self._replays = [part for part in parts if isinstance(part, Replay)]
         poisons = os.environ.get("TRITONEXEC_CHECK_MEMORY") == "1"
@@ -57,7 +57,7 @@ class Instance:
         if len(parts) == len(self._replays) == 1 and not poisons:
             self.launch = self._replays[0].launch
         else:
-            self.launch = Schedule(loaded, sizes, storage, parts, poisons).launch
+            self.launch = SteppedRun(loaded, sizes, storage, parts, poisons).launch
 
     def accept(self, tensors: Tensors, pointers: list[int]) -> bool:
         """Points the kernels at tensors of the right types, shapes and strides.
@@ -79,7 +79,7 @@ class Instance:
         self.pointers = pointers
         return True
 
-    def insist(self, tensors: Tensors) -> list[int]:
+    def bind_or_raise(self, tensors: Tensors) -> list[int]:
         """`accept`, for the tensors that this instance was chosen for. Returns their addresses."""
         pointers = [each.data_ptr() for each in tensors]
         if not self.accept(tensors, pointers):
@@ -100,7 +100,7 @@ class Instance:
         )
 
 
-class Schedule:
+class SteppedRun:
     """A run that is more than one CUDA graph: on the host, on several devices, or with poisoned memory."""
 
     def __init__(

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import torch
 
 from tritonexec.backends.cuda.gpu import slot_value
-from tritonexec.backends.cuda.graph import Call, Chain, Replay
+from tritonexec.backends.cuda.graph import Chain, KernelNode, Replay
 from tritonexec.errors import Error
 from tritonexec.ir.symbolic.algebra import evaluate
 from tritonexec.ir.symbolic.expr import Dim, Expr
@@ -17,7 +17,7 @@ from tritonexec.runtime.compiled import Compiled
 from tritonexec.runtime.overlap import Hazards, Owner
 from tritonexec.runtime.storage import Storage
 
-MAX_CHAINS = 64  # A plan has one for each stretch of GPU work and each set of empty launches in it.
+MAX_CHAINS = 64  # A plan has one for each segment of GPU work and each set of empty launches in it.
 
 
 class LoadedPlan:
@@ -48,10 +48,8 @@ class LoadedPlan:
             for position, step in enumerate(plan.steps)
             if isinstance(step, Launch) and step.device in storage.queues
         }
-        # Neighbouring launches on one GPU form a stretch; any other step stands alone.
-        self.stretches = [
-            list(group) for _, group in itertools.groupby(range(len(plan.steps)), self._stretch)
-        ]
+        # Neighbouring launches on one GPU form a segment; any other step stands alone.
+        self.segments = [list(group) for _, group in itertools.groupby(range(len(plan.steps)), self._segment)]
         self._chains: dict[tuple[int, ...], Chain] = {}
         self._spare: dict[Chain, Replay] = {}
 
@@ -71,13 +69,13 @@ class LoadedPlan:
             values[slot] = bases.get(device, 0) + offset
         return values
 
-    def replay(self, stretch: Sequence[int], values: Sequence[int]) -> Replay | None:
+    def replay(self, segment: Sequence[int], values: Sequence[int]) -> Replay | None:
         """The launches at these positions, less those with an empty grid; None if that leaves nothing."""
-        active = tuple(at for at in stretch if min(map(values.__getitem__, self.calls[at].grid)) > 0)
+        active = tuple(at for at in segment if min(map(values.__getitem__, self.calls[at].grid)) > 0)
         if not active:
             return None
         if active not in self._chains:
-            if len(self._chains) >= MAX_CHAINS + len(self.stretches):
+            if len(self._chains) >= MAX_CHAINS + len(self.segments):
                 self._spare.pop(self._chains.pop(next(iter(self._chains))), None)
             queue = self._storage.queues[self.plan.steps[active[0]].device]
             self._chains[active] = Chain([self.calls[at] for at in active], queue, len(self.positions))
@@ -92,11 +90,11 @@ class LoadedPlan:
         if replay.chain in self._chains.values():
             self._spare[replay.chain] = replay
 
-    def _stretch(self, position: int) -> Hashable:
+    def _segment(self, position: int) -> Hashable:
         step: Step = self.plan.steps[position]
         return step.device if position in self.calls else position
 
-    def _call(self, launch: Launch) -> Call:
+    def _call(self, launch: Launch) -> KernelNode:
         if launch.binary is None:
             raise Error(f"the kernel {launch.name} was not compiled for {launch.device}")
         kinds = [parameter.type for parameter in launch.code.parameters]
@@ -104,7 +102,7 @@ class LoadedPlan:
         hidden = [self._slot(launch.scratch or 0, "i64"), self._slot(0, "i64")]
         kernel = self._storage.queues[launch.device].gpu.kernel(launch.binary)
         grid = tuple(self._slot(size, "i64") for size in launch.grid)
-        return Call(kernel, (*arguments, *hidden), grid, launch.code.dependent)
+        return KernelNode(kernel, (*arguments, *hidden), grid, launch.code.dependent)
 
     def _slot(self, value: Buffer | Dim | float, kind: str) -> int:
         key: Hashable

@@ -39,7 +39,7 @@ class Names:
         if (position := self.find(key)) is not None:
             return position
         if not isinstance(key, str | Integral):
-            raise BindingError(f"expected an {self.kind}'s name or index, but {type(key).__name__} came")
+            raise BindingError(f"expected an {self.kind}'s name or index, got {type(key).__name__}")
         if choices := [unique for unique, name in zip(self.unique, self._names) if name == key]:
             raise BindingError(f"the {self.kind} name {key!r} is ambiguous: expected one of {choices}")
         near = difflib.get_close_matches(key, self.unique, n=1) if isinstance(key, str) else []

@@ -23,7 +23,7 @@ def solve_sizes(ports: Sequence[Port], shapes: Sequence[Shape], complete: bool =
     for port, shape in zip(ports, shapes, strict=True):
         dims = port.type.shape
         if len(shape) != len(dims) or any(a != b for a, b in zip(shape, dims) if isinstance(b, int)):
-            raise BindingError(f"input {port.name!r}: expected shape {list(dims)}, but {list(shape)} came")
+            raise BindingError(f"input {port.name!r}: expected shape {list(dims)}, got {list(shape)}")
         pending += [
             (dim, size, f"axis {axis} of input {port.name!r}")
             for axis, (dim, size) in enumerate(zip(dims, shape))
@@ -51,7 +51,7 @@ def _settle(dim: Expr, size: int, place: str, sizes: dict[str, int], sources: di
         if (expected := evaluate(dim, sizes)) != size:
             names = sorted(symbol.name for symbol in dim.variables)
             reasons = ", ".join(f"{name} = {sizes[name]} from {sources[name]}" for name in names)
-            raise BindingError(f"{place} is {dim}: expected {expected}, but {size} came ({reasons})")
+            raise BindingError(f"{place} is {dim}: expected {expected}, got {size} ({reasons})")
         return True
     symbol = unknown[0]
     if len(unknown) > 1 or not _is_linear(dim, symbol):
@@ -62,10 +62,10 @@ def _settle(dim: Expr, size: int, place: str, sizes: dict[str, int], sources: di
         return False
     value, rest = divmod(size - offset, slope)
     if rest:
-        raise BindingError(f"{place} is {dim}, but {size} came, which no whole {symbol} gives")
+        raise BindingError(f"{place} is {dim}, but got {size}, which no whole {symbol} gives")
     if not symbol.lo <= value <= symbol.hi:
         allowed = f"at least {symbol.lo}" if symbol.hi == math.inf else f"from {symbol.lo} to {symbol.hi}"
-        raise BindingError(f"{place} is {dim}: expected {symbol} {allowed}, but {symbol} = {value} came")
+        raise BindingError(f"{place} is {dim}: expected {symbol} {allowed}, got {symbol} = {value}")
     sizes[symbol.name], sources[symbol.name] = value, place
     return True
 

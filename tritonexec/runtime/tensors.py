@@ -20,7 +20,7 @@ DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES}  # NumPy's names
 
 
 @dataclass(frozen=True)
-class Given:
+class BoundTensor:
     """A caller's value, with a torch tensor that holds its elements."""
 
     label: str  # Such as "input 'x'".
@@ -42,20 +42,20 @@ class Given:
             and all(size == dim for size, dim in zip(shape, expected) if isinstance(dim, int))
         )
         if not fits or self.tensor.dtype != port.type.dtype:
-            raise BindingError(f"{self.label}: expected {port.type}, but {describe(self.tensor)} came")
+            raise BindingError(f"{self.label}: expected {port.type}, got {describe(self.tensor)}")
 
     def check_exactly(self, shape: Sequence[int], dtype: torch.dtype) -> None:
         if self.tensor.shape != tuple(shape) or self.tensor.dtype != dtype:
             expected = f"{dtype_name(dtype)}{list(shape)}"
-            raise BindingError(f"{self.label}: expected {expected}, but {describe(self.tensor)} came")
+            raise BindingError(f"{self.label}: expected {expected}, got {describe(self.tensor)}")
 
     def lies_on(self, device: str) -> bool:
         return cuda_torch.device_of(self.tensor) == cuda_torch.torch_name(device)
 
     def check_device(self, device: str) -> None:
         if not self.lies_on(device):
-            came = cuda_torch.device_of(self.tensor)
-            raise BindingError(f"{self.label}: expected a tensor on {device}, but one on {came} came")
+            found = cuda_torch.device_of(self.tensor)
+            raise BindingError(f"{self.label}: expected a tensor on {device}, got one on {found}")
 
     def check_in_place(self) -> None:
         if self.obstacle:
@@ -63,12 +63,12 @@ class Given:
 
     def check_writable(self) -> None:
         if self.read_only:
-            raise BindingError(f"{self.label} is written, but a read-only value came")
+            raise BindingError(f"{self.label} is written, but got a read-only value")
         is_array = isinstance(self.value, np.ndarray)
         if overlaps_itself(self.value if is_array else self.tensor):
             raise BindingError(
                 f"{self.label} is written, but it overlaps itself: expected distinct elements, and shape "
-                f"{list(self.tensor.shape)} came with strides {list(self.tensor.stride())}"
+                f"{list(self.tensor.shape)} has strides {list(self.tensor.stride())}"
             )
 
     def assign(self, source: torch.Tensor) -> None:
@@ -107,7 +107,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     return array
 
 
-def adopt(value: Any, label: str, dtype: torch.dtype | None = None, cast: bool = False) -> Given:
+def adopt(value: Any, label: str, dtype: torch.dtype | None = None, cast: bool = False) -> BoundTensor:
     """`dtype` is what a Python number becomes, and with `cast` also what a NumPy array does."""
     if isinstance(value, torch.Tensor):
         return _from_torch(value, label)
@@ -117,21 +117,21 @@ def adopt(value: Any, label: str, dtype: torch.dtype | None = None, cast: bool =
         return _from_number(value, label, dtype)
     if not hasattr(value, "__dlpack__"):
         expected = "a torch tensor, a NumPy array or a DLPack producer"
-        raise BindingError(f"{label}: expected {expected}, but {type(value).__name__} came")
+        raise BindingError(f"{label}: expected {expected}, got {type(value).__name__}")
     try:
         tensor, backwards, read_only = from_dlpack(value)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise BindingError(f"{label} could not be read through DLPack: {error}") from error
     if backwards:
-        return Given(label, value, tensor.flip(backwards), "has negative strides", read_only=True)
-    return Given(label, value, tensor, read_only=read_only)
+        return BoundTensor(label, value, tensor.flip(backwards), "has negative strides", read_only=True)
+    return BoundTensor(label, value, tensor, read_only=read_only)
 
 
-def _from_torch(value: torch.Tensor, label: str) -> Given:
+def _from_torch(value: torch.Tensor, label: str) -> BoundTensor:
     if value.layout != torch.strided or value.is_nested or not (value.is_cpu or value.is_cuda):
         kind = "nested" if value.is_nested else str(value.layout).removeprefix("torch.")
         raise BindingError(
-            f"{label}: expected a strided tensor with data, but a {kind} one on {value.device} came"
+            f"{label}: expected a strided tensor with data, got a {kind} one on {value.device}"
         )
     tensor = value.detach()
     if extent := extent_of(tensor):
@@ -143,15 +143,15 @@ def _from_torch(value: torch.Tensor, label: str) -> Given:
         if not has_data:
             raise BindingError(f"{label}: its storage does not hold the elements of {describe(tensor)}")
     if tensor.is_neg():
-        return Given(label, value, tensor.resolve_neg(), "is negated lazily")
-    return Given(label, value, tensor)
+        return BoundTensor(label, value, tensor.resolve_neg(), "is negated lazily")
+    return BoundTensor(label, value, tensor)
 
 
-def _from_numpy(value: Any, label: str, cast_to: torch.dtype | None) -> Given:
+def _from_numpy(value: Any, label: str, cast_to: torch.dtype | None) -> BoundTensor:
     array = np.asarray(value)
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if (dtype := DTYPES_BY_NAME.get(native.name)) is None:
-        raise BindingError(f"{label}: an array of {array.dtype} came, which no graph takes")
+        raise BindingError(f"{label}: got an array of {array.dtype}, which no graph takes")
     if cast_to is not None and cast_to != dtype:
         dtype, native = cast_to, _numpy_dtype(cast_to)
     steps = [stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides)]
@@ -168,18 +168,18 @@ def _from_numpy(value: Any, label: str, cast_to: torch.dtype | None) -> Given:
         steps = list(array.strides)
     # As plain integers and without its read-only flag, since torch knows neither that nor NumPy's bfloat16.
     plain = raw_array(array.ctypes.data, array.shape, steps, native.itemsize, owner=array)
-    return Given(label, value, torch.from_numpy(plain).view(dtype), obstacle, read_only)
+    return BoundTensor(label, value, torch.from_numpy(plain).view(dtype), obstacle, read_only)
 
 
-def _from_number(value: float, label: str, dtype: torch.dtype) -> Given:
+def _from_number(value: float, label: str, dtype: torch.dtype) -> BoundTensor:
     try:
         tensor = torch.tensor(value, dtype=dtype, device="cpu")
         fits = dtype.is_floating_point or tensor.item() == value
     except (OverflowError, RuntimeError, ValueError):
         fits = False
     if not fits:
-        raise BindingError(f"{label}: expected {dtype_name(dtype)}, but the number {value} came")
-    return Given(label, value, tensor, "is a Python number", read_only=True)
+        raise BindingError(f"{label}: expected {dtype_name(dtype)}, got the number {value}")
+    return BoundTensor(label, value, tensor, "is a Python number", read_only=True)
 
 
 def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:

@@ -38,7 +38,7 @@ def read_bytes(path: str | os.PathLike[str], count: int | None = None) -> bytes:
 def write_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete. A failure leaves what was there."""
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise Error(f"expected the path of a file to write, but {reprlib.repr(path)} came")
+        raise Error(f"expected the path of a file to write, got {reprlib.repr(path)}")
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise Error(f"cannot write {path}: it is a folder or a device")

@@ -10,8 +10,8 @@ import torch
 
 import tritonexec as tx
 from tests.frontends.torch.checks import assert_same, check, input_names
-from tritonexec.ir.signature import Calling
-from tritonexec.ir.trees import Nest
+from tritonexec.ir.signature import CallSignature
+from tritonexec.ir.trees import TreeSpec
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -51,8 +51,8 @@ def test_a_call_that_does_not_fit_is_refused(blended):
     ex, x, others, table = blended
     for changes, message in [
         ({"scale": 3.0}, "scale was 2.0 at compile time"),
-        ({"scale": 2}, "but 2 came"),
-        ({"scale": torch.tensor(2.0)}, "but a tensor came"),
+        ({"scale": 2}, "but got 2"),
+        ({"scale": torch.tensor(2.0)}, "but got a tensor"),
         ({"mode": "sum"}, "mode was 'keep'"),
         ({"others": others[:1]}, "others: expected a list of 2"),
         ({"table": {"gian": x}}, r"the keys \['gain'\]"),
@@ -116,7 +116,7 @@ def test_a_source_may_return_nothing_or_take_nothing(device):
 def test_a_file_cannot_make_objects_of_other_classes():
     def result(kind, name):
         data = {"kind": kind, "items": ["tensor"], "keys": ["args"], "class": name}
-        return Calling.from_json({"parameters": [], "result": data, "guards": []}).nest(["echo"])
+        return CallSignature.from_json({"parameters": [], "result": data, "guards": []}).unflatten(["echo"])
 
     for kind in ("record", "object", "dict"):
         for name in ("subprocess:Popen", "os:system", "types:SimpleNamespace", "not_imported:Output"):
@@ -127,8 +127,10 @@ def test_a_file_cannot_make_objects_of_other_classes():
 
 def test_constants_survive_json():
     values = (None, True, 1, 1.0, -0.0, float("nan"), "a", torch.int8, torch.device("cpu"), slice(1, 2))
-    calling = Calling(tuple((f"p{i}", Nest.of(each, [])) for i, each in enumerate(values)), Nest("tensor"))
-    loaded = Calling.from_json(json.loads(json.dumps(calling.to_json(), allow_nan=False)))
+    calling = CallSignature(
+        tuple((f"p{i}", TreeSpec.of(each, [])) for i, each in enumerate(values)), TreeSpec("tensor")
+    )
+    loaded = CallSignature.from_json(json.loads(json.dumps(calling.to_json(), allow_nan=False)))
     assert loaded.flatten(values, {}) == []
     for position in range(len(values)):
         with pytest.raises(tx.BindingError):
@@ -148,7 +150,7 @@ def test_constants_survive_json():
 )
 def test_a_malformed_convention_is_refused(damage):
     with pytest.raises(tx.GraphError):
-        Calling.from_json({"parameters": [], "result": "tensor", "guards": []} | damage)
+        CallSignature.from_json({"parameters": [], "result": "tensor", "guards": []} | damage)
 
 
 def test_an_argument_cannot_be_given_other_tensors(device):

@@ -64,7 +64,7 @@ class Gpu:
         self.context = check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(index))))
         self.context_address = int(self.context)
         self.current_stream = functools.partial(cuda_torch.stream_getter(), index)
-        self._kernels: weakref.WeakValueDictionary[Binary, Kernel] = weakref.WeakValueDictionary()
+        self._kernels: weakref.WeakValueDictionary[Binary, LoadedKernel] = weakref.WeakValueDictionary()
         self._garbage: deque[tuple[Callable[[Any], Any], Any]] = deque()
         self._collecting = threading.Lock()
         self._process = os.getpid()
@@ -99,11 +99,11 @@ class Gpu:
         with self.current():
             return bool(check(driver.cuStreamIsCapturing(stream)))
 
-    def kernel(self, binary: Binary) -> Kernel:
+    def kernel(self, binary: Binary) -> LoadedKernel:
         """The loaded binary. It is shared by all who ask, and unloaded when the last one drops it."""
         kernel = self._kernels.get(binary)
         if kernel is None:
-            kernel = self._kernels[binary] = Kernel(self, binary)
+            kernel = self._kernels[binary] = LoadedKernel(self, binary)
         return kernel
 
     def time(self, action: Callable[[], object]) -> float:
@@ -159,7 +159,7 @@ class Event:
             check(driver.cuEventSynchronize(self.handle))
 
 
-class Kernel:
+class LoadedKernel:
     """A binary, loaded on one GPU."""
 
     def __init__(self, gpu: Gpu, binary: Binary) -> None:

@@ -22,15 +22,15 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from tritonexec.backends.cuda.gpu import Kernel, check
+from tritonexec.backends.cuda.gpu import LoadedKernel, check
 from tritonexec.backends.cuda.queue import Queue
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelNode:
     """A launch, with the slots that hold its values."""
 
-    kernel: Kernel
+    kernel: LoadedKernel
     arguments: tuple[int, ...]  # Triton's two hidden parameters included.
     grid: tuple[int, ...]
     dependent: bool
@@ -39,7 +39,7 @@ class Call:
 class Chain:
     """Launches that follow one another on a GPU, for any number of replays."""
 
-    def __init__(self, calls: Sequence[Call], queue: Queue, pointer_count: int) -> None:
+    def __init__(self, calls: Sequence[KernelNode], queue: Queue, pointer_count: int) -> None:
         """The first `pointer_count` slots hold the pointers that change from run to run."""
         self.calls, self.queue, self.pointer_count = calls, queue, pointer_count
         self.slots = np.array([slot for call in calls for slot in call.arguments], np.uint64)
@@ -122,7 +122,7 @@ class Replay:
             check(driver.cuGraphLaunch(self._executable, self._queue.handle))
         return False
 
-    def _grid(self, call: Call) -> list[int]:
+    def _grid(self, call: KernelNode) -> list[int]:
         return [self._values[slot] for slot in call.grid]
 
     def _instantiate(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
-from tritonexec.compiler.codegen.settings import Pointer, Tiles, count, covering, snug
+from tritonexec.compiler.codegen.settings import Pointer, Tiles, count, interpreter_block, next_power_of_2
 from tritonexec.compiler.codegen.writer import Term
 from tritonexec.compiler.kernel import Attend, Kernel
 from tritonexec.ir.primitives.contractions import ABSORBING
@@ -25,7 +25,11 @@ _NEVER = 'float("-inf")'
 def interpreter_tiles(kernel: Kernel) -> Tiles:
     (*_, m, n), (s, k) = kernel.axes, kernel.inner
     return Tiles(
-        (snug(m.extent, 16, 512), snug(s.extent, 16, 1024), *(covering(v.extent, 16, 512) for v in (k, n)))
+        (
+            interpreter_block(m.extent, 16, 512),
+            interpreter_block(s.extent, 16, 1024),
+            *(next_power_of_2(v.extent, 16, 512) for v in (k, n)),
+        )
     )
 
 
@@ -35,11 +39,11 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     itemsize = kernel.body[step.operands[0]].dtype.itemsize
     most = 512 // itemsize
     depth, width = (
-        covering(k.extent, 16, most if upper(k.extent) <= most else 64),
-        covering(n.extent, 16, most),
+        next_power_of_2(k.extent, 16, most if upper(k.extent) <= most else 64),
+        next_power_of_2(n.extent, 16, most),
     )
     heads = upper(product([var.extent for var in batch]))
-    rows = 64 if 2 * heads * count(m.extent, 64) >= target.processors else 16
+    rows = 64 if 2 * heads * count(m.extent, 64) >= target.sm_count else 16
     keys = 16384 // max(depth, width, 64) // itemsize // (itemsize // 2)
     keys = min(keys, 64) if rows == 64 and upper(s.extent) > keys else keys
     options = [
@@ -50,7 +54,11 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         (16, 16, 4, 1),
     ]
     return [
-        Tiles((covering(m.extent, 16, rows), covering(s.extent, 16, keys), depth, width), warps, stages)
+        Tiles(
+            (next_power_of_2(m.extent, 16, rows), next_power_of_2(s.extent, 16, keys), depth, width),
+            warps,
+            stages,
+        )
         for rows, keys, warps, stages in options
     ]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tritonexec.compiler.fusion.layout import step_along
 from tritonexec.ir.symbolic.algebra import exact_div, is_size, substitute
-from tritonexec.ir.symbolic.expr import Binary, Dim, FloorDiv, Mod, Var, from_terms, terms, upper, variables
+from tritonexec.ir.symbolic.expr import BinaryOp, Dim, FloorDiv, Mod, Var, from_terms, terms, upper, variables
 from tritonexec.ir.symbolic.indices import product, unflatten
 
 
@@ -83,7 +83,7 @@ def _splits(domain: Domain) -> Iterator[tuple[Var, Dim, Dim]]:
     pending, seen = list(domain.offsets), set()
     while pending:
         for atom in (atom for monomial in terms(pending.pop()) for atom in monomial):
-            if not isinstance(atom, Binary) or atom in seen:
+            if not isinstance(atom, BinaryOp) or atom in seen:
                 continue
             seen.add(atom)
             pending.append(atom.left)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
 from tritonexec.compiler.codegen.domain import stride
 from tritonexec.compiler.codegen.matrices import as_matrix, products
-from tritonexec.compiler.codegen.settings import Tiles, covering, divides
+from tritonexec.compiler.codegen.settings import Tiles, divides, next_power_of_2
 from tritonexec.compiler.codegen.writer import Term, arguments
 from tritonexec.compiler.kernel import Load, Ref
 from tritonexec.ir.symbolic.algebra import ceil_div, minimum, substitute
@@ -74,7 +74,7 @@ class MatmulEmitter(ContractionEmitter):
                 continue
             if stride(load.offset, self.k) == 1:
                 per_line = _CACHE_LINE // load.dtype.itemsize
-                lines = covering(
+                lines = next_power_of_2(
                     ceil_div(self.k.extent, per_line), most=_MAX_PREFETCHED_LINES // self.constants["N"]
                 )
                 line, last = Var("line", lines), Var("column", self.n.extent + self.constants["N"])

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tritonexec.compiler.codegen.matrices import as_matrix, products
-from tritonexec.compiler.codegen.settings import Pointer, Tiles, count, covering, divides, snug
+from tritonexec.compiler.codegen.settings import (
+    Pointer,
+    Tiles,
+    count,
+    divides,
+    interpreter_block,
+    next_power_of_2,
+)
 from tritonexec.compiler.kernel import Apply, Kernel
 from tritonexec.ir.primitives import FUNCTIONS
 from tritonexec.ir.symbolic.expr import upper
@@ -18,7 +25,13 @@ _COSTLY_EPILOGUE = 10
 
 def interpreter_tiles(kernel: Kernel) -> Tiles:
     (*_, m, n), (k,) = kernel.axes, kernel.inner
-    return Tiles((snug(m.extent, 16, 1024), snug(n.extent, 16, 1024), snug(k.extent, 16, 1024)))
+    return Tiles(
+        (
+            interpreter_block(m.extent, 16, 1024),
+            interpreter_block(n.extent, 16, 1024),
+            interpreter_block(k.extent, 16, 1024),
+        )
+    )
 
 
 def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
@@ -54,22 +67,22 @@ class _Product:
     def shapes(self) -> list[tuple[int, int]]:
         """Those that the registers can accumulate. float32 keeps three products."""
         most = 128 * 128 // len(self.dots) // (4 if self.itemsize == 4 else 1)
-        clipped = ((covering(self.m.extent, 16, a), covering(self.n.extent, 16, b)) for a, b in _SHAPES)
+        clipped = (
+            (next_power_of_2(self.m.extent, 16, a), next_power_of_2(self.n.extent, 16, b)) for a, b in _SHAPES
+        )
         return [(rows, columns) for rows, columns in dict.fromkeys(clipped) if rows * columns <= most]
 
     def largest_that_fills(self, shapes: Sequence[tuple[int, int]]) -> int:
-        processors = self.target.processors
+        sm_count = self.target.sm_count
         for position, (rows, columns) in enumerate(shapes):
             # 64 rows are the fewest that `wgmma` takes, so the last such shape may leave more idle.
-            least = processors if rows == 128 else processors // (4 if (rows, columns) == (64, 16) else 2)
+            least = sm_count if rows == 128 else sm_count // (4 if (rows, columns) == (64, 16) else 2)
             if self.programs(rows, columns) >= least:
                 return position
         return len(shapes) - 1
 
     def tiles(self, rows: int, columns: int, depth: int = 0, stages: int = 0) -> Tiles:
-        crowded = (
-            self.programs(rows, columns) > self.target.processors
-        )  # Two programs must share a processor.
+        crowded = self.programs(rows, columns) > self.target.sm_count  # Two programs must share a processor.
         if not depth:
             long_and_thin = columns == 16 and upper(self.k.extent) >= 2048
             depth = (
@@ -77,7 +90,7 @@ class _Product:
             )
         while depth > 32 and not divides(depth, self.k.extent):
             depth //= 2
-        depth = covering(self.k.extent, 16, depth)
+        depth = next_power_of_2(self.k.extent, 16, depth)
         fitting = self.target.shared_bytes // ((rows + columns * len(self.dots)) * depth * self.itemsize)
         stages = max(1, min(stages or (3 if rows == 128 else 4), fitting))
         return Tiles((rows, columns, depth), 8 if rows * columns * len(self.dots) >= 128 * 128 else 4, stages)
@@ -96,8 +109,8 @@ class _Product:
             return []
 
         def duration(columns: int) -> int:
-            waves = count(self.programs(128, columns), self.target.processors)
+            waves = count(self.programs(128, columns), self.target.sm_count)
             return waves * (128 * columns + 32 * (128 + columns))
 
         widths = sorted((128, 256), key=duration)
-        return [Tiles((128, each, 64), 8, 4 if each == 128 else 3, self.target.processors) for each in widths]
+        return [Tiles((128, each, 64), 8, 4 if each == 128 else 3, self.target.sm_count) for each in widths]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tritonexec.compiler.codegen.domain import Domain, fastest_axis, find_domain, merge, reach, stride
 from tritonexec.compiler.codegen.emitter import Emitter
-from tritonexec.compiler.codegen.settings import MAX_BLOCK, Pointer, Tiles, covering, divides, within
+from tritonexec.compiler.codegen.settings import MAX_BLOCK, Pointer, Tiles, divides, next_power_of_2, within
 from tritonexec.compiler.codegen.writer import Term, arguments, broadcast, shape_text
 from tritonexec.compiler.fusion.layout import step_along
 from tritonexec.compiler.kernel import Kernel, Load, Store
@@ -76,9 +76,9 @@ def _rival_axis(domain: Domain) -> Var | None:
 def interpreter_tiles(kernel: Kernel) -> Tiles:
     loops, budget = _loops(kernel), MAX_BLOCK if len(kernel.body) < 16 else MAX_BLOCK // 8
     if loops.y is None:
-        return Tiles((covering(loops.x.extent, most=budget),))
-    x = covering(loops.x.extent, most=budget // covering(loops.y.extent, most=256))
-    return Tiles((covering(loops.y.extent, most=budget // x), x))
+        return Tiles((next_power_of_2(loops.x.extent, most=budget),))
+    x = next_power_of_2(loops.x.extent, most=budget // next_power_of_2(loops.y.extent, most=256))
+    return Tiles((next_power_of_2(loops.y.extent, most=budget // x), x))
 
 
 def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
@@ -91,14 +91,14 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     ]
     vector = 16 // min(sizes, default=4)  # Elements, for 128 bits of the narrowest type.
     if loops.y is None:
-        plenty = total >= 4 * 1024 * target.processors and len(kernel.body) < 64
+        plenty = total >= 4 * 1024 * target.sm_count and len(kernel.body) < 64
         first = max(128 * vector, 1024 if plenty else 0)
         options = [(first, 4), (2 * first, 4), (2 * first, 8), (4 * first, 8), (512, 4)]
-        blocks = [(covering(loops.x.extent, most=block), warps) for block, warps in options]
+        blocks = [(next_power_of_2(loops.x.extent, most=block), warps) for block, warps in options]
         return [Tiles((block,), min(warps, within(block // (32 * vector)))) for block, warps in blocks]
     area = (
         _TILE_AREA
-        if total >= _TILE_AREA * target.processors and len(kernel.body) < 64
+        if total >= _TILE_AREA * target.sm_count and len(kernel.body) < 64
         else 256 * min(vector, 8)
     )
     candidates = []
@@ -109,8 +109,10 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         (area, 128, 4),
         (2 * area, 128, 8),
     ]:
-        x = covering(loops.x.extent, most=max(side, elements // covering(loops.y.extent, most=elements)))
-        candidates.append(Tiles((covering(loops.y.extent, most=max(elements // x, 1)), x), warps))
+        x = next_power_of_2(
+            loops.x.extent, most=max(side, elements // next_power_of_2(loops.y.extent, most=elements))
+        )
+        candidates.append(Tiles((next_power_of_2(loops.y.extent, most=max(elements // x, 1)), x), warps))
     return candidates
 
 

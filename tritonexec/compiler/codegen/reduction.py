@@ -14,7 +14,14 @@ import torch
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.domain import fastest_axis, merge, reach
 from tritonexec.compiler.codegen.emitter import Emitter
-from tritonexec.compiler.codegen.settings import MAX_BLOCK, Pointer, Tiles, covering, snug, within
+from tritonexec.compiler.codegen.settings import (
+    MAX_BLOCK,
+    Pointer,
+    Tiles,
+    interpreter_block,
+    next_power_of_2,
+    within,
+)
 from tritonexec.compiler.codegen.writer import Term, broadcast, common_shape, shape_text
 from tritonexec.compiler.fusion.layout import step_along
 from tritonexec.compiler.kernel import Accumulate, Aggregate, Apply, Kernel, Load, Ref, Running
@@ -40,21 +47,21 @@ def _main_offset(kernel: Kernel) -> Dim:
 
 
 def interpreter_tiles(kernel: Kernel) -> Tiles:
-    run = covering(kernel.inner[0].extent, most=MAX_BLOCK // 8)
-    return Tiles((snug(_rows(kernel), 1, MAX_BLOCK // 2 // run), run))
+    run = next_power_of_2(kernel.inner[0].extent, most=MAX_BLOCK // 8)
+    return Tiles((interpreter_block(_rows(kernel), 1, MAX_BLOCK // 2 // run), run))
 
 
 def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
     (row,), rows = kernel.inner, _rows(kernel)
-    spare = within(rows // (2 * target.processors))  # Rows a program can take while all processors are busy.
+    spare = within(rows // (2 * target.sm_count))  # Rows a program can take while all processors are busy.
     if fastest_axis(_main_offset(kernel), kernel.loops) not in (row, None):  # Memory runs across rows.
-        widths = [covering(rows, most=each) for each in (min(max(spare, 16), 64), 32, 128)]
-        blocks = [(width, covering(row.extent, most=4096 // width)) for width in widths]
+        widths = [next_power_of_2(rows, most=each) for each in (min(max(spare, 16), 64), 32, 128)]
+        blocks = [(width, next_power_of_2(row.extent, most=4096 // width)) for width in widths]
     elif upper(row.extent) <= _MAX_RESIDENT:
-        run = covering(row.extent)
+        run = next_power_of_2(row.extent)
         streams = not any(row in variables(store.offset) for store in kernel.stores)  # As a GEMV does.
         first = min(within((8192 if streams else 2048) // run), max(spare, 128 // run, 1))
-        blocks = [(covering(rows, most=each), run) for each in (first, 2 * first, max(first // 2, 1))]
+        blocks = [(next_power_of_2(rows, most=each), run) for each in (first, 2 * first, max(first // 2, 1))]
         blocks = [each for each in blocks if each[0] * run <= _MAX_RESIDENT] + [(first, run // 4)] * (
             run > 2048
         )

@@ -31,7 +31,7 @@ class Tiles:
     persistent_programs: int = 0  # If set, this many programs share all tiles, and load them by TMA.
 
 
-def covering(size: Dim, least: int = 1, most: int = MAX_BLOCK) -> int:
+def next_power_of_2(size: Dim, least: int = 1, most: int = MAX_BLOCK) -> int:
     """The smallest power of two that covers `size`, within limits."""
     return max(least, 1 << (max(min(upper(size), most), 1) - 1).bit_length())
 
@@ -41,9 +41,9 @@ def within(size: int) -> int:
     return 1 << (max(size, 1).bit_length() - 1)
 
 
-def snug(size: Dim, least: int, most: int) -> int:
+def interpreter_block(size: Dim, least: int, most: int) -> int:
     """A block for the interpreter: large, since each program is slow, but with little padding."""
-    block = covering(size, least, most)
+    block = next_power_of_2(size, least, most)
     while block > 128 and -upper(size) % block > upper(size) // 8:
         block //= 2
     return max(block, least)

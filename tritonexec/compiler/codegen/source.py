@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tritonexec.compiler.codegen import attention, matmul, matmul_tiles, pointwise, reduction, spelling
+from tritonexec.compiler.codegen import attention, matmul, matmul_tiles, pointwise, reduction
 from tritonexec.compiler.codegen.emitter import Emitter
 from tritonexec.compiler.codegen.helpers import helpers_for
 from tritonexec.compiler.codegen.settings import Pointer, Tiles
 from tritonexec.compiler.kernel import Kernel, Template
 from tritonexec.ir.symbolic.expr import Dim, Symbol
 from tritonexec.options import Target
-from tritonexec.plan import Code, Parameter
+from tritonexec.plan import Code, Parameter, pointer_type
 
 _TEMPLATES: dict[Template, tuple[Any, Any]] = {
     Template.POINTWISE: (pointwise, pointwise.PointwiseEmitter),
@@ -55,10 +55,7 @@ def generate(kernel: Kernel, pointers: Sequence[Pointer], tiles: Tiles, dependen
     ops = _identifiers(kernel.source_ops)
     name = "_".join([kernel.template.value, *_identifiers(kernel.main_ops)[:_OPS_IN_NAME]])
     parameters = [
-        *(
-            Parameter(n, spelling.pointer_type(p.dtype), p.aligned)
-            for n, p in zip(emitter.pointer_names, pointers)
-        ),
+        *(Parameter(n, pointer_type(p.dtype), p.aligned) for n, p in zip(emitter.pointer_names, pointers)),
         *(Parameter(size, "i64" if wide else "i32") for size in emitter.sizes.values()),
     ]
     code = Code(

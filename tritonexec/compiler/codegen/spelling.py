@@ -6,16 +6,9 @@ import torch
 
 from tritonexec.ir.types import HALVES, dtype_name
 
-_SIGNATURE_NAMES = {torch.bool: "i1", torch.bfloat16: "bf16"}
-
 
 def type_name(dtype: torch.dtype) -> str:
     return "tl.int1" if dtype == torch.bool else f"tl.{dtype_name(dtype)}"
-
-
-def pointer_type(dtype: torch.dtype) -> str:
-    kind = "fp" if dtype.is_floating_point else "i" if dtype.is_signed else "u"
-    return "*" + _SIGNATURE_NAMES.get(dtype, f"{kind}{8 * dtype.itemsize}")
 
 
 def number(spelling: str) -> str:

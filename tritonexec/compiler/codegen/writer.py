@@ -11,7 +11,7 @@ from typing import TypeAlias
 from tritonexec.compiler.codegen.settings import MAX_BLOCK, divides
 from tritonexec.ir.symbolic.algebra import substitute
 from tritonexec.ir.symbolic.expr import (
-    Binary,
+    BinaryOp,
     Dim,
     Expr,
     FloorDiv,
@@ -193,7 +193,7 @@ class Writer:
             self.needs_wide |= any(abs(scale) > _NARROW_LIMIT for _, scale in products)
             text = format_terms([([each.text for each in factors], scale) for factors, scale in products])
             return Term(text, common_shape(*(each for factors, _ in products for each in factors)))
-        if isinstance(x, Binary) and x not in self.known:
+        if isinstance(x, BinaryOp) and x not in self.known:
             left, right = self._spell(x.left), self._spell(x.right)
             if isinstance(x, Min | Max):
                 text = f"tl.{'minimum' if isinstance(x, Min) else 'maximum'}({left}, {right})"

@@ -14,17 +14,18 @@ from tritonexec.compiler.fusion.demand import stored_values
 from tritonexec.compiler.fusion.groups import Grouping
 from tritonexec.compiler.fusion.layout import preferred_strides
 from tritonexec.compiler.fusion.loops import Group, lay_out_roots, locate
-from tritonexec.compiler.fusion.lower import Lowering
+from tritonexec.compiler.fusion.lower import BodyBuilder
 from tritonexec.compiler.fusion.roles import is_fixed, under_reshapes
 from tritonexec.compiler.fusion.tasks import KernelTask, Move, OpaqueTask, Task
 from tritonexec.compiler.kernel import Guards, Kernel, Load, Store, Template
-from tritonexec.compiler.transfers import Transfer, is_host
+from tritonexec.compiler.transfers import Transfer
 from tritonexec.ir.graph import Constant, Graph, Node, Origin, State, Stored
 from tritonexec.ir.primitives import Full, Gather, Opaque, Reshape, Scatter, View
 from tritonexec.ir.symbolic.expr import Index, Var
 from tritonexec.ir.symbolic.indices import dense_strides, loop_index, offset_of
 from tritonexec.ir.types import TensorType
 from tritonexec.plan import Buffer, Layout, Role
+from tritonexec.utils.host import is_host
 
 
 @dataclass(frozen=True)
@@ -202,7 +203,7 @@ class _Assembly:
 
         # Those loops have variables of their own, and may want a member at two rows.
         loops = replace(group, axes=by_rows.axes, members={}) if by_rows else group
-        lowering = Lowering(loops, self.memory, self._flag)
+        lowering = BodyBuilder(loops, self.memory, self._flag)
         stores = [
             lowering.store(node, buffer, *place)
             for node, buffer in group.sinks + fresh

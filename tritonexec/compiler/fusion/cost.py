@@ -19,21 +19,21 @@ MAX_FOLDS = (
 
 
 @dataclass(frozen=True)
-class Weight:
+class FusionCost:
     steps: frozenset[Node] = frozenset()
     loads: frozenset[tuple[Node, int]] = frozenset()  # A stored value, and a hash of the views it is read by.
     folds: int = 0
     scrambled: bool = False  # Whether the next reshape is a fold.
 
     @staticmethod
-    def of_stored(node: Node) -> Weight:
-        return Weight(loads=frozenset([(node, 0)]))
+    def of_stored(node: Node) -> FusionCost:
+        return FusionCost(loads=frozenset([(node, 0)]))
 
     @staticmethod
-    def union(parts: Sequence[Weight]) -> Weight:
+    def union(parts: Sequence[FusionCost]) -> FusionCost:
         if len(parts) == 1:
             return parts[0]
-        return Weight(
+        return FusionCost(
             frozenset().union(*(part.steps for part in parts)),
             frozenset().union(*(part.loads for part in parts)),
             max((part.folds for part in parts), default=0),
@@ -41,26 +41,26 @@ class Weight:
         )
 
     @staticmethod
-    def of(node: Node, operands: Sequence[Weight]) -> Weight:
+    def of(node: Node, operands: Sequence[FusionCost]) -> FusionCost:
         op = node.op
         if isinstance(op, View | Pad | Concat | Gather):
             operands = [part.seen_through(node, position) for position, part in enumerate(operands)]
-        total = Weight.union(operands)
+        total = FusionCost.union(operands)
         if isinstance(op, View) or not node.inputs:
             return total
         scrambled = total.scrambled or not isinstance(op, Pointwise | Cast)
-        return Weight(total.steps | {node}, total.loads, total.folds, scrambled)
+        return FusionCost(total.steps | {node}, total.loads, total.folds, scrambled)
 
-    def seen_through(self, node: Node, position: int) -> Weight:
+    def seen_through(self, node: Node, position: int) -> FusionCost:
         op = node.op
         if isinstance(op, Reshape):  # It reads the same elements in the same order.
             if _boundaries(node.inputs[0].type.shape) <= _boundaries(op.shape):  # Splits take no division.
                 return self
-            return Weight(self.steps, self.loads, self.folds + self.scrambled, False)
+            return FusionCost(self.steps, self.loads, self.folds + self.scrambled, False)
         view = hash((op, position, node if isinstance(op, Gather) else None))
         loads = frozenset((source, hash((path, view))) for source, path in self.loads)
         scrambles = self.scrambled or not isinstance(op, Expand)
-        return Weight(
+        return FusionCost(
             self.steps, loads, self.folds + isinstance(op, Remap), scrambles and bool(loads or self.steps)
         )
 

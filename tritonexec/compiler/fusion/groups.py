@@ -19,7 +19,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tritonexec.compiler.fusion.cost import Weight
+from tritonexec.compiler.fusion.cost import FusionCost
 from tritonexec.compiler.fusion.loops import (
     MAX_REDUCTIONS,
     Group,
@@ -88,7 +88,7 @@ class Grouping:
         self.barriers = set(dot_operands(graph))  # Values that are read from memory, never recomputed.
         self.needs: dict[Node, Needs] = {}
         self.row_scatters: dict[Group, RowScatters] = {}
-        self._weights: dict[Node, Weight] = {}
+        self._weights: dict[Node, FusionCost] = {}
         self._unplaced_users = Counter(each for node in graph.nodes for each in dict.fromkeys(node.inputs))
 
     def place(self, node: Node) -> None:
@@ -136,16 +136,16 @@ class Grouping:
 
     # Weights
 
-    def _weight(self, node: Node, within: Group | None = None) -> Weight:
+    def _weight(self, node: Node, within: Group | None = None) -> FusionCost:
         home = self.home.get(node)
         if home is not None and node in home.members:
-            return self._weights[node] if home is within else Weight.of_stored(node)
-        return Weight.of_stored(node) if is_fixed(node) or node in self.barriers else self._weights[node]
+            return self._weights[node] if home is within else FusionCost.of_stored(node)
+        return FusionCost.of_stored(node) if is_fixed(node) or node in self.barriers else self._weights[node]
 
-    def _weigh(self, node: Node, within: Group | None = None) -> Weight:
-        return Weight.of(node, [self._weight(each, within) for each in node.inputs])
+    def _weigh(self, node: Node, within: Group | None = None) -> FusionCost:
+        return FusionCost.of(node, [self._weight(each, within) for each in node.inputs])
 
-    def _lighten(self, node: Node) -> Weight:
+    def _lighten(self, node: Node) -> FusionCost:
         """Materialises operands, the heaviest first, until `node` is within the limits."""
         weight = self._weigh(node)
         if weight.size > 1:
@@ -170,8 +170,8 @@ class Grouping:
             return False
         return any(isinstance(user.op, Scatter) and user.inputs[0] is base for user in self.graph.users[base])
 
-    def _admit(self, group: Group, weight: Weight) -> bool:
-        total = Weight.union([group.weight, weight])
+    def _admit(self, group: Group, weight: FusionCost) -> bool:
+        total = FusionCost.union([group.weight, weight])
         if total.size > 1 and group.weight.size:
             return False
         group.weight = total
@@ -181,14 +181,14 @@ class Grouping:
         """Keeps memory linear: only the loads are of interest once a node's users are all placed."""
         for operand in dict.fromkeys(each for user in dict.fromkeys(node.inputs) for each in user.inputs):
             if not self._unplaced_users[operand] and operand in self._weights:
-                self._weights[operand] = Weight(loads=self._weights[operand].loads)
+                self._weights[operand] = FusionCost(loads=self._weights[operand].loads)
         self._unplaced_users.subtract(set(node.inputs))
 
     # Roots
 
     def _root(self, node: Node) -> Group:
         needs = self.needs[node]
-        weight = Weight.of_stored(node) if is_fixed(node) else self._weights[node]
+        weight = FusionCost.of_stored(node) if is_fixed(node) else self._weights[node]
         group = self._pointwise_group(node, under_rearranging(node).type.shape, needs, weight)
         group.roots.append(node)
         if not is_fixed(node):
@@ -196,7 +196,7 @@ class Grouping:
             self.needs[node] = Needs(group.position, needs.memory)
         return group
 
-    def _pointwise_group(self, node: Node, shape: Index, needs: Needs, weight: Weight) -> Group:
+    def _pointwise_group(self, node: Node, shape: Index, needs: Needs, weight: FusionCost) -> Group:
         for group in self._recent(Template.POINTWISE, node, needs):
             alike = _squeezed(shape) == _squeezed(group.shape)
             shares = product(shape) == product(group.shape) and weight.sources & group.weight.sources
@@ -214,13 +214,13 @@ class Grouping:
         operands = [updates, *indices]
         copied = Needs(*[self.needs[base].any] * 2)
         needs = Needs.of([copied, *(self.needs[each] for each in operands)])
-        weight = Weight.union([self._weight(each) for each in operands])
+        weight = FusionCost.union([self._weight(each) for each in operands])
         group = self._scattering_reduction(node, weight)
         group = group or self._pointwise_group(node, updates.type.shape, needs, weight)
         group.roots.append(node)
         self._settle(node, group)
 
-    def _scattering_reduction(self, node: Node, weight: Weight) -> Group | None:
+    def _scattering_reduction(self, node: Node, weight: FusionCost) -> Group | None:
         """The group that computes the scatter's updates, if it can write them too."""
         base, updates, *indices = node.inputs
         position = self.needs[updates].any
@@ -302,7 +302,7 @@ class Grouping:
             if is_sibling(node, group) and self._join(node, group, anchor_index(node, group)):
                 return
         group = self._take_over_pointwise(node, needs) or self._open(template, node)
-        group.template, group.weight = template, Weight()
+        group.template, group.weight = template, FusionCost()
         lay_out_loops(node, group)
         self._join(node, group, anchor_index(node, group))
         if template is Template.REDUCTION:
@@ -350,7 +350,7 @@ class Grouping:
             if shared and traffic > 2 * upper(operand.type.nbytes):
                 group.roots.append(operand)
                 self.home[operand] = group
-                self._weights[operand] = Weight.of_stored(operand)
+                self._weights[operand] = FusionCost.of_stored(operand)
             elif isinstance(operand.op, Pointwise) or is_transparent(operand):
                 pending += operand.inputs
 

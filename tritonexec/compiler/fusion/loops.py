@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass, field
 
-from tritonexec.compiler.fusion.cost import Weight
+from tritonexec.compiler.fusion.cost import FusionCost
 from tritonexec.compiler.fusion.roles import under_rearranging
 from tritonexec.compiler.kernel import Guards, Template
 from tritonexec.ir.graph import Node
@@ -39,7 +39,7 @@ class Group:
     members: dict[Node, Index] = field(default_factory=dict)
     roots: list[Node] = field(default_factory=list)
     sinks: list[tuple[Node, Buffer]] = field(default_factory=list)
-    weight: Weight = field(default_factory=Weight)
+    weight: FusionCost = field(default_factory=FusionCost)
 
 
 def _row_axes(node: Node) -> tuple[int, ...]:

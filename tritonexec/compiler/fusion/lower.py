@@ -42,7 +42,7 @@ Element: TypeAlias = tuple[Node, Index, Guards]  # The index is in range whereve
 Rule: TypeAlias = Generator[Element, Ref, Ref]
 
 
-class Lowering:
+class BodyBuilder:
     def __init__(self, group: Group, memory: Mapping[Node, Buffer], flag: Callable[[Node], Buffer]) -> None:
         self.group, self.memory, self.flag = group, memory, flag
         self.body: list[ir.Instruction] = []

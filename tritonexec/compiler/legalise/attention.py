@@ -32,7 +32,7 @@ def attention(node: Node, target: Target) -> Node:
     if q.type.dtype == torch.float64 or q.type.shape[-1] == 0:
         return _spelled_out(node, node.op, target)
     programs = upper(product(q.type.shape[:-2])) * -(-upper(q.type.shape[-2]) // 16)
-    parts = min(2 * target.processors // programs, upper(keys) // _MIN_KEYS_A_PART, 32)
+    parts = min(2 * target.sm_count // programs, upper(keys) // _MIN_KEYS_A_PART, 32)
     if upper(keys) < _MIN_SPLIT_KEYS or parts < 4 or node.op.causal or node.op.part != "whole":
         return node
     return _split_keys(node, node.op, parts)

@@ -73,12 +73,12 @@ def _depth_parts(node: Node, target: Target, feeds_reduction: bool) -> int:
         return 1
     rows, columns = map(upper, node.type.shape)
     tiles = -(-rows // 64) * -(-columns // 64)
-    if not feeds_reduction and (16 * tiles > target.processors or depth < 8192):
+    if not feeds_reduction and (16 * tiles > target.sm_count or depth < 8192):
         return 1
     fitting = [
         parts for parts in range(1, 9) if depth % (128 * parts) == 0 and depth // parts >= _MIN_SPLIT_DEPTH
     ]
-    return max((parts for parts in fitting if parts * tiles <= target.processors), default=1)
+    return max((parts for parts in fitting if parts * tiles <= target.sm_count), default=1)
 
 
 def _split_depth(node: Node, parts: int) -> Node:

@@ -40,7 +40,7 @@ def reduce(node: Node, target: Target, split_length: int = SPLIT_LENGTH) -> Node
     if length == 1 or (kind in _FUNCTIONS and is_window(x, length)):
         rows = _as_rows(node)
         return fold(_FUNCTIONS[kind], (select(rows, -1, tap) for tap in range(upper(length))))
-    chunks = min(2 * target.processors // upper(node.type.numel), upper(length) // _MIN_CHUNK)
+    chunks = min(2 * target.sm_count // upper(node.type.numel), upper(length) // _MIN_CHUNK)
     if upper(length) < split_length or chunks < 4:
         return node
     chunk = ceil_div(length, 16 * chunks) * 16

@@ -11,9 +11,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from tritonexec.compiler.transfers import HostProgram, OnHost, is_host
+from tritonexec.compiler.transfers import HostProgram, OnHost
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Output, Stored, Update
 from tritonexec.ir.primitives import Full, Iota, Opaque, Reshape, View
+from tritonexec.utils.host import is_host
 
 Run = tuple[int, str | None]
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 import dataclasses
 
 from tritonexec.compiler.passes.host_runs import outline_host_runs
-from tritonexec.compiler.transfers import Transfer, is_host
+from tritonexec.compiler.transfers import Transfer
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Origin, Output, State, Update
 from tritonexec.ir.primitives import Full, Iota, View
 from tritonexec.ir.symbolic.algebra import at_most
 from tritonexec.options import Options
+from tritonexec.utils.host import is_host
 
 
 def place(graph: Graph, options: Options) -> Graph:

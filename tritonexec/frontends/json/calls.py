@@ -20,14 +20,14 @@ from tritonexec.ir.primitives.checks import require
 
 
 @dataclass(frozen=True)
-class Reference:
+class ValueName:
     """An argument that names a value, which may be defined further down."""
 
     name: str
 
 
 _PLAIN_TYPES: dict[str, Any] = {
-    "Value": Reference,
+    "Value": ValueName,
     "None": type(None),
     "bool": bool,
     "int": int,
@@ -45,7 +45,7 @@ def _signature(op: str) -> inspect.Signature:
 def read_call(
     op: str, inputs: list[Any], keywords: dict[str, Any], names: Collection[str], scope: Scope
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and keyword arguments of a call, with a `Reference` for each value among them."""
+    """The positional and keyword arguments of a call, with a `ValueName` for each value among them."""
     signature, keywords = _signature(op), dict(keywords)
     for position, (key, parameter) in enumerate(signature.parameters.items()):
         if parameter.kind is Parameter.VAR_POSITIONAL and key in keywords and len(inputs) == position:
@@ -83,7 +83,7 @@ def read_argument(data: Any, words: Collection[str], names: Collection[str], sco
         return read_number(data)
     takes_value = any(word in words for word in ("Value", "Operand", "Indices", "Any"))
     if takes_value and data in names:
-        return Reference(data)
+        return ValueName(data)
     if data in SPECIAL_FLOATS and ("str" not in words or "float" in words):
         return SPECIAL_FLOATS[data]
     if "str" in words:
@@ -97,7 +97,7 @@ def read_argument(data: Any, words: Collection[str], names: Collection[str], sco
 
 
 def references(argument: Any) -> Iterator[str]:
-    if isinstance(argument, Reference):
+    if isinstance(argument, ValueName):
         yield argument.name
     elif isinstance(argument, list | tuple):
         for each in argument:
@@ -107,7 +107,7 @@ def references(argument: Any) -> Iterator[str]:
 def resolved(argument: Any, values: Mapping[str, Value]) -> Any:
     if isinstance(argument, list | tuple):
         return tuple(resolved(each, values) for each in argument)
-    return values[argument.name] if isinstance(argument, Reference) else argument
+    return values[argument.name] if isinstance(argument, ValueName) else argument
 
 
 def builder_op(g: GraphBuilder, op: str) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ from tritonexec.ir.json.schema import CUSTOM, expect, field, hint, only_keys, wi
 from tritonexec.ir.json.tensors import CONTENT_KEYS, raw_bytes, read_contents
 from tritonexec.ir.primitives import Remap, Reshape
 from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.signature import Calling
+from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.specialise import map_expressions
 from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
 
@@ -91,7 +91,7 @@ class _Reader:
             with within("'updates'"):
                 only_keys(entry, ("target", "value", "comment"))
                 self.builder.update(*(self._value(field(entry, key, str)) for key in ("target", "value")))
-        calling = None if self.data.get("calling") is None else Calling.from_json(self.data["calling"])
+        calling = None if self.data.get("calling") is None else CallSignature.from_json(self.data["calling"])
         graph = dataclasses.replace(self.builder.graph(list(self._outputs()), calling), inputs=inputs)
         fits = not calling or (calling.input_count, calling.output_count) == (len(inputs), len(graph.outputs))
         require(fits, "'calling' does not match the inputs and outputs")
@@ -177,7 +177,7 @@ class _Reader:
             for name in inputs:
                 if expect(name, str, "an input") not in self.names:
                     self._value(name)
-            return _Call(entry, names, op, list(map(calls.Reference, inputs)), keywords)
+            return _Call(entry, names, op, list(map(calls.ValueName, inputs)), keywords)
 
     def _in_order(self, nodes: list[_Call]) -> list[_Call]:
         makers = {name: call for call in nodes for name in call.names}

@@ -26,7 +26,7 @@ MAX_STEPS = 2048  # Of one loop, scan or recurrent layer, all of which are unrol
 USE_BODY = object()  # What a lowering returns to leave a rare form of its op to ONNX's own definition.
 
 
-class Call(Protocol):
+class OperatorCall(Protocol):
     g: GraphBuilder
     opset: int
     operands: Sequence[Any]
@@ -85,7 +85,7 @@ class Lowering:
         passes_on = any(each.kind == each.VAR_KEYWORD for each in self.parameters.values())
         return passes_on or attribute in self.parameters
 
-    def __call__(self, call: Call, attributes: Mapping[str, Any]) -> Any:
+    def __call__(self, call: OperatorCall, attributes: Mapping[str, Any]) -> Any:
         arguments = list(call.operands)
         while arguments and arguments[-1] is None:
             arguments.pop()

@@ -19,7 +19,7 @@ from tritonexec.ir.symbolic.indices import loop_index
 
 
 @dataclass(eq=False)
-class Storage:
+class AliasGroup:
     value: Value
     outlives_run: bool = False  # An input or a buffer, which writes should change in place.
 
@@ -29,7 +29,7 @@ class Alias:
     """One tensor of the traced program: a storage, or a view of another tensor."""
 
     traced: torch.Tensor  # Torch's fake tensor.
-    storage: Storage
+    storage: AliasGroup
     follows_input: bool  # Whether its strides in torch could depend on those of an input.
     parent: Alias | None = None
     view: Callable[[Value], Value] | None = None

@@ -12,7 +12,7 @@ import torch
 from torch.export import Dim
 
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
-from tritonexec.ir.trees import Nest, is_array
+from tritonexec.ir.trees import TreeSpec, is_array
 from tritonexec.ir.types import TensorType
 
 Axes = dict[int, Dim]  # The dynamic axes of one tensor.
@@ -20,7 +20,7 @@ Axes = dict[int, Dim]  # The dynamic axes of one tensor.
 
 @dataclass(frozen=True)
 class Arguments:
-    parameters: tuple[tuple[str, Nest], ...]
+    parameters: tuple[tuple[str, TreeSpec], ...]
     positional: int  # The rest are passed by name.
     examples: tuple[Any, ...]  # The tensors among them.
     gathered: Mapping[str, tuple[str, ...]]  # The parameters that `*args` and `**kwargs` stand for.
@@ -30,7 +30,7 @@ class Arguments:
         args, kwargs = _split(example_inputs)
         values, gathered = _by_name(source, args, kwargs)
         examples: list[Any] = []
-        parameters = tuple((name, Nest.of(value, examples)) for name, value in values.items())
+        parameters = tuple((name, TreeSpec.of(value, examples)) for name, value in values.items())
         return Arguments(parameters, len(args), tuple(examples), gathered)
 
     @property
@@ -43,7 +43,7 @@ class Arguments:
             specs = [dynamic_shapes[each] if torch.is_tensor(each) else None for each in self.examples]
         else:
             by_name = self._specs_by_name(dynamic_shapes)
-            specs = [s for name, nest in self.parameters for s in _leaf_specs(nest, by_name.get(name), name)]
+            specs = [s for name, tree in self.parameters for s in _leaf_specs(tree, by_name.get(name), name)]
         return [_axes(spec, tuple(x.shape), name) for spec, x, name in zip(specs, self.examples, self.names)]
 
     def _specs_by_name(self, specs: Any) -> dict[str, Any]:
@@ -74,8 +74,8 @@ class Arguments:
         return by_name
 
 
-def input_names(parameters: Iterable[tuple[str, Nest]]) -> list[str]:
-    return distinct("_".join(map(str, (name, *path))) for name, nest in parameters for path in nest.paths())
+def input_names(parameters: Iterable[tuple[str, TreeSpec]]) -> list[str]:
+    return distinct("_".join(map(str, (name, *path))) for name, tree in parameters for path in tree.paths())
 
 
 def distinct(names: Iterable[str]) -> list[str]:
@@ -157,17 +157,17 @@ def _is_group(spec: Any, members: Sequence[str]) -> bool:
     return spec is None
 
 
-def _leaf_specs(nest: Nest, spec: Any, where: str) -> Iterator[Any]:
-    if nest.kind == "tensor":
+def _leaf_specs(tree: TreeSpec, spec: Any, where: str) -> Iterator[Any]:
+    if tree.kind == "tensor":
         yield spec
         return
-    if isinstance(spec, tuple | list) and len(spec) == len(nest.keys):
-        spec = dict(zip(nest.keys, spec))
-    if nest.kind == "constant" and spec not in (None, {}, Dim.STATIC):
+    if isinstance(spec, tuple | list) and len(spec) == len(tree.keys):
+        spec = dict(zip(tree.keys, spec))
+    if tree.kind == "constant" and spec not in (None, {}, Dim.STATIC):
         raise UnsupportedError(f"{where} is not a tensor, and so cannot be dynamic; pass it as a tensor")
-    if nest.children and spec is not None and not (isinstance(spec, Mapping) and set(spec) <= set(nest.keys)):
-        raise GraphError(f"dynamic_shapes for {where} must have an entry for each of {list(nest.keys)}")
-    for key, child in zip(nest.keys, nest.children):
+    if tree.children and spec is not None and not (isinstance(spec, Mapping) and set(spec) <= set(tree.keys)):
+        raise GraphError(f"dynamic_shapes for {where} must have an entry for each of {list(tree.keys)}")
+    for key, child in zip(tree.keys, tree.children):
         yield from _leaf_specs(child, (spec or {}).get(key), f"{where}[{key!r}]")
 
 

@@ -36,14 +36,14 @@ def keys_of(op: OpOverload) -> tuple[str, str]:
     return f"{name_of(op)}.{op._overloadname}", name_of(op)
 
 
-def map_leaves(nest: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(nest, list | tuple):
-        items = [map_leaves(each, change) for each in nest]
-        return items if isinstance(nest, list) else tuple(items)
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, list | tuple):
+        items = [map_leaves(each, change) for each in tree]
+        return items if isinstance(tree, list) else tuple(items)
     return (
-        {key: map_leaves(each, change) for key, each in nest.items()}
-        if isinstance(nest, dict)
-        else change(nest)
+        {key: map_leaves(each, change) for key, each in tree.items()}
+        if isinstance(tree, dict)
+        else change(tree)
     )
 
 

@@ -20,8 +20,8 @@ from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import distinct
 from tritonexec.frontends.torch.dynamic_shapes import SizeNames, declared_names, shape_env_of, was_traced_here
 from tritonexec.frontends.torch.formulas import parse_guard
-from tritonexec.ir.signature import Calling
-from tritonexec.ir.trees import Nest
+from tritonexec.ir.signature import CallSignature
+from tritonexec.ir.trees import TreeSpec
 
 EXPORT_LOCK = threading.RLock()  # Tracing and loading both patch torch, for all threads, while they run.
 
@@ -34,7 +34,7 @@ class Exported:
     """
 
     program: ExportedProgram
-    calling: Calling  # Its guards name sizes as torch does.
+    calling: CallSignature  # Its guards name sizes as torch does.
     size_names: SizeNames
     tensor_names: Mapping[Hashable, str] = field(default_factory=dict)  # By `identity`.
     module_names: Mapping[str, str] | None = None  # The user's names for the children of the root.
@@ -81,22 +81,22 @@ def describe(program: ExportedProgram) -> Exported:
     inputs = [node.meta.get("val") for node in user_inputs(program)]
     parameters = tuple((name, _nest(value)) for name, value in arguments.items())
     guards = () if was_traced_here(shape_env_of(inputs)) else _stored_guards(program, arguments, inputs)
-    return Exported(program, Calling(parameters, _nest(result), guards), declared_names(inputs))
+    return Exported(program, CallSignature(parameters, _nest(result), guards), declared_names(inputs))
 
 
 def _example(result: Any) -> Any:
     return result.meta["val"] if isinstance(result, torch.fx.Node) else result
 
 
-def _nest(value: Any) -> Nest:
+def _nest(value: Any) -> TreeSpec:
     leaves: list[Any] = []
-    nest = Nest.of(value, leaves)
+    tree = TreeSpec.of(value, leaves)
     expected = [
         x for x in pytree.tree_leaves(value) if isinstance(x, (torch.Tensor, *torch.types.py_sym_types))
     ]
     if list(map(id, leaves)) != list(map(id, expected)):
         raise UnsupportedError("the program takes or returns a class that flattens in a way of its own")
-    return nest
+    return tree
 
 
 def _stored_guards(program: ExportedProgram, arguments: dict[str, Any], inputs: list[Any]) -> tuple[Any, ...]:

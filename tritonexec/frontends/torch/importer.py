@@ -14,15 +14,15 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
-from tritonexec.frontends.torch.aliasing import Alias, Storage
+from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
 from tritonexec.frontends.torch.arguments import distinct, input_names
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, Sizes
 from tritonexec.frontends.torch.exported import Exported, user_inputs, without_vmap
-from tritonexec.frontends.torch.lowering import Lowering
+from tritonexec.frontends.torch.lowering import AtenLowering
 from tritonexec.frontends.torch.owners import identity, may_overlap
 from tritonexec.frontends.torch.walking import Walker
 from tritonexec.ir.graph import Constant, Graph, Node, Output, State, Update, topological, with_inputs
-from tritonexec.ir.trees import Nest
+from tritonexec.ir.trees import TreeSpec
 from tritonexec.utils.host import on_host
 
 
@@ -39,8 +39,8 @@ class _Importer:
         self.sizes = Sizes(self.g, self.fakes, exported.size_names, self.program.range_constraints)
         self.weights: dict[Hashable, Alias] = {}
         self.by_name: dict[str, Any] = {}  # As the program's signature names them.
-        self.attributes: set[Storage] = set()  # The weights that are neither parameters nor buffers.
-        self.sources: dict[Storage, Value] = {}  # What each input and weight held before the run.
+        self.attributes: set[AliasGroup] = set()  # The weights that are neither parameters nor buffers.
+        self.sources: dict[AliasGroup, Value] = {}  # What each input and weight held before the run.
 
     def run(self, device_names: Collection[str]) -> Graph:
         module, signature = self.program.graph_module, self.program.graph_signature
@@ -57,7 +57,7 @@ class _Importer:
             self.by_name[spec.target or node.name] = arguments[-1]
 
         walker = Walker(
-            Lowering(self.sizes, _writes_in_place(module)), self.exported.module_names, device_names
+            AtenLowering(self.sizes, _writes_in_place(module)), self.exported.module_names, device_names
         )
         results = list(zip(walker.run(module, arguments), signature.output_specs))
         walker.finish()
@@ -118,7 +118,7 @@ class _Importer:
         return tuple(Update(old, new) for old, new in pairs if new is not old)
 
     def _source(self, value: Value, fake: torch.Tensor, is_input: bool) -> Alias:
-        alias = Alias(fake, Storage(value, outlives_run=True), is_input)
+        alias = Alias(fake, AliasGroup(value, outlives_run=True), is_input)
         self.sources[alias.storage] = value
         return alias
 
@@ -180,7 +180,7 @@ def _writes_in_place(module: fx.GraphModule) -> bool:
     return any(isinstance(op, OpOverload) and op._schema.is_mutable for op in targets)
 
 
-def _output_names(result: Nest) -> list[str]:
+def _output_names(result: TreeSpec) -> list[str]:
     """A result with a key goes by its path; the others are `output_0`, `output_1` and so on."""
     return distinct(
         "_".join(map(str, path)) if path and isinstance(path[0], str) else f"output_{position}"

@@ -17,7 +17,7 @@ from tritonexec.builder.arguments import to_axes
 from tritonexec.builder.shapes import remap
 from tritonexec.errors import Error, UnsupportedError
 from tritonexec.frontends.torch import positions, table
-from tritonexec.frontends.torch.aliasing import Alias, Storage
+from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
 from tritonexec.frontends.torch.assertions import Assertions
 from tritonexec.frontends.torch.decomposition import Decomposer, definition_of, keys_of, map_leaves, name_of
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, DataDependentSize, Sizes
@@ -38,7 +38,7 @@ class Unwanted:
     """In place of a result that only gradients need, such as attention's log-sum-exp."""
 
 
-class Lowering:
+class AtenLowering:
     def __init__(self, sizes: Sizes, writes_in_place: bool) -> None:
         self.g, self.sizes = sizes.g, sizes
         self.assertions = Assertions()
@@ -85,7 +85,7 @@ class Lowering:
             raise UnsupportedError(str(error)) from error
 
     def fresh(self, value: Value, traced: torch.Tensor, follows_input: bool = True) -> Alias:
-        return Alias(traced, Storage(value), follows_input)
+        return Alias(traced, AliasGroup(value), follows_input)
 
     @property
     def _tracks_views(self) -> bool:
@@ -268,11 +268,11 @@ def _hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint
 
 
-def leaves(nest: Any, kind: type) -> Iterator[Any]:
-    if isinstance(nest, kind):
-        yield nest
-    elif isinstance(nest, list | tuple | dict):
-        for each in nest.values() if isinstance(nest, dict) else nest:
+def leaves(tree: Any, kind: type) -> Iterator[Any]:
+    if isinstance(tree, kind):
+        yield tree
+    elif isinstance(tree, list | tuple | dict):
+        for each in tree.values() if isinstance(tree, dict) else tree:
             yield from leaves(each, kind)
 
 

@@ -8,13 +8,13 @@ import torch
 
 from tritonexec.builder import Value
 from tritonexec.builder.indexing import wrapped
-from tritonexec.frontends.torch.aliasing import Alias, Storage
+from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
 from tritonexec.ir.symbolic.expr import Dim
 
 SLICES = ("slice", "narrow", "select")
 
 
-class _Window(Storage):
+class _Window(AliasGroup):
     """Some slices of another tensor: reading gathers them, and writing scatters them back."""
 
     def __init__(self, whole: Alias, axis: int, positions: Value) -> None:

@@ -29,9 +29,9 @@ from tritonexec.frontends.torch.dynamic_shapes import given_names, is_data_depen
 from tritonexec.frontends.torch.exported import EXPORT_LOCK, Exported, user_inputs
 from tritonexec.frontends.torch.formulas import of_sympy
 from tritonexec.frontends.torch.owners import Owners, Snapshot, identity
-from tritonexec.ir.signature import Calling
+from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.symbolic.guards import Formula
-from tritonexec.ir.trees import Nest
+from tritonexec.ir.trees import TreeSpec
 
 OWN_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _LAYERS_FOLDER = os.path.dirname(nn.__file__) + os.sep
@@ -61,7 +61,7 @@ class _Call:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         leaves, count = iter(tensors), self.arguments.positional
-        values = {name: nest.build(leaves) for name, nest in self.arguments.parameters}
+        values = {name: tree.build(leaves) for name, tree in self.arguments.parameters}
         before = {name: _fingerprint(value) for name, value in values.items()}
         items, snapshot = list(values.items()), Snapshot(self.owners)
         with watched(self.listed):
@@ -73,7 +73,7 @@ class _Call:
                     "cannot do: write into the tensors that are there, or return the new ones"
                 )
         results: list[Any] = []
-        self.result = Nest.of(result, results)
+        self.result = TreeSpec.of(result, results)
         for name, old, new in list(snapshot.assignments()):
             if not torch.is_tensor(old):
                 self.forgotten.append(name)
@@ -86,7 +86,7 @@ class _Call:
 
 def _fingerprint(value: Any) -> list[int]:
     leaves: list[Any] = []
-    Nest.of(value, leaves)
+    TreeSpec.of(value, leaves)
     return list(map(id, leaves))
 
 
@@ -121,7 +121,7 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         )
     return Exported(
         program,
-        Calling(arguments.parameters, call.result, tuple(guards)),
+        CallSignature(arguments.parameters, call.result, tuple(guards)),
         given_names([node.meta["val"] for node in user_inputs(program)], axes),
         {identity(x): name for name, x in reversed(owners.tensors.items()) if x.layout == torch.strided},
         {f"owner{position}": name for position, name in enumerate(owners.modules)},

@@ -16,7 +16,7 @@ from tritonexec.errors import Error, UnsupportedError
 from tritonexec.frontends.torch.aliasing import Alias
 from tritonexec.frontends.torch.decomposition import map_leaves, name_of
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, DataDependentSize
-from tritonexec.frontends.torch.lowering import Lowering, leaves
+from tritonexec.frontends.torch.lowering import AtenLowering, leaves
 from tritonexec.frontends.torch.tracing import OWN_FOLDERS
 
 # Higher-order ops that only set a mode around a subgraph, which is followed by its operands.
@@ -30,7 +30,7 @@ class _Lost:
 
 class Walker:
     def __init__(
-        self, lowering: Lowering, module_names: Mapping[str, str] | None, device_names: Collection[str]
+        self, lowering: AtenLowering, module_names: Mapping[str, str] | None, device_names: Collection[str]
     ) -> None:
         self.lowering, self.g = lowering, lowering.g
         self.module_names, self.device_names = module_names, device_names

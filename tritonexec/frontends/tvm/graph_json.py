@@ -30,7 +30,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     name: str
     function: str
     inputs: tuple[int, ...]  # Positions in `TvmGraph.entries`, like all the integers below.
@@ -42,7 +42,7 @@ class Call:
 class TvmGraph:
     entries: tuple[Entry, ...]
     inputs: tuple[int, ...]
-    calls: tuple[Call, ...]
+    calls: tuple[FunctionCall, ...]
     heads: tuple[int, ...]
 
 
@@ -121,7 +121,7 @@ def _type(shape: Any, dtype: Any) -> TensorType:
     return result
 
 
-def _call(node: dict[str, Any], position: int, rows: list[range]) -> Call:
+def _call(node: dict[str, Any], position: int, rows: list[range]) -> FunctionCall:
     require(node["op"] == "tvm_op", f'its op must be "null" or "tvm_op", not {reprlib.repr(node["op"])}')
     attrs = field(node, "attr" if "attr" in node else "attrs", dict)
     inputs = tuple(_reference(each, rows, position) for each in field(node, "inputs", list))
@@ -130,7 +130,9 @@ def _call(node: dict[str, Any], position: int, rows: list[range]) -> Call:
         require(stated in (count, str(count)), f"{key!r} is {reprlib.repr(stated)}, but there are {count}")
     flatten = attrs.get("flatten_data", "0")
     require(flatten in ("0", "1", 0, 1), f'\'flatten_data\' must be "0" or "1", not {reprlib.repr(flatten)}')
-    return Call(node["name"], field(attrs, "func_name", str), inputs, rows[position], flatten in ("1", 1))
+    return FunctionCall(
+        node["name"], field(attrs, "func_name", str), inputs, rows[position], flatten in ("1", 1)
+    )
 
 
 def _reference(data: Any, rows: list[range], known: int) -> int:

@@ -11,7 +11,7 @@ from tritonexec.builder import GraphBuilder, Value
 from tritonexec.custom.op import CustomOp
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
 from tritonexec.frontends.torch import from_torch
-from tritonexec.frontends.tvm.graph_json import Call, Entry, TvmGraph
+from tritonexec.frontends.tvm.graph_json import Entry, FunctionCall, TvmGraph
 from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.json.schema import hint
 from tritonexec.ir.primitives import Reshape
@@ -33,7 +33,7 @@ def from_tvm(graph: TvmGraph, functions: Table) -> Graph:
     return _Importer(functions).run(graph)
 
 
-def _require_functions(calls: Sequence[Call], functions: Table) -> None:
+def _require_functions(calls: Sequence[FunctionCall], functions: Table) -> None:
     if not isinstance(functions, Mapping):
         raise GraphError(f"expected a dict of functions by name, and got {type(functions).__name__}")
     missing: dict[str, list[str]] = {}
@@ -77,7 +77,7 @@ class _Importer:
                 values.update(zip(call.outputs, (self._fit(call, *pair) for pair in zip(results, entries))))
         return self.g.graph([(graph.entries[position].name, values[position]) for position in graph.heads])
 
-    def _call(self, call: Call, operands: list[Value]) -> Sequence[Value]:
+    def _call(self, call: FunctionCall, operands: list[Value]) -> Sequence[Value]:
         if call.function in (_COPY, _RESHAPE):
             return operands
         function = self.functions[call.function]
@@ -88,7 +88,7 @@ class _Importer:
             return results if isinstance(results, tuple) else [results]
         return self._inline(call.function, self._trace(function, operands), operands)
 
-    def _fit(self, call: Call, value: Value, entry: Entry) -> Value:
+    def _fit(self, call: FunctionCall, value: Value, entry: Entry) -> Value:
         """The reshape also gives a value that is only passed on this node's name and device."""
         any_shape = call.flatten or call.function in (_COPY, _RESHAPE)
         fits = value.numel() == entry.type.numel if any_shape else value.shape == entry.type.shape

@@ -18,7 +18,7 @@ from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.algebra import maximum, minimum
 from tritonexec.ir.symbolic.expr import (
     Atom,
-    Binary,
+    BinaryOp,
     Dim,
     Sum,
     Symbol,
@@ -53,7 +53,7 @@ class SizeWriter:
             return self._key(size)
         if isinstance(size, Variable):
             return size.name
-        if isinstance(size, Binary):
+        if isinstance(size, BinaryOp):
             return size.template.format(
                 *(f"({self.write(x)})" if isinstance(x, Sum) else self.write(x) for x in size.args)
             )

@@ -13,7 +13,7 @@ from typing import Any
 
 from tritonexec.ir.symbolic.expr import (
     Atom,
-    Binary,
+    BinaryOp,
     Dim,
     Expr,
     FloorDiv,
@@ -126,7 +126,7 @@ def substitute(x: Dim, values: Mapping[Any, Dim], memo: dict[Expr, Dim] | None =
         return values[x]
     memo = {} if memo is None else memo
     if x not in memo:
-        if isinstance(x, Binary):
+        if isinstance(x, BinaryOp):
             memo[x] = _RULES[type(x)](substitute(x.left, values, memo), substitute(x.right, values, memo))
         else:
             memo[x] = sum(
@@ -140,7 +140,7 @@ def evaluate(x: Dim, values: Mapping[str, Any]) -> Any:
     """The value of `x`, given its variables by name as ints or as integer tensors."""
     if isinstance(x, Variable):
         return values[x.name]
-    if isinstance(x, Binary):
+    if isinstance(x, BinaryOp):
         a, b = evaluate(x.left, values), evaluate(x.right, values)
         if isinstance(x, Min | Max):
             return (a + b + (abs(a - b) if isinstance(x, Max) else -abs(a - b))) // 2
@@ -305,7 +305,7 @@ def _ceiling(x: Dim) -> Dim | None:
         return x.extent - 1
     if isinstance(x, Mod) and is_size(x.right):
         return x.right - 1
-    if isinstance(x, Binary):
+    if isinstance(x, BinaryOp):
         left, right = _ceiling(x.left), _ceiling(x.right)
         if left is None or right is None or (isinstance(x, FloorDiv | Mod) and not is_size(x.right)):
             return None

@@ -122,7 +122,7 @@ class Var(Variable):
         self.order = (0, self.name, _digest(self.extent))
 
 
-class Binary(Atom):
+class BinaryOp(Atom):
     left: Dim
     right: Dim
     template: str
@@ -140,7 +140,7 @@ class Binary(Atom):
         return self.template.format(*(f"({x})" if isinstance(x, Sum) else x for x in self.args))
 
 
-class FloorDiv(Binary):
+class FloorDiv(BinaryOp):
     """Rounds down. The divisor is positive."""
 
     template = "({} // {})"
@@ -151,7 +151,7 @@ class FloorDiv(Binary):
         return min(corners), max(corners)
 
 
-class Mod(Binary):
+class Mod(BinaryOp):
     """Never negative. The divisor is positive."""
 
     template = "({} % {})"
@@ -161,14 +161,14 @@ class Mod(Binary):
         return 0, min(limit, upper(self.left)) if lower(self.left) >= 0 else limit
 
 
-class Min(Binary):
+class Min(BinaryOp):
     template = "min({}, {})"
 
     def _range(self) -> tuple[Bound, Bound]:
         return min(map(lower, self.args)), min(map(upper, self.args))
 
 
-class Max(Binary):
+class Max(BinaryOp):
     template = "max({}, {})"
 
     def _range(self) -> tuple[Bound, Bound]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from tritonexec.errors import GraphError
-from tritonexec.ir.symbolic.expr import Binary, Dim, FloorDiv, Max, Min, Mod, Sum, Variable
+from tritonexec.ir.symbolic.expr import BinaryOp, Dim, FloorDiv, Max, Min, Mod, Sum, Variable
 
 # A number, the name of a size, or `(operator, operand, ...)`.
 Formula: TypeAlias = "int | float | str | tuple[Any, ...]"
@@ -50,7 +50,7 @@ _ATOMS: dict[type, str] = {FloorDiv: "//", Mod: "%", Min: "min", Max: "max"}
 def of_dim(dim: Dim) -> Formula:
     if isinstance(dim, Variable):
         return dim.name
-    if isinstance(dim, Binary):
+    if isinstance(dim, BinaryOp):
         return (_ATOMS[type(dim)], of_dim(dim.left), of_dim(dim.right))
     if not isinstance(dim, Sum):
         return dim  # type: ignore[return-value]

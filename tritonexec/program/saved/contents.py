@@ -14,7 +14,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tritonexec.compiler.transfers import is_host
 from tritonexec.errors import Error, GraphError, UnsupportedError
 from tritonexec.frontends.json import graph_from_json
 from tritonexec.ir.json.writer import graph_to_json
@@ -29,7 +28,7 @@ from tritonexec.program.saved.tensor_store import TensorStore
 from tritonexec.program.size_rules import SizeRule
 from tritonexec.utils import container
 from tritonexec.utils.files import read_json, write_atomically
-from tritonexec.utils.host import on_host
+from tritonexec.utils.host import is_host, on_host
 
 CustomOps = Mapping[str, Any] | Iterable[Any] | None
 Devices = Mapping[str, machine.Device] | None
@@ -54,7 +53,7 @@ def load_program(
 
 def read_saved(path: str | os.PathLike[str], custom_ops: CustomOps = None) -> Saved:
     if not isinstance(path, str | os.PathLike):
-        raise Error(f"expected the path of a saved program, but a {type(path).__name__} came")
+        raise Error(f"expected the path of a saved program, got a {type(path).__name__}")
     name, supplied = os.fspath(path), _by_name(custom_ops)
     with _blaming(name):
         return _parse(container.read_file(path), supplied, name)

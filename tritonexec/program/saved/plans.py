@@ -12,15 +12,16 @@ from typing import Any
 import torch
 
 import tritonexec
-from tritonexec.compiler.transfers import HostProgram, OnHost, is_host
+from tritonexec.compiler.transfers import HostProgram, OnHost
+from tritonexec.custom.call import custom_digest
 from tritonexec.ir.graph import Graph
-from tritonexec.ir.primitives.custom import custom_digest
 from tritonexec.options import Options
 from tritonexec.plan import Plan
 from tritonexec.program.buckets import Variant
 from tritonexec.program.program import Program
 from tritonexec.program.saved.plan_records import read_records, write_records
 from tritonexec.program.saved.tensor_store import TensorStore
+from tritonexec.utils.host import is_host
 
 
 def fingerprint(graph: Graph) -> dict[str, str]:

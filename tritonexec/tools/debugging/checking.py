@@ -11,11 +11,11 @@ from tritonexec.ir.graph import Graph, Node, Origin, State
 from tritonexec.plan import Buffer, Launch, Role
 from tritonexec.program.program import Program
 from tritonexec.runtime.base_executor import BaseExecutor
-from tritonexec.runtime.dry_run import rehearse
+from tritonexec.runtime.dry_run import dry_run_of
 from tritonexec.runtime.overlap import Owner
 from tritonexec.runtime.shapes import concrete
 from tritonexec.runtime.tensors import duplicate
-from tritonexec.tools.debugging.comparison import Comparison, Reference, compare
+from tritonexec.tools.debugging.comparison import Comparison, ReferenceRun, compare
 from tritonexec.tools.debugging.nans import NanTracker, label
 from tritonexec.tools.debugging.values import compute, results_by_origin
 from tritonexec.utils.host import on_host
@@ -49,18 +49,18 @@ class CheckReport:
 def check(executor: BaseExecutor, program: Program) -> CheckReport:
     source = program.prepared.source
     results = _results(source)
-    with rehearse(executor) as rehearsal:
-        inputs = [duplicate(each, "cpu") for each in rehearsal.inputs]
-        state = {name: duplicate(each, "cpu") for name, each in rehearsal.state.items()}
-        for output in rehearsal.outputs:  # So that an element which no kernel writes shows.
+    with dry_run_of(executor) as dry_run:
+        inputs = [duplicate(each, "cpu") for each in dry_run.inputs]
+        state = {name: duplicate(each, "cpu") for name, each in dry_run.state.items()}
+        for output in dry_run.outputs:  # So that an element which no kernel writes shows.
             cuda_torch.fill_bytes(output, ones=True)
-        rehearsal.run()
-        tensors = {Role.INPUT: rehearsal.inputs, Role.OUTPUT: rehearsal.outputs, Role.STATE: rehearsal.state}
+        dry_run.run()
+        tensors = {Role.INPUT: dry_run.inputs, Role.OUTPUT: dry_run.outputs, Role.STATE: dry_run.state}
         claims = [
             (node, duplicate(tensors[role][key], "cpu"))  # type: ignore[index]
             for (role, key), (_, node) in results.items()
         ]
-    reference = Reference(source, inputs, state, rehearsal.sizes, program.options.precision)
+    reference = ReferenceRun(source, inputs, state, dry_run.sizes, program.options.precision)
     nans, expected = NanTracker(source), {}
     for node, value in reference.walk():
         nans.observe(node, value)
@@ -117,12 +117,12 @@ class _Search:
         self,
         executor: BaseExecutor,
         program: Program,
-        reference: Reference,
+        reference: ReferenceRun,
         results: Mapping[Owner, tuple[str, Node]],
     ) -> None:
         self._executor, self._program, self._reference = executor, program, reference
-        with rehearse(executor) as rehearsal:
-            self._steps, self._written = rehearsal.plan.steps, rehearsal.record_steps()
+        with dry_run_of(executor) as dry_run:
+            self._steps, self._written = dry_run.plan.steps, dry_run.record_steps()
         self._buffers = {
             (at, slot): buffer
             for at, step in enumerate(self._steps)
@@ -157,7 +157,7 @@ class _Search:
         return node.origin, f"{text}\n  It runs on {step.device} in {where}, which computes: {ops}."
 
     def _judge(
-        self, reference: Reference, places: Sequence[Place]
+        self, reference: ReferenceRun, places: Sequence[Place]
     ) -> dict[Place, list[tuple[Node, Comparison]]]:
         """Compares each written buffer with every node that it may hold: those of its name and shape."""
         namesakes = defaultdict(list)

@@ -33,7 +33,7 @@ SUMS = Pointwise("add"), Pointwise("sub")  # A half precision rounds these too.
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReferenceRun:
     """A graph with all that it reads, on the host."""
 
     graph: Graph
@@ -97,12 +97,12 @@ class Comparison:
             found, allowed = (distance[1], limit[1]) if distance[1] > limit[1] else (distance[2], limit[2])
             extent = f"a relative error of {found:.2g}, where rounding explains {allowed:.2g}"
         index = tuple(int(each) for each in torch.unravel_index(errors.argmax(), errors.shape))
-        came, wanted = (_number(tensor[index]) for tensor in (self.actual, self.expected))
-        return f"at {list(index)} it is {came} and should be {wanted} ({extent})"
+        got, wanted = (_number(tensor[index]) for tensor in (self.actual, self.expected))
+        return f"at {list(index)} it is {got} and should be {wanted} ({extent})"
 
 
 def compare(
-    reference: Reference,
+    reference: ReferenceRun,
     claims: Sequence[tuple[Node, torch.Tensor]],
     expected: Mapping[Node, torch.Tensor] | None = None,
 ) -> list[Comparison]:

@@ -38,7 +38,7 @@ def results_by_origin(graph: Graph) -> dict[Origin, list[Node]]:
 def find(graph: Graph, name: object) -> Node:
     """The node of an output, an input, a weight, a state, or any name that printing the graph shows."""
     if not isinstance(name, str):
-        raise BindingError(f"expected the name of a value, but {name!r} came")
+        raise BindingError(f"expected the name of a value, got {name!r}")
     printed = node_names(graph)
     nodes = {node.op.name: node for node in graph.nodes if isinstance(node.op, Stored)}
     nodes |= {each: node for node, each in printed.items()}

@@ -15,7 +15,7 @@ from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import Error
 from tritonexec.program.devices import real_device
 from tritonexec.runtime.base_executor import BaseExecutor
-from tritonexec.runtime.dry_run import host_time, rehearse
+from tritonexec.runtime.dry_run import dry_run_of, host_time
 
 Timer = Callable[[int], float]  # From a count of runs to their seconds.
 
@@ -66,9 +66,9 @@ class Repeats:
         for name, value in vars(self).items():
             if name.endswith("_ms"):
                 if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-                    raise Error(f"{name} must be a number from 0 up, but {value!r} came")
+                    raise Error(f"{name} must be a number from 0 up, but got {value!r}")
             elif not isinstance(value, Integral) or int(value) < 1:
-                raise Error(f"{name} must be an integer from 1 up, but {value!r} came")
+                raise Error(f"{name} must be an integer from 1 up, but got {value!r}")
 
     def measure(self, timer: Timer) -> BenchmarkResult:
         timer(1)
@@ -90,12 +90,12 @@ def benchmark(
     if device is not None and real_device(device) not in devices:
         raise Error(f"the executor runs on {devices}, and not on {device}")
     if function != "run":
-        raise Error(f"func_name must be 'run', but {function!r} came")
+        raise Error(f"func_name must be 'run', but got {function!r}")
     if end_to_end:
         return repeats.measure(_round_trips(executor))
-    with rehearse(executor) as rehearsal:
-        timer = rehearsal.time_runs
-        return repeats.measure(_rewinding(timer, rehearsal.rewind) if rehearsal.advances else timer)
+    with dry_run_of(executor) as dry_run:
+        timer = dry_run.time_runs
+        return repeats.measure(_rewinding(timer, dry_run.rewind) if dry_run.advances else timer)
 
 
 def _rewinding(timer: Timer, rewind: Callable[[], None]) -> Timer:

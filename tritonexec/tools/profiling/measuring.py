@@ -7,7 +7,7 @@ import time
 from typing import TYPE_CHECKING
 
 from tritonexec.runtime.base_executor import BaseExecutor
-from tritonexec.runtime.dry_run import rehearse
+from tritonexec.runtime.dry_run import dry_run_of
 from tritonexec.tools.profiling.report import Report
 from tritonexec.tools.profiling.rows import rows_of
 
@@ -22,15 +22,15 @@ def profile(executor: BaseExecutor, program: Program) -> Report:
     """Each figure is the median over a few rounds, after one run to warm up."""
     runs: list[float] = []
     rounds: list[list[float]] = []
-    with rehearse(executor) as rehearsal:
-        rehearsal.run()
+    with dry_run_of(executor) as dry_run:
+        dry_run.run()
         deadline = time.perf_counter() + PATIENCE
         while not rounds or (len(rounds) < MAX_ROUNDS and time.perf_counter() < deadline):
-            rehearsal.rewind()
-            runs.append(rehearsal.time_runs(1))
-            rehearsal.rewind()
-            rounds.append([seconds for _, seconds in rehearsal.time_steps()])
-    plan, sizes = rehearsal.plan, dict(rehearsal.sizes)
+            dry_run.rewind()
+            runs.append(dry_run.time_runs(1))
+            dry_run.rewind()
+            rounds.append([seconds for _, seconds in dry_run.time_steps()])
+    plan, sizes = dry_run.plan, dict(dry_run.sizes)
     rows = rows_of(program.prepared.source, plan.steps, [*map(statistics.median, zip(*rounds))], sizes)
     targets = program.options.targets
     hardware = {

@@ -8,7 +8,7 @@ import torch
 from onnx import TensorProto
 
 from tritonexec.builder import Value
-from tritonexec.frontends.onnx.lowering import USE_BODY, Call, along, compatible, lowers
+from tritonexec.frontends.onnx.lowering import USE_BODY, OperatorCall, along, compatible, lowers
 from tritonexec.frontends.onnx.open_sizes import broadcast_shape, divided, exact, same, same_shape
 from tritonexec.frontends.onnx.ops.reshaping import concat
 from tritonexec.ir.primitives.checks import require
@@ -18,7 +18,7 @@ from tritonexec.ir.symbolic.expr import Dim
 
 @lowers("Attention")
 def attention(
-    call: Call,
+    call: OperatorCall,
     q: Value,
     k: Value,
     v: Value,

@@ -11,7 +11,7 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.folding import NeedsValues
-from tritonexec.frontends.onnx.lowering import MAX_STEPS, Call, axis_of, lowers
+from tritonexec.frontends.onnx.lowering import MAX_STEPS, OperatorCall, axis_of, lowers
 from tritonexec.frontends.onnx.model import Body
 from tritonexec.frontends.onnx.open_sizes import exact, same, same_shape
 from tritonexec.ir.primitives.checks import require
@@ -23,7 +23,7 @@ def steps_of(count: Any) -> int:
     return count
 
 
-def _settled(call: Call, value: Value, what: str) -> int:
+def _settled(call: OperatorCall, value: Value, what: str) -> int:
     try:
         elements = call.elements(value)
     except NeedsValues as need:
@@ -44,13 +44,13 @@ def _none_like(row: Value, axis: int = 0) -> Value:
 
 
 @lowers("If")
-def branch(call: Call, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+def branch(call: OperatorCall, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
     return tuple(call.run(then_branch if _settled(call, condition, "condition") else else_branch))
 
 
 @lowers("Loop")
 def loop(
-    call: Call, limit: Value | None = None, going: Value | None = None, *state: Any, body: Body
+    call: OperatorCall, limit: Value | None = None, going: Value | None = None, *state: Any, body: Body
 ) -> tuple[Any, ...]:
     g, carried = call.g, len(state)
     trips = None if limit is None else _settled(call, limit, "trip count")
@@ -70,7 +70,7 @@ def loop(
 
 @lowers("Scan")
 def scan(
-    call: Call,
+    call: OperatorCall,
     *operands: Value,
     body: Body,
     num_scan_inputs: int,

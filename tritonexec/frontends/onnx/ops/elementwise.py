@@ -12,7 +12,7 @@ from tritonexec.builder import OPS, Value
 from tritonexec.builder.operands import widened
 from tritonexec.builder.promotion import apply
 from tritonexec.errors import UnsupportedError
-from tritonexec.frontends.onnx.lowering import Call, choice, compatible, lower_all, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, choice, compatible, lower_all, lowers
 from tritonexec.frontends.onnx.open_sizes import broadcast_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
 from tritonexec.ir import primitives
@@ -146,7 +146,7 @@ def bitcast(x: Value, *, to: int) -> Value:
 
 @lowers("Dropout")
 def dropout(
-    call: Call, x: Value, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0
+    call: OperatorCall, x: Value, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0
 ) -> tuple[Value, Value]:
     if training_mode and ratio:
         raise UnsupportedError("dropout in training mode draws random numbers, which is not supported")

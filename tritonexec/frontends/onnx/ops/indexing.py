@@ -10,7 +10,7 @@ from tritonexec.builder import Value
 from tritonexec.builder.indexing import wrapped
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.folding import NeedsValues, vector
-from tritonexec.frontends.onnx.lowering import Call, along, axis_of, choice, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, along, axis_of, choice, lowers
 from tritonexec.frontends.onnx.open_sizes import exact, is_within, require_within, same_shape
 from tritonexec.ir.primitives import Full, Gather, Scatter
 from tritonexec.ir.primitives.checks import require
@@ -128,7 +128,7 @@ def compress(x: Value, condition: list[int], *, axis: int | None = None) -> Valu
 
 
 @lowers("NonZero")
-def nonzero(call: Call, x: Value) -> Value:
+def nonzero(call: OperatorCall, x: Value) -> Value:
     """Old exporters write `arange(n)` as the NonZero of n ones."""
     source = x.node.op
     if isinstance(source, Full) and isinstance(source.value, int | float) and source.value and x.ndim == 1:

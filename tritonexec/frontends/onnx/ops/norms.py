@@ -8,7 +8,7 @@ from tritonexec.builder import Value
 from tritonexec.builder.norms import standardise
 from tritonexec.builder.operands import floating
 from tritonexec.errors import UnsupportedError
-from tritonexec.frontends.onnx.lowering import Call, axis_of, compatible, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, axis_of, compatible, lowers
 from tritonexec.frontends.onnx.open_sizes import divided, same_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
 from tritonexec.ir.primitives.checks import require
@@ -54,7 +54,7 @@ def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, s
 
 @lowers("GroupNormalization")
 def group_norm(
-    call: Call,
+    call: OperatorCall,
     x: Value,
     scale: Value,
     bias: Value,
@@ -78,7 +78,7 @@ def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5)
 
 @lowers("BatchNormalization")
 def batch_norm(
-    call: Call,
+    call: OperatorCall,
     x: Value,
     scale: Value,
     bias: Value,

@@ -8,7 +8,7 @@ from itertools import accumulate
 from tritonexec.builder import Value
 from tritonexec.builder.shapes import remap
 from tritonexec.builder.slicing import slice_bounds
-from tritonexec.frontends.onnx.lowering import Call, axes_of, axis_of, choice, lower_all, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, axes_of, axis_of, choice, lower_all, lowers
 from tritonexec.frontends.onnx.open_sizes import (
     broadcast_shape,
     decide,
@@ -102,7 +102,12 @@ def concat(*parts: Value, axis: int) -> Value:
 
 @lowers("Split")
 def split(
-    call: Call, x: Value, split: list[Dim] | None = None, *, axis: int = 0, num_outputs: int | None = None
+    call: OperatorCall,
+    x: Value,
+    split: list[Dim] | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
 ) -> tuple[Value, ...]:
     axis, count = axis_of(axis, x.ndim), len(call.outputs)
     size = x.shape[axis]

@@ -12,7 +12,7 @@ import torch
 
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.builder.resize import Filter, sample, sample_antialiased, sample_nearest
-from tritonexec.frontends.onnx.lowering import Call, along, axes_of, choice, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, along, axes_of, choice, lowers
 from tritonexec.frontends.onnx.open_sizes import exact, require_within
 from tritonexec.frontends.onnx.ops.reshaping import as_shape
 from tritonexec.ir.primitives.checks import require
@@ -96,7 +96,7 @@ def _scaled(size: Dim, factor: float) -> Dim:
 
 @lowers("Resize")
 def resize(
-    call: Call,
+    call: OperatorCall,
     x: Value,
     roi: list[float] | None = None,
     scales: list[float] | None = None,
@@ -173,8 +173,8 @@ def _resample(
     result = x if x.dtype.is_floating_point else x.to(torch.float64)
     if antialias:
         for axis, each in plan.items():
-            stretch = 1 / each.factor if each.factor else exact(each.old) / max(exact(each.new), 1)
-            result = sample_antialiased(result, axis, coordinates[axis], stretch, filter)
+            segment = 1 / each.factor if each.factor else exact(each.old) / max(exact(each.new), 1)
+            result = sample_antialiased(result, axis, coordinates[axis], segment, filter)
     else:
         result = sample(result, coordinates, filter)
     if not x.dtype.is_floating_point:

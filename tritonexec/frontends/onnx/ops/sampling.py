@@ -11,7 +11,7 @@ from tritonexec.builder.resize import Filter
 from tritonexec.builder.sampling import blend, taps_around, weighted_neighbours
 from tritonexec.builder.windows import slide
 from tritonexec.errors import UnsupportedError
-from tritonexec.frontends.onnx.lowering import Call, along, choice, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, along, choice, lowers
 from tritonexec.frontends.onnx.open_sizes import divided, same, same_shape
 from tritonexec.frontends.onnx.ops.windows import Geometry, Ints
 from tritonexec.ir.primitives.checks import require
@@ -30,7 +30,7 @@ def grid_sample(
 
 @lowers("RoiAlign")
 def roi_align(
-    call: Call,
+    call: OperatorCall,
     x: Value,
     rois: Value,
     samples: Value,

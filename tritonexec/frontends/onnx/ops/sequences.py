@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tritonexec.builder import Value
-from tritonexec.frontends.onnx.lowering import Call, axis_of, lower_all, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, axis_of, lower_all, lowers
 from tritonexec.frontends.onnx.model import Body
 from tritonexec.frontends.onnx.open_sizes import exact
 from tritonexec.frontends.onnx.ops.control import steps_of
@@ -57,7 +57,7 @@ def erase(sequence: list[Value], position: int = -1) -> list[Value]:
 
 @lowers("SplitToSequence")
 def split(
-    call: Call, x: Value, sizes: list[Dim] | None = None, *, axis: int = 0, keepdims: int = 1
+    call: OperatorCall, x: Value, sizes: list[Dim] | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Value]:
     axis = axis_of(axis, x.ndim)
     if sizes is not None and call.operands[1].ndim:
@@ -75,7 +75,7 @@ def join(sequence: list[Value], *, axis: int, new_axis: int = 0) -> Value:
 
 
 @lowers("SequenceMap")
-def map_over(call: Call, sequence: list[Value], *others: Any, body: Body) -> tuple[list[Value], ...]:
+def map_over(call: OperatorCall, sequence: list[Value], *others: Any, body: Body) -> tuple[list[Value], ...]:
     columns = [each if isinstance(each, list) else [each] * len(sequence) for each in others]
     rows = [call.run(body, *row) for row in zip(sequence, *columns, strict=True)]
     return tuple([row[position] for row in rows] for position in range(len(body.outputs)))

@@ -9,7 +9,7 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.folding import literal
-from tritonexec.frontends.onnx.lowering import Call, axis_of, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, axis_of, lowers
 from tritonexec.frontends.onnx.open_sizes import exact, require_within, same
 from tritonexec.frontends.onnx.tensors import dtype_of
 from tritonexec.ir.primitives.checks import require
@@ -46,7 +46,7 @@ def _transform(x: Value, length: int, inverse: int, onesided: int) -> Value:
 
 @lowers("DFT")
 def dft(
-    call: Call,
+    call: OperatorCall,
     x: Value,
     length: int | None = None,
     axis: int | None = None,
@@ -81,7 +81,7 @@ def stft(
 
 @lowers("MelWeightMatrix")
 def mel_weights(
-    call: Call,
+    call: OperatorCall,
     bands: int,
     length: int,
     sample_rate: int,

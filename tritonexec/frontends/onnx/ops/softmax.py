@@ -7,7 +7,7 @@ from typing import Any
 
 from tritonexec.builder import Value
 from tritonexec.builder.operands import floating
-from tritonexec.frontends.onnx.lowering import Call, along, axis_of, lower_all, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, along, axis_of, lower_all, lowers
 from tritonexec.ir.graph import Node
 from tritonexec.ir.primitives import Cast, Pointwise, Reduce, Reshape
 from tritonexec.ir.types import compute_dtype
@@ -31,7 +31,7 @@ def _hardmax(x: Value, axis: int) -> Value:
 
 
 def _over_rows(formula: Callable[[Value, int], Value]) -> Callable[..., Value]:
-    def lowering(call: Call, x: Value, *, axis: int | None = None) -> Value:
+    def lowering(call: OperatorCall, x: Value, *, axis: int | None = None) -> Value:
         if call.opset >= 13:
             return formula(x, axis_of(-1 if axis is None else axis, x.ndim))
         axis = axis_of(1 if axis is None else axis, x.ndim)  # A row was once all the axes from this one on.

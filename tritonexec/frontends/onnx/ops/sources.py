@@ -9,7 +9,7 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.builder.promotion import Scalar
 from tritonexec.frontends.onnx.folding import literal, vector
-from tritonexec.frontends.onnx.lowering import Call, along, axis_of, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, along, axis_of, lowers
 from tritonexec.frontends.onnx.open_sizes import exact, is_negative, same_shape
 from tritonexec.frontends.onnx.ops.reshaping import as_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
@@ -21,7 +21,7 @@ from tritonexec.ir.types import compute_dtype
 
 @lowers("Constant")
 def constant(
-    call: Call,
+    call: OperatorCall,
     *,
     value: torch.Tensor | None = None,
     sparse_value: torch.Tensor | None = None,
@@ -38,7 +38,7 @@ def constant(
 
 
 @lowers("ConstantOfShape")
-def filled(call: Call, shape: list[Dim], *, value: torch.Tensor | None = None) -> Value:
+def filled(call: OperatorCall, shape: list[Dim], *, value: torch.Tensor | None = None) -> Value:
     value = torch.zeros((), dtype=torch.float32) if value is None else value
     return call.g.full(as_shape(shape), value.item(), value.dtype)
 
@@ -60,7 +60,7 @@ def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
 
 
 @lowers("Range")
-def arange(call: Call, start: Scalar, limit: Scalar, delta: Scalar, *, stash_type: int = 1) -> Value:
+def arange(call: OperatorCall, start: Scalar, limit: Scalar, delta: Scalar, *, stash_type: int = 1) -> Value:
     require(delta != 0, "its step cannot be 0")
     dtype = call.operands[0].dtype
     wide = compute_dtype(dtype) if dtype.is_floating_point else torch.int64
@@ -81,7 +81,7 @@ def _range_length(*bounds: Scalar) -> Dim:
 
 
 @lowers("OneHot")
-def one_hot(call: Call, indices: Value, depth: Dim, values: Value, *, axis: int = -1) -> Value:
+def one_hot(call: OperatorCall, indices: Value, depth: Dim, values: Value, *, axis: int = -1) -> Value:
     same_shape(values.shape, (2,))
     rank = indices.ndim + 1
     axis = axis_of(axis, rank)

@@ -11,7 +11,7 @@ from tritonexec.builder.operands import widened
 from tritonexec.builder.pooling import pool_average, pool_max
 from tritonexec.builder.windows import slide, unfold
 from tritonexec.errors import UnsupportedError
-from tritonexec.frontends.onnx.lowering import Call, along, choice, lower_all, lowers
+from tritonexec.frontends.onnx.lowering import OperatorCall, along, choice, lower_all, lowers
 from tritonexec.frontends.onnx.open_sizes import divided, is_within, same, same_shape
 from tritonexec.frontends.onnx.ops.reshaping import as_shape
 from tritonexec.ir.primitives.checks import require
@@ -134,7 +134,7 @@ def conv_transpose(
 
 @lowers("MaxPool")
 def max_pool(
-    call: Call,
+    call: OperatorCall,
     x: Value,
     *,
     kernel_shape: Ints,
