@@ -11,14 +11,32 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.emulation import emulate
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate", choices=("sm_80", "sm_90"), help="run graphs as compiled PTX in the emulator"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "device" in item.fixturenames:
+            item.add_marker("device")
+
+
 @pytest.fixture
-def device():
-    """Where graphs run: the GPU if there is one, and else the interpreter."""
+def device(request, monkeypatch):
+    """Where graphs run: in the emulator if asked, or else on the GPU if there is one, or else interpreted."""
+    if target := request.config.getoption("emulate"):
+        emulate(monkeypatch, target)
+        return "cpu"
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 

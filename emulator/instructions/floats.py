@@ -1,0 +1,121 @@
+"""Floating-point arithmetic, and comparisons of every type."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from emulator.instructions.table import FLOATS, executes
+from emulator.numbers import (
+    TYPES,
+    bits_of,
+    flush_to_zero,
+    fused_multiply_add,
+    join_pair,
+    round_to,
+    split_pair,
+)
+from emulator.parser import Instruction
+from emulator.threads import Threads
+
+Operation = Callable[[Instruction, Sequence[np.ndarray]], np.ndarray]
+
+_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "fma": lambda a, b, c: fused_multiply_add(a, b, c) if a.dtype == np.longdouble else a * b + c,
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+}
+_UNSIGNED_TESTS = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
+
+
+def _operands(threads: Threads, instruction: Instruction, names: Sequence[str]) -> list[Sequence[np.ndarray]]:
+    """One set of operands, or for a packed type the low and the high set."""
+    kind = instruction.types[-1]
+    if kind.endswith("x2"):
+        return [*zip(*(split_pair(threads.bits(name), TYPES[kind[:-2]]) for name in names))]
+    values = [threads.get(name, kind) for name in names]
+    return [[*map(flush_to_zero, values)] if "ftz" in instruction.modifiers else values]
+
+
+def _elementwise(opcodes: str, modifiers: str) -> Callable[[Operation], Operation]:
+    def add(operation: Operation) -> Operation:
+        @executes(opcodes, modifiers, FLOATS)
+        def execute(threads: Threads, instruction: Instruction) -> None:
+            target, *names = instruction.operands
+            results = [operation(instruction, each) for each in _operands(threads, instruction, names)]
+            threads.set(target, join_pair(*results) if len(results) == 2 else results[0])
+
+        return operation
+
+    return add
+
+
+@_elementwise(" ".join(_FUNCTIONS), "r[nzmp] ftz sat relu approx full")
+def _arithmetic(instruction: Instruction, values: Sequence[np.ndarray]) -> np.ndarray:
+    """Computes in a type so wide that only the last rounding shows."""
+    dtype, modifiers = values[0].dtype, instruction.modifiers
+    wide = [x.astype(np.float64) for x in values]
+    if not {"rz", "rm", "rp"}.isdisjoint(modifiers) or (dtype == np.float64 and instruction.opcode == "fma"):
+        wide = [x.astype(np.longdouble) for x in wide]
+    if instruction.opcode == "div" and "approx" in modifiers:  # A reciprocal that would be denormal is zero.
+        wide[1] = np.where(np.abs(wide[1]) > 2.0**126, wide[1] * np.inf, wide[1])
+    exact = _FUNCTIONS[instruction.opcode](*wide)
+    if "sat" in modifiers:
+        exact = np.nan_to_num(exact).clip(0, 1)
+    if "relu" in modifiers:
+        exact = np.maximum(exact, 0)
+    result = round_to(exact, dtype, modifiers)
+    return flush_to_zero(result) if "ftz" in modifiers else result
+
+
+@_elementwise("neg abs copysign", "ftz")
+def _change_sign(instruction: Instruction, values: Sequence[np.ndarray]) -> np.ndarray:
+    x = bits_of(values[-1])
+    sign = x.dtype.type(1 << 8 * x.itemsize - 1)
+    if instruction.opcode == "neg":
+        return x ^ sign
+    return x & ~sign if instruction.opcode == "abs" else x & ~sign | bits_of(values[0]) & sign
+
+
+@_elementwise("min max", "ftz NaN")
+def _extreme(instruction: Instruction, values: Sequence[np.ndarray]) -> np.ndarray:
+    (a, b), keeps_nan = values, "NaN" in instruction.modifiers
+    # PTX puts -0.0 below 0.0, which NumPy does not promise.
+    if instruction.opcode == "min":
+        chosen, of_zeros = (np.minimum if keeps_nan else np.fmin)(a, b), bits_of(a) | bits_of(b)
+    else:
+        chosen, of_zeros = (np.maximum if keeps_nan else np.fmax)(a, b), bits_of(a) & bits_of(b)
+    return np.where((a == 0) & (b == 0), of_zeros, bits_of(chosen))
+
+
+@executes("setp", "(eq|ne|lt|le|gt|ge)u? lo ls hi hs num nan ftz")
+def _compare(threads: Threads, instruction: Instruction) -> None:
+    test, (targets, *names) = instruction.modifiers[0], instruction.operands
+    results = []
+    for a, b in _operands(threads, instruction, names):
+        unordered = (a != a) | (b != b)
+        if test in ("nan", "num"):
+            results.append(unordered == (test == "nan"))
+        else:
+            holds = getattr(operator, _UNSIGNED_TESTS.get(test, test[:2]))(a, b)
+            results.append(holds | unordered if test.endswith("u") else holds & ~unordered)
+    for target, result in zip(targets.split("|"), [*results, ~results[0]]):
+        threads.set(target.strip(), result)
+
+
+@executes("testp", "finite infinite notanumber")
+def _classify(threads: Threads, instruction: Instruction) -> None:
+    test = {"finite": np.isfinite, "infinite": np.isinf, "notanumber": np.isnan}[instruction.modifiers[0]]
+    threads.set(instruction.operands[0], test(threads.get(instruction.operands[1], instruction.types[0])))
