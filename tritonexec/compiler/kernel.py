@@ -20,6 +20,9 @@ from tritonexec.ir.symbolic.indices import Condition
 Ref: TypeAlias = int
 Guards: TypeAlias = tuple[Condition, ...]
 
+# Matmuls that may share a kernel, as a gate and its up projection do. Each keeps an accumulator in registers.
+MAX_PRODUCTS = 2
+
 
 class Template(Enum):
     """The shape of a kernel's loops, which says what its `axes` and `inner` variables are."""

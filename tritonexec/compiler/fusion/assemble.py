@@ -15,6 +15,7 @@ from tritonexec.compiler.fusion.groups import Grouping
 from tritonexec.compiler.fusion.layout import preferred_strides
 from tritonexec.compiler.fusion.loops import Group, lay_out_roots, locate
 from tritonexec.compiler.fusion.lower import BodyBuilder
+from tritonexec.compiler.fusion.printer import format_task
 from tritonexec.compiler.fusion.roles import is_fixed, under_reshapes
 from tritonexec.compiler.fusion.tasks import KernelTask, Move, OpaqueTask, Task
 from tritonexec.compiler.kernel import Guards, Kernel, Load, Store, Template
@@ -35,6 +36,9 @@ class Fused:
     outputs: tuple[Buffer, ...]
     constants: dict[Buffer, torch.Tensor]
     faults: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(format_task, self.tasks))
 
 
 def fuse(graph: Graph, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Fused:

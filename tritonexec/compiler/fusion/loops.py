@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tritonexec.compiler.fusion.cost import FusionCost
 from tritonexec.compiler.fusion.roles import under_rearranging
-from tritonexec.compiler.kernel import Guards, Template
+from tritonexec.compiler.kernel import MAX_PRODUCTS, Guards, Template
 from tritonexec.ir.graph import Node
 from tritonexec.ir.primitives import (
     Attention,
@@ -80,7 +80,7 @@ def is_sibling(node: Node, group: Group) -> bool:
     first = group.anchors[0]
     if isinstance(node.op, Matmul):
         same = node.inputs[0] is first.inputs[0] and node.type.shape == first.type.shape
-        return same and len(group.anchors) < 2
+        return same and len(group.anchors) < MAX_PRODUCTS
     if isinstance(node.op, Attention):
         assert isinstance(first.op, Attention)
         return node.inputs == first.inputs and dataclasses.replace(node.op, part=first.op.part) == first.op
