@@ -1,19 +1,17 @@
-"""Recurrent layers, unrolled. The input's share of the gates is one product for all steps."""
+"""RNN, GRU and LSTM, in terms of the builder's cells."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from tritonexec.builder import Value
+from tritonexec.builder.recurrent import Activation, Cell, GRUCell, LSTMCell, RNNCell, unroll
 from tritonexec.frontends.onnx.lowering import choice, lowers
 from tritonexec.frontends.onnx.open_sizes import same_shape
 from tritonexec.frontends.onnx.ops.control import steps_of
 from tritonexec.ir.primitives.checks import require
-
-Activation = Callable[[Value], Value]
-State = tuple[Value, ...]
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATIONS: dict[str, Any] = {
@@ -31,26 +29,10 @@ _ACTIVATIONS: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class _Direction:
-    """What a cell needs, beside the input's share of its gates and its state."""
-
-    index: int
-    weight: Value
-    bias: Value
-    activations: Sequence[Activation]
-
-    def recur(self, hidden: Value, gates: slice = slice(None)) -> Value:
-        return hidden.linear(self.weight[gates], self.bias[gates])
-
-
-Cell = Callable[[_Direction, Value, State], State]
-
-
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], clip: float | None
 ) -> list[Activation]:
-    """Each takes the next alpha and the next beta, if it has use for them."""
+    """Each activation that has an alpha or a beta takes the next one from the lists."""
     unused = [list(alphas), list(betas)]
 
     def bound(name: str) -> Activation:
@@ -62,10 +44,10 @@ def _activations(
     return [bound(name) for name in names]
 
 
-def _unroll(
-    cell: Cell,
+def _layer(
+    make_cell: Callable[..., Cell],
     gates: int,
-    usual_activations: Sequence[str],
+    default_activations: Sequence[str],
     operands: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
     *,
@@ -77,11 +59,12 @@ def _unroll(
     hidden_size: int = 0,
     layout: int = 0,
 ) -> tuple[Value, ...]:
+    """`make_cell` takes a direction's index, and then its weights, biases and activations."""
     x, input_weights, weights, biases, lengths = operands
     g, backwards = x.builder, _DIRECTIONS[choice("direction", direction, _DIRECTIONS)]
     x = x.transpose(0, 1) if layout else x
-    steps, batch, width, count = steps_of(x.shape[0]), x.shape[1], weights.shape[-1], len(backwards)
-    require(steps, "its sequence is empty")
+    steps_of(x.shape[0])
+    batch, width, count = x.shape[1], weights.shape[-1], len(backwards)
     same_shape(input_weights.shape, (count, gates * width, x.shape[2]))
     same_shape(weights.shape, (count, gates * width, hidden_size or width))
     biases = g.zeros(count, 2 * gates * width, dtype=x.dtype) if biases is None else biases
@@ -93,26 +76,18 @@ def _unroll(
     if lengths is not None:
         same_shape(lengths.shape, (batch,))
     functions = _activations(
-        activations or [*usual_activations] * count, activation_alpha, activation_beta, clip
+        activations or [*default_activations] * count, activation_alpha, activation_beta, clip
     )
 
-    results = []
+    results, per_cell = [], len(default_activations)
+    require(
+        len(functions) >= count * per_cell, f"it needs {count * per_cell} activations, got {len(functions)}"
+    )
     for index, is_backward in enumerate(backwards):
-        input_bias, bias = biases[index].chunk(2)
-        way = _Direction(index, weights[index], bias, functions[index * len(usual_activations) :])
-        shares, state = x.linear(input_weights[index], input_bias), tuple(each[index] for each in starts)
-        rows = {}
-        for step in reversed(range(steps)) if is_backward else range(steps):
-            new = cell(way, shares[step], state)
-            if lengths is None:
-                state, rows[step] = new, new[0]
-            else:
-                active = lengths.unsqueeze(1) > step
-                state, rows[step] = (
-                    tuple(map(g.where, [active] * len(new), new, state)),
-                    new[0].where(active, 0),
-                )
-        results.append((g.stack([rows[step] for step in range(steps)]), *state))
+        own_functions = functions[index * per_cell :][:per_cell]
+        cell = make_cell(index, input_weights[index], weights[index], *biases[index].chunk(2), *own_functions)
+        outputs, last = unroll(cell, x, tuple(each[index] for each in starts), is_backward, lengths)
+        results.append((outputs, *last))
     sequence, *finals = (g.stack(list(each)) for each in zip(*results))
     if layout:
         return sequence.permute(2, 1, 0, 3), *(each.transpose(0, 1) for each in finals)
@@ -129,10 +104,7 @@ def rnn(
     h: Value | None = None,
     **common: Any,
 ) -> tuple[Value, ...]:
-    def cell(way: _Direction, share: Value, state: State) -> State:
-        return (way.activations[0](share + way.recur(state[0])),)
-
-    return _unroll(cell, 1, ["Tanh"], (x, w, r, b, lengths), [h], **common)
+    return _layer(lambda _, *parts: RNNCell(*parts), 1, ["Tanh"], (x, w, r, b, lengths), [h], **common)
 
 
 @lowers("GRU")
@@ -147,19 +119,12 @@ def gru(
     linear_before_reset: int = 0,
     **common: Any,
 ) -> tuple[Value, ...]:
-    gates, candidate = slice(2 * r.shape[-1]), slice(2 * r.shape[-1], None)
-
-    def cell(way: _Direction, share: Value, state: State) -> State:
-        (hidden,), (f, g, *_) = state, way.activations
-        update, reset = f(share[:, gates] + way.recur(hidden, gates)).chunk(2, 1)
-        recalled = (
-            reset * way.recur(hidden, candidate)
-            if linear_before_reset
-            else way.recur(reset * hidden, candidate)
+    def cell(_: int, *parts: Any) -> Cell:
+        return replace(
+            GRUCell(*parts), order=("update", "reset"), linear_before_reset=bool(linear_before_reset)
         )
-        return ((1 - update) * g(share[:, candidate] + recalled) + update * hidden,)
 
-    return _unroll(cell, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [h], **common)
+    return _layer(cell, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [h], **common)
 
 
 @lowers("LSTM")
@@ -179,17 +144,12 @@ def lstm(
     if peepholes is not None:
         same_shape(peepholes.shape, (r.shape[0], 3 * r.shape[-1]))
 
-    def cell(way: _Direction, share: Value, state: State) -> State:
-        (hidden, memory), (f, g, squash, *_) = state, way.activations
-        *gates, candidate = (share + way.recur(hidden)).chunk(4, 1)
+    def cell(direction: int, *parts: Any) -> Cell:
+        return replace(
+            LSTMCell(*parts),
+            order=("input", "output", "forget", "cell"),
+            peepholes=None if peepholes is None else peepholes[direction],
+            couples_gates=bool(input_forget),
+        )
 
-        def gate(position: int, memory: Value) -> Value:
-            if peepholes is None:
-                return f(gates[position])
-            return f(gates[position] + peepholes[way.index].chunk(3)[position] * memory)
-
-        admitted = gate(0, memory)
-        memory = (1 - admitted if input_forget else gate(2, memory)) * memory + admitted * g(candidate)
-        return gate(1, memory) * squash(memory), memory
-
-    return _unroll(cell, 4, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [h, c], **common)
+    return _layer(cell, 4, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [h, c], **common)
