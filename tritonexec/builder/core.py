@@ -16,7 +16,8 @@ import numpy
 import torch
 
 from tritonexec.builder.arguments import broadcast_shapes
-from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.errors import GraphError
+from tritonexec.ir.blame import blame, node_label
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, Output, State, Stored, Update
 from tritonexec.ir.primitives import Expand, Full, Reshape
 from tritonexec.ir.primitives.checks import require
@@ -190,7 +191,7 @@ class GraphBuilder:
         """A string in `shape` names a size that may change between calls."""
         require(isinstance(name, str), f"{name!r} is no name for an input")
         require(name not in self._inputs, f"there are two inputs named {name!r}")
-        with _blame(Origin(name, "input")):
+        with blame(node_label(name, "input")):
             require(isinstance(shape, list | tuple), f"{shape!r} is not a shape: give a sequence of sizes")
             require(isinstance(dtype, torch.dtype), f"{dtype!r} is not a torch dtype")
             sizes = tuple(self.dim(size) if isinstance(size, str) else self._adopt(size) for size in shape)
@@ -257,7 +258,7 @@ class GraphBuilder:
             return
         self._origin = self._new_origin(op, name)
         try:
-            with _blame(self._origin):
+            with blame(node_label(self._origin.name, op)):
                 yield
         finally:
             self._origin = None
@@ -282,7 +283,7 @@ class GraphBuilder:
 
     def _source(self, op: Input | Stored) -> Node:
         origin = self._new_origin(type(op).__name__.lower(), op.name)
-        with _blame(origin):
+        with blame(node_label(origin.name, origin.op)):
             return Node.make(op, [], origin, self._device)
 
     def _store(self, op: Stored) -> Value:
@@ -342,16 +343,6 @@ def segment(x: Value, shape: Index) -> Value:
     if x.ndim < len(shape):
         x = x.builder.emit(Reshape((1,) * (len(shape) - x.ndim) + x.shape), x)
     return x if x.shape == shape else x.builder.emit(Expand(shape), x)
-
-
-@contextmanager
-def _blame(origin: Origin) -> Iterator[None]:
-    try:
-        yield
-    except (GraphError, UnsupportedError) as error:
-        if not str(error).startswith("node "):
-            error.args = (f"node {origin.name!r} ({origin.op}): {error}",)
-        raise
 
 
 def _where_it_lies(data: Any) -> torch.Tensor:

@@ -14,8 +14,9 @@ from typing import Any
 from tritonexec.builder import OPS, GraphBuilder, Value
 from tritonexec.builder.core import takes_builder
 from tritonexec.errors import GraphError
+from tritonexec.ir.blame import blame
 from tritonexec.ir.json.expressions import Scope, read_size
-from tritonexec.ir.json.schema import SPECIAL_FLOATS, expect, hint, read_dtype, read_number, within
+from tritonexec.ir.json.schema import SPECIAL_FLOATS, expect, hint, read_dtype, read_number
 from tritonexec.ir.primitives.checks import require
 
 
@@ -56,7 +57,7 @@ def read_call(
     except TypeError as error:
         raise GraphError(f"{error}; the op takes {', '.join(signature.parameters)}") from None
     for key, data in bound.arguments.items():
-        with within(repr(key)):
+        with blame(repr(key)):
             bound.arguments[key] = _read_parameter(data, signature.parameters[key], names, scope)
     return list(bound.args), bound.kwargs
 

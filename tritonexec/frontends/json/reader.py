@@ -13,11 +13,12 @@ import torch
 from tritonexec.builder import OPS, GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.json import calls
+from tritonexec.ir.blame import blame, node_label
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, State, Stored
 from tritonexec.ir.json import primitives, schema
 from tritonexec.ir.json.custom import read_custom
 from tritonexec.ir.json.expressions import read_symbols
-from tritonexec.ir.json.schema import CUSTOM, expect, field, hint, only_keys, within
+from tritonexec.ir.json.schema import CUSTOM, expect, field, hint, only_keys
 from tritonexec.ir.json.tensors import CONTENT_KEYS, raw_bytes, read_contents
 from tritonexec.ir.primitives import Remap, Reshape
 from tritonexec.ir.primitives.checks import require
@@ -85,10 +86,10 @@ class _Reader:
             for entry in self._entries(kind + "s"):
                 self._source(kind, entry)
         for call in self._in_order(self._calls()):
-            with within(f"node {call.names[0]!r} ({call.op})"):
+            with blame(node_label(call.names[0], call.op)):
                 self._run(call)
         for entry in self._entries("updates"):
-            with within("'updates'"):
+            with blame("'updates'"):
                 only_keys(entry, ("target", "value", "comment"))
                 self.builder.update(*(self._value(field(entry, key, str)) for key in ("target", "value")))
         calling = None if self.data.get("calling") is None else CallSignature.from_json(self.data["calling"])
@@ -117,7 +118,7 @@ class _Reader:
         return self.values[name]
 
     def _source(self, kind: str, entry: Entry) -> Node:
-        with within(f"{kind} {entry.get('name')!r}"):
+        with blame(f"{kind} {entry.get('name')!r}"):
             only_keys(entry, _SOURCE_KEYS if kind == "input" else _SOURCE_KEYS + CONTENT_KEYS)
             name = self._declare(field(entry, "name", str))
             key, declared = (
@@ -143,11 +144,11 @@ class _Reader:
     def _calls(self) -> list[_Call]:
         heads = []
         for position, entry in enumerate(self._entries("nodes")):
-            with within(f"entry {position} of 'nodes'"):
+            with blame(f"entry {position} of 'nodes'"):
                 names = entry["name"] if type(entry.get("name")) is list else [field(entry, "name", str)]
                 require(names, "'name' is an empty list")
                 names = list(map(self._declare, names))
-            with within(f"node {names[0]!r}"):
+            with blame(node_label(names[0])):
                 heads.append((entry, names, field(entry, "op", str)))
         self._require_known([(op, names[0]) for _, names, op in heads])
         return [self._call(*head) for head in heads]
@@ -169,7 +170,7 @@ class _Reader:
             raise UnsupportedError(f"the graph has unknown ops:{''.join(lines)}")
 
     def _call(self, entry: Entry, names: list[str], op: str) -> _Call:
-        with within(f"node {names[0]!r} ({op})"):
+        with blame(node_label(names[0], op)):
             inputs = expect(entry.get("inputs", []), list, "'inputs'")
             keywords = {key: each for key, each in entry.items() if key not in schema.NODE_KEYS}
             if op in OPS:
@@ -236,7 +237,7 @@ class _Reader:
 
     def _outputs(self) -> Iterator[tuple[str, Value]]:
         for entry in expect(self.data.get("outputs", []), list, "'outputs'"):
-            with within("'outputs'"):
+            with blame("'outputs'"):
                 entry = {"name": entry, "value": entry} if isinstance(entry, str) else entry
                 only_keys(expect(entry, dict, "an output that is not a name"), ("name", "value", "comment"))
                 output = field(entry, "name", str), self._value(field(entry, "value", str))
@@ -263,5 +264,5 @@ def _require_known_sizes(graph: Graph) -> None:
         return size
 
     for node in graph.nodes:
-        with within(f"node {node.origin.name!r} ({node.origin.op})"):
+        with blame(node_label(node.origin.name, node.origin.op)):
             map_expressions((node.op, node.type), checked)

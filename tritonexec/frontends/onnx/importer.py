@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from tritonexec.builder import GraphBuilder, Value
-from tritonexec.errors import Error, GraphError, UnsupportedError
+from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx import schemas
 from tritonexec.frontends.onnx.folding import Folder, NeedsValues, literal
 from tritonexec.frontends.onnx.lowering import LOWERINGS, USE_BODY
 from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
 from tritonexec.frontends.onnx.parser import MAX_NESTING, parse_function
+from tritonexec.ir.blame import blame
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.primitives import Reshape
 from tritonexec.ir.primitives.checks import require
@@ -64,7 +65,7 @@ class _Importer:
         if self.lowered > MAX_OPERATORS:
             raise UnsupportedError(f"the model expands to more than the limit of {MAX_OPERATORS} ops")
         for operator in body.operators:
-            with _blame(operator):
+            with _errors_at(operator):
                 results = self.lower(operator, frame)
                 made = len(results) >= len(operator.outputs) or not any(operator.outputs[len(results) :])
                 require(made, f"it lists {len(operator.outputs)} outputs, and has {len(results)}")
@@ -160,16 +161,12 @@ def _require_matching_types(operator: Operator, operands: Sequence[Any]) -> None
 
 
 @contextmanager
-def _blame(operator: Operator) -> Iterator[None]:
+def _errors_at(operator: Operator) -> Iterator[None]:
     try:
-        yield
+        with blame(str(operator)):
+            yield
     except NeedsValues as need:
         need.wanted_by = need.wanted_by or str(operator)
         raise
-    except Error as error:
-        if str(error).startswith("node "):
-            raise
-        kind = UnsupportedError if isinstance(error, UnsupportedError) else GraphError
-        raise kind(f"{operator}: {error}") from None
     except _MISFITS as error:
         raise GraphError(f"{operator}: its inputs and attributes do not fit together ({error})") from error

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tritonexec.ir.blame import node_label
 from tritonexec.ir.types import TensorType
 
 
@@ -47,7 +48,7 @@ class Operator:
         return tuple(dict.fromkeys(name for name in (*self.inputs, *captures) if name))
 
     def __str__(self) -> str:
-        return f"node {self.name!r} ({self.op})"
+        return node_label(self.name, self.op)
 
 
 @dataclass(frozen=True, eq=False)

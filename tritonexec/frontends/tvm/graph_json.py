@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from tritonexec.errors import GraphError
-from tritonexec.ir.json.schema import MAX_ELEMENTS, MAX_NODES, expect, field, read_dtype, within
+from tritonexec.ir.blame import blame, node_label
+from tritonexec.ir.json.schema import MAX_ELEMENTS, MAX_NODES, expect, field, read_dtype
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import TensorType
 from tritonexec.utils.files import read_json
@@ -55,14 +56,14 @@ def read_tvm_json(source: str | bytes | os.PathLike[str] | dict[str, Any]) -> Tv
     nodes = field(data, "nodes", list)
     require(len(nodes) <= MAX_NODES, f"the graph has {len(nodes)} nodes, and the limit is {MAX_NODES}")
     for position, node in enumerate(nodes):
-        with within(f"entry {position} of 'nodes'"):
+        with blame(f"entry {position} of 'nodes'"):
             field(expect(node, dict, "it"), "name", str)
     rows = _rows(data, len(nodes))
     entries = _entries(field(data, "attrs", dict), nodes, rows)
 
     calls, nulls = [], []
     for position, node in enumerate(nodes):
-        with within(f"node {node['name']!r}"):
+        with blame(node_label(node["name"])):
             if field(node, "op", str) == "null":
                 require(len(rows[position]) == 1, "an input has exactly one output")
                 nulls.append(position)
@@ -70,7 +71,7 @@ def read_tvm_json(source: str | bytes | os.PathLike[str] | dict[str, Any]) -> Tv
                 calls.append(_call(node, position, rows))
     arguments = _integers(field(data, "arg_nodes", list), "'arg_nodes'")
     require(sorted(arguments) == nulls, f"'arg_nodes' must list the \"null\" nodes, {reprlib.repr(nulls)}")
-    with within("'heads'"):
+    with blame("'heads'"):
         heads = tuple(_reference(each, rows, len(nodes)) for each in field(data, "heads", list))
     return TvmGraph(entries, tuple(rows[node][0] for node in arguments), tuple(calls), heads)
 
@@ -93,7 +94,7 @@ def _entries(attrs: dict[str, Any], nodes: list[Any], rows: list[range]) -> tupl
     count = rows[-1].stop if rows else 0
 
     def column(key: str, tag: str) -> list[Any]:
-        with within("'attrs'"):
+        with blame("'attrs'"):
             pair = field(attrs, key, list)
             require(len(pair) == 2 and pair[0] == tag, f"{key!r} must be [{tag!r}, a list]")
             found = len(expect(pair[1], list, repr(key)))
@@ -105,7 +106,7 @@ def _entries(attrs: dict[str, Any], nodes: list[Any], rows: list[range]) -> tupl
     devices = _integers(column("device_index", "list_int"), "'device_index'") if has_devices else None
     entries = []
     for node, row in zip(nodes, rows):
-        with within(f"node {node['name']!r}"):
+        with blame(node_label(node["name"])):
             for at in row:
                 entries.append(
                     Entry(node["name"], _type(shapes[at], dtypes[at]), devices[at] if devices else None)

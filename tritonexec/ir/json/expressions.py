@@ -13,7 +13,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tritonexec.errors import GraphError
-from tritonexec.ir.json.schema import MAX_ELEMENTS, SPECIAL_FLOATS, expect, hint, only_keys, within
+from tritonexec.ir.blame import blame
+from tritonexec.ir.json.schema import MAX_ELEMENTS, SPECIAL_FLOATS, expect, hint, only_keys
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.algebra import maximum, minimum
 from tritonexec.ir.symbolic.expr import (
@@ -76,7 +77,7 @@ class SizeWriter:
 def read_symbols(declarations: Any) -> dict[str, Dim]:
     symbols: dict[str, Symbol] = {}
     for key, entry in expect(declarations, dict, "'sizes'").items():
-        with within(f"size {key!r}"):
+        with blame(f"size {key!r}"):
             require(_is_plain(key), "its key must be an identifier; give any other text as its 'name'")
             only_keys(expect(entry, dict, "its declaration"), ("name", "min", "max", "comment"))
             lo = expect(entry.get("min", 1), int, "'min'")

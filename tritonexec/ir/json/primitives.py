@@ -12,6 +12,7 @@ import torch
 
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.ir import primitives
+from tritonexec.ir.blame import blame
 from tritonexec.ir.graph import Op
 from tritonexec.ir.json import schema
 from tritonexec.ir.json.expressions import Scope, SizeWriter, read_size
@@ -69,7 +70,7 @@ def read_primitive(name: str, arguments: dict[str, Any], scope: Scope) -> Op:
     schema.only_keys(arguments, [*_attributes(kind), *schema.NODE_KEYS])
     for key, (hint, default) in _attributes(kind).items():
         if key in arguments:
-            with schema.within(repr(key)):
+            with blame(repr(key)):
                 values[key] = _read_attribute(arguments[key], hint, scope)
         else:
             require(default is not dataclasses.MISSING, f"{key!r} is missing")

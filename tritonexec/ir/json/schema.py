@@ -5,13 +5,12 @@ from __future__ import annotations
 import difflib
 import math
 import reprlib
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.errors import GraphError
 from tritonexec.ir.types import DTYPES, dtype_name
 
 FORMAT = "tritonexec.graph"
@@ -52,17 +51,6 @@ def only_keys(entry: dict[str, Any], allowed: Collection[str]) -> None:
 def hint(word: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(word[:100], known, 1, 0.75) if len(known) < 10_000 else []
     return f" (did you mean {close[0]!r}?)" if close else ""
-
-
-@contextmanager
-def within(place: str) -> Iterator[None]:
-    """Makes the errors raised inside say where in the file they are."""
-    try:
-        yield
-    except (GraphError, UnsupportedError) as error:
-        if not str(error).startswith("node "):
-            error.args = (f"{place}: {error}",)
-        raise
 
 
 def read_dtype(data: Any) -> torch.dtype:

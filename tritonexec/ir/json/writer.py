@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from tritonexec.errors import UnsupportedError
+from tritonexec.ir.blame import blame, node_label
 from tritonexec.ir.graph import Graph, Input, Node, Origin, State, Stored
 from tritonexec.ir.json.custom import write_custom
 from tritonexec.ir.json.expressions import SizeWriter
 from tritonexec.ir.json.primitives import write_attribute, write_primitive
-from tritonexec.ir.json.schema import FORMAT, VERSION, within
+from tritonexec.ir.json.schema import FORMAT, VERSION
 from tritonexec.ir.json.tensors import write_contents
 from tritonexec.ir.primitives.custom import Custom, custom_calls
 from tritonexec.ir.printer import node_names
@@ -43,7 +44,7 @@ def graph_to_json(
                 )
             sections[kind + "s"].append(entry)
         else:
-            with within(f"node {node.origin.name!r} ({node.origin.op})"):
+            with blame(node_label(node.origin.name, node.origin.op)):
                 name, attributes = _describe(node, sizes)
             entry |= {"op": name, "inputs": [names[each] for each in node.inputs], **attributes}
             kind = name.partition(".")[2]

@@ -1,0 +1,33 @@
+"""Makes an error say where it arose: at which node, or in which part of a file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tritonexec.errors import Error
+
+_NODE_PREFIX = re.compile(r"""node (['"]).*?\1( \(.*?\))?: """, re.DOTALL)
+
+
+def node_label(name: str, op: str | None = None) -> str:
+    """How every message refers to a node."""
+    return f"node {name!r}" if op is None else f"node {name!r} ({op})"
+
+
+@contextmanager
+def blame(place: str) -> Iterator[None]:
+    """Puts `place` before the message of an error raised inside, unless that already names its node."""
+    try:
+        yield
+    except Error as error:
+        if not _NODE_PREFIX.match(str(error)):
+            error.args = (f"{place}: {error}",)
+        raise
+
+
+def reason(error: Error) -> str:
+    """The message without its node, for a report that groups nodes by what is wrong with them."""
+    prefix = _NODE_PREFIX.match(str(error))
+    return str(error)[prefix.end() if prefix else 0 :]
