@@ -28,6 +28,18 @@ def map_expressions(value: T, change: Callable[[Expr], Dim]) -> T:
     return result
 
 
+def has_symbols(value: object) -> bool:
+    """Whether any expression in a nest of tuples and dataclasses depends on a size symbol."""
+    found: list[Expr] = []
+
+    def note(x: Expr) -> Dim:
+        found.append(x)
+        return x
+
+    map_expressions(value, note)
+    return bool(variables_of(Symbol, *found))
+
+
 def with_sizes(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:
     """Replaces the named symbols, in every type and attribute."""
 

@@ -5,10 +5,8 @@ This is how a mask or an index that is computed from `arange` is understood at e
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -16,32 +14,11 @@ from tritonexec.compiler.passes.rewriting import function_of
 from tritonexec.ir.graph import Node
 from tritonexec.ir.primitives import Cast, Concat, Full, Iota, Pointwise, View
 from tritonexec.ir.primitives.views import replaced
-from tritonexec.ir.symbolic import algebra
-from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Var, lower, upper
-
-Element: TypeAlias = Dim | float | None  # None is "unknown". Only integer dtypes hold expressions.
+from tritonexec.ir.symbolic import algebra, scalars
+from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Var, lower
+from tritonexec.ir.symbolic.scalars import UNKNOWN, Element
 
 MAX_VISITS = 120  # Nodes that one question may look at, which also bounds its recursion.
-
-_ARITHMETIC: dict[str, Callable[..., Dim]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "minimum": algebra.minimum,
-    "maximum": algebra.maximum,
-}
-# The outcomes of each comparison when its first operand is less than, equal to and greater than its second.
-COMPARISONS = {
-    "lt": (True, False, False),
-    "le": (True, True, False),
-    "eq": (False, True, False),
-    "ne": (True, False, True),
-    "ge": (False, True, True),
-    "gt": (False, False, True),
-}
-# A boolean operand that settles the result alone.
-_DECIDING = {"bitwise_and": False, "mul": False, "bitwise_or": True, "add": True}
 
 
 class Reasoner:
@@ -62,7 +39,7 @@ class Reasoner:
     def derive(self, node: Node, index: Index) -> Element:
         match node.op:
             case Full(value=value):
-                return _held(value, node.type.dtype) if isinstance(value, Expr) else value
+                return _exact(value, node.type.dtype) if isinstance(value, Expr) else value
             case Iota():
                 return index[0]
             case View() as view if len(self._known) < MAX_VISITS // 2:
@@ -97,25 +74,16 @@ class Reasoner:
         return None if condition is None else self.element(node.inputs[1 if condition else 2], index)
 
     def _apply(self, node: Node, operands: list[Any]) -> Element:
-        function, dtype = function_of(node), node.type.dtype
-        if dtype == torch.bool and function in _DECIDING and _DECIDING[function] in operands:
-            return _DECIDING[function]
-        if None in operands:
-            return None
-        if not any(isinstance(each, Expr) for each in operands):
+        if all(map(scalars.is_number, operands)):
             return evaluate_numbers(node, operands)
-        if function in COMPARISONS:
-            a, b = operands
-            ruled_out = (
-                self.at_most(b, a),
-                self.at_most(a + 1, b) or self.at_most(b + 1, a),
-                self.at_most(a, b),
-            )
-            outcomes = {outcome for outcome, never in zip(COMPARISONS[function], ruled_out) if not never}
-            return outcomes.pop() if len(outcomes) == 1 else None
+        function, dtype = function_of(node), node.type.dtype
         if function is None:
-            return _held(operands[0], dtype)
-        return _held(_ARITHMETIC[function](*operands), dtype) if function in _ARITHMETIC else None
+            return _exact(scalars.cast(operands[0], dtype), dtype)
+        if function in ("div", "fmod") and not (isinstance(operands[1], Dim) and lower(operands[1]) > 0):
+            return UNKNOWN
+        return _exact(
+            scalars.apply(function, node.inputs[0].type.dtype, *operands, at_most=self.at_most), dtype
+        )
 
 
 def evaluate_numbers(node: Node, numbers: Sequence[float]) -> float | None:
@@ -127,11 +95,7 @@ def evaluate_numbers(node: Node, numbers: Sequence[float]) -> float | None:
         return None
 
 
-def _held(value: Dim, dtype: torch.dtype) -> Dim | None:
-    """`value`, if `dtype` holds it exactly. A size with no stated bound still fits in 64 bits."""
-    if dtype.is_floating_point or dtype == torch.bool:
-        return None
-    limits = torch.iinfo(dtype)
-    ends = lower(value), upper(value)
-    fits = (limits.min <= end <= limits.max or (dtype == torch.int64 and math.isinf(end)) for end in ends)
-    return value if all(fits) else None
+def _exact(element: Element, dtype: torch.dtype) -> Element:
+    """Keeps an expression only where `dtype` provably neither wraps nor rounds it."""
+    is_exact = isinstance(element, bool) or (isinstance(element, Dim) and scalars.fits(element, dtype))
+    return element if is_exact else UNKNOWN

@@ -6,9 +6,7 @@ casts and cheap formulas of `arange` stay as they are: a kernel gets those for n
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -21,8 +19,8 @@ from tritonexec.ir.graph import Constant, Graph, Input, Node, State, topological
 from tritonexec.ir.primitives import FUNCTIONS, Cast, Concat, Opaque, Pad, Pointwise, View
 from tritonexec.ir.primitives.checks import static
 from tritonexec.ir.primitives.pointwise import is_widening
-from tritonexec.ir.specialise import map_expressions
-from tritonexec.ir.symbolic.expr import Dim, Expr, Symbol, variables_of
+from tritonexec.ir.primitives.reference import walk_nodes
+from tritonexec.ir.specialise import has_symbols
 
 SMALL = 1 << 12  # Bytes that any result may take.
 SMALL_IF_COSTLY = 1 << 20  # Bytes that a result may take if it saves real work, as a table of cosines does.
@@ -50,33 +48,20 @@ def fold_constants(graph: Graph) -> Graph:
 
 def _is_static(node: Node) -> bool:
     """Whether `node` can be evaluated now, given its operands."""
-    sizes: list[Dim] = []
-
-    def note(size: Expr) -> Dim:
-        sizes.append(size)
-        return size
-
-    if isinstance(node.op, Input | State | Opaque):
-        return False
-    map_expressions((node.op, node.type), note)
-    return not variables_of(Symbol, *sizes)
+    return not isinstance(node.op, Input | State | Opaque) and not has_symbols((node.op, node.type))
 
 
 def evaluate_nodes(wanted: Collection[Node]) -> Iterator[tuple[Node, torch.Tensor]]:
-    """Drops temporaries as it goes. What fails, as a bad index does, is left for the run to report."""
-    nodes, wanted = topological(wanted), set(wanted)
-    uses = Counter(operand for node in nodes for operand in node.inputs)
-    values: dict[Node, torch.Tensor] = {}
-    for node in nodes:
-        if all(operand in values for operand in node.inputs):
-            with contextlib.suppress(Error, RuntimeError):
-                values[node] = node.op.evaluate(*(values[operand] for operand in node.inputs))
-        if node in wanted and node in values:
-            yield node, values[node]
-        uses.subtract(node.inputs)
-        for each in (node, *node.inputs):
-            if not uses[each]:
-                values.pop(each, None)
+    """The values of static nodes. One that fails, as a bad index does, is left for the run to report."""
+
+    def value_of(node: Node, operands: list[torch.Tensor]) -> torch.Tensor | None:
+        try:
+            return node.op.evaluate(*operands)
+        except (Error, RuntimeError):
+            return None
+
+    asked = set(wanted)
+    return ((node, value) for node, value in walk_nodes(topological(wanted), value_of) if node in asked)
 
 
 def foldable(graph: Graph) -> dict[Node, _Facts]:

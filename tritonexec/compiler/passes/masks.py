@@ -10,7 +10,7 @@ from collections.abc import Container
 import torch
 
 from tritonexec.compiler.passes.constants import uniform_value
-from tritonexec.compiler.passes.elements import Element, Reasoner
+from tritonexec.compiler.passes.elements import Reasoner
 from tritonexec.compiler.passes.folding import evaluate_nodes, foldable
 from tritonexec.compiler.passes.rewriting import rewired
 from tritonexec.ir.graph import Graph, Node
@@ -18,6 +18,7 @@ from tritonexec.ir.primitives import Attention, View
 from tritonexec.ir.symbolic.algebra import at_most, substitute
 from tritonexec.ir.symbolic.expr import Dim, Index, Symbol
 from tritonexec.ir.symbolic.indices import loop_index
+from tritonexec.ir.symbolic.scalars import Element
 
 WEIGHTLESS = -1e9  # Beside a key with no bias, a key with this bias gets a weight of zero.
 

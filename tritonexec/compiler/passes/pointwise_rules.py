@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from tritonexec.compiler.passes.elements import COMPARISONS, Reasoner, evaluate_numbers
+from tritonexec.compiler.passes.elements import Reasoner, evaluate_numbers
 from tritonexec.compiler.passes.rewriting import (
     Rewriter,
     Rules,
@@ -21,6 +21,7 @@ from tritonexec.ir.primitives import Cast, Expand, Full, Pointwise
 from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.symbolic.expr import Index
 from tritonexec.ir.symbolic.indices import loop_index
+from tritonexec.ir.symbolic.scalars import COMPARISONS
 from tritonexec.ir.types import TensorType
 
 # The operand that leaves the other as it is, and the positions where it may stand. Adding +0.0 is not among
@@ -70,7 +71,7 @@ def settled_comparison(rewriter: Rewriter, node: Node) -> Node | None:
     if function_of(node) not in COMPARISONS or node not in rewriter.fixed:
         return None
     outcome = Reasoner().element(node, loop_index(node.type.shape))
-    return None if outcome is None else rewriter.settle(filled(node, outcome))
+    return rewriter.settle(filled(node, outcome)) if isinstance(outcome, bool) else None
 
 
 def before_broadcast(rewriter: Rewriter, node: Node) -> Node | None:

@@ -5,46 +5,20 @@ from __future__ import annotations
 import ast
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 import sympy
 import torch
 
+from tritonexec.builder import OPS, Value
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir.symbolic import algebra
 from tritonexec.ir.symbolic.expr import Dim, lower
-from tritonexec.ir.symbolic.guards import Formula
+from tritonexec.ir.symbolic.guards import OPERATORS, Formula
 
-# For each operator of a formula: the names of sympy's classes, and of Python's syntax and functions.
-_SPELLINGS = {
-    "+": "Add",
-    "*": "Mul Mult",
-    "/": "IntTrueDiv FloatTrueDiv Div",
-    "//": "FloorDiv CleanDiv",
-    "%": "Mod PythonMod",
-    "==": "Equality Eq",
-    "!=": "Unequality NotEq",
-    "<": "StrictLessThan Lt",
-    "<=": "LessThan LtE",
-    ">": "StrictGreaterThan Gt",
-    ">=": "GreaterThan GtE",
-    "and": "And",
-    "or": "Or",
-    "not": "Not",
-    "min": "Min min sym_min",
-    "max": "Max max sym_max",
-    "abs": "Abs abs",
-    "floor": "FloorToInt floor",
-    "ceil": "CeilToInt ceiling ceil",
-    "trunc": "TruncToInt TruncToFloat trunc int",
-    "round": "RoundToInt round",
-    "float": "ToFloat float sym_float",
-    "sqrt": "OpaqueUnaryFn_sqrt sqrt _sym_sqrt",
-    "pow": "Pow PowByNatural FloatPow",
-}
-_HEADS = {spelling: head for head, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_HEADS = {alias: head for head, each in OPERATORS.items() for alias in each.aliases.split()}
 
 
 def of_sympy(expression: Any) -> Formula:
@@ -73,8 +47,18 @@ def renamed(formula: Formula, names: Mapping[str, str]) -> Formula:
     return names[formula] if isinstance(formula, str) else formula
 
 
+def apply_to_values(head: str, values: Sequence[Value]) -> Value:
+    """A formula's operator on values of rank 0, with Python's types: int64 and float64."""
+    operator = OPERATORS[head]
+    if operator.gives is float:
+        values = [each.to(torch.float64) for each in values]
+    function = OPS[operator.on_tensors]
+    result = function(values[0]) if len(values) == 1 else functools.reduce(function, values)
+    return result.to(torch.int64) if operator.gives is int else result
+
+
 def to_dim(formula: Formula, symbols: Mapping[str, Dim]) -> Dim:
-    """Floats are taken as the fractions that they spell, where Python would round them."""
+    """Takes floats as exact fractions, so the result may differ from Python's, which rounds them."""
     numerator, denominator = _fraction(formula, symbols)
     return numerator // denominator
 
@@ -112,7 +96,7 @@ def _fraction(formula: Formula, symbols: Mapping[str, Dim]) -> tuple[Dim, Dim]:
 
 
 def parse_guard(text: str, tensors: Mapping[tuple[Any, ...], Any]) -> Formula:
-    """Reads the like of `L['x'].size()[0] % 2 == 0`, given the inputs by their paths."""
+    """Parses a guard such as `L['x'].size()[0] % 2 == 0`, given the inputs by their paths."""
 
     def path(node: Any) -> tuple[Any, ...]:
         if isinstance(node, ast.Name):

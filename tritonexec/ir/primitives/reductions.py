@@ -14,6 +14,7 @@ from tritonexec.ir.types import HALVES, TensorType
 ARITHMETIC = ("sum", "prod")
 POSITIONAL = ("argmax", "argmin")
 KINDS = (*ARITHMETIC, "max", "min", *POSITIONAL)
+COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}  # As pointwise functions.
 
 
 def identity(kind: str, dtype: torch.dtype) -> float:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +14,28 @@ from tritonexec.ir.symbolic.expr import Symbol
 from tritonexec.utils.host import on_host
 
 Tensors = Mapping[str, torch.Tensor]
+V = TypeVar("V")
+
+
+def walk_nodes(
+    nodes: Sequence[Node], value_of: Callable[[Node, list[V]], V | None]
+) -> Iterator[tuple[Node, V]]:
+    """Yields each of `nodes`, which are in topological order, with `value_of(node, its operands' values)`.
+
+    Where that is None, the node and all that depends on it are skipped. A value is held until its last use.
+    """
+    uses = Counter(operand for node in nodes for operand in node.inputs)
+    values: dict[Node, V] = {}
+    for node in nodes:
+        if all(operand in values for operand in node.inputs):
+            value = value_of(node, [values[operand] for operand in node.inputs])
+            if value is not None:
+                values[node] = value
+                yield node, value
+        uses.subtract(node.inputs)
+        for each in (node, *node.inputs):
+            if not uses[each]:
+                values.pop(each, None)
 
 
 def walk(
@@ -21,24 +44,20 @@ def walk(
     state: Tensors | None = None,
     sizes: Mapping[str, int] | None = None,
 ) -> Iterator[tuple[Node, torch.Tensor]]:
-    """Yields each node of `graph` with its value on the CPU, and drops values as they go out of use."""
+    """Yields each node of `graph` with its value on the CPU."""
     if sizes is None:
         pairs = (pair for node, x in zip(graph.inputs, inputs) for pair in zip(node.type.shape, x.shape))
         sizes = {size.name: value for size, value in pairs if isinstance(size, Symbol)}
     sized = with_sizes(graph, sizes)
-    values = dict(zip(sized.inputs, inputs, strict=True))
-    uses = Counter(operand for node in sized.nodes for operand in node.inputs)
-    for original, node in zip(graph.nodes, sized.nodes):
+    given = dict(zip(sized.inputs, inputs, strict=True))
+
+    def value_of(node: Node, operands: list[torch.Tensor]) -> torch.Tensor:
         if isinstance(node.op, State) and state is not None:
-            values[node] = state[node.op.name]
-        elif node not in values:
-            values[node] = node.op.evaluate(*(values[operand] for operand in node.inputs))
-        values[node] = values[node].detach().cpu()
-        yield original, values[node]
-        for operand in node.inputs:
-            uses[operand] -= 1
-            if not uses[operand]:
-                del values[operand]
+            return state[node.op.name].detach().cpu()
+        return (given[node] if node in given else node.op.evaluate(*operands)).detach().cpu()
+
+    for original, (_, value) in zip(graph.nodes, walk_nodes(sized.nodes, value_of)):
+        yield original, value
 
 
 @on_host()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tritonexec.errors import GraphError
@@ -15,34 +16,47 @@ Formula: TypeAlias = "int | float | str | tuple[Any, ...]"
 
 MAX_DEPTH = 64
 
-_INFIX: dict[str, Callable[..., Any]] = {
-    "+": lambda *terms: sum(terms),
-    "*": lambda *factors: math.prod(factors),
-    "/": operator.truediv,
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "and": lambda *conditions: all(conditions),
-    "or": lambda *conditions: any(conditions),
-}
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    **_INFIX,
-    "not": operator.not_,
-    "min": min,
-    "max": max,
-    "abs": abs,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "trunc": math.trunc,
-    "round": round,
-    "float": float,
-    "sqrt": math.sqrt,
-    "pow": math.pow,
+
+@dataclass(frozen=True)
+class Operator:
+    on_numbers: Callable[..., Any]
+    on_tensors: str  # The name that torch and the builder have for it.
+    aliases: str  # The names of its classes in sympy, and of its syntax and functions in Python.
+    is_infix: bool = False
+    gives: type | None = None  # The result's kind, where that is not the operands' kind.
+
+
+def _infix(
+    on_numbers: Callable[..., Any], on_tensors: str, aliases: str, gives: type | None = None
+) -> Operator:
+    return Operator(on_numbers, on_tensors, aliases, is_infix=True, gives=gives)
+
+
+OPERATORS = {
+    "+": _infix(lambda *terms: sum(terms), "add", "Add"),
+    "*": _infix(lambda *factors: math.prod(factors), "mul", "Mul Mult"),
+    "/": _infix(operator.truediv, "div", "IntTrueDiv FloatTrueDiv Div", gives=float),
+    "//": _infix(operator.floordiv, "floor_divide", "FloorDiv CleanDiv"),
+    "%": _infix(operator.mod, "remainder", "Mod PythonMod"),
+    "==": _infix(operator.eq, "eq", "Equality Eq"),
+    "!=": _infix(operator.ne, "ne", "Unequality NotEq"),
+    "<": _infix(operator.lt, "lt", "StrictLessThan Lt"),
+    "<=": _infix(operator.le, "le", "LessThan LtE"),
+    ">": _infix(operator.gt, "gt", "StrictGreaterThan Gt"),
+    ">=": _infix(operator.ge, "ge", "GreaterThan GtE"),
+    "and": _infix(lambda *conditions: all(conditions), "bitwise_and", "And"),
+    "or": _infix(lambda *conditions: any(conditions), "bitwise_or", "Or"),
+    "not": Operator(operator.not_, "bitwise_not", "Not"),
+    "min": Operator(min, "minimum", "Min min sym_min"),
+    "max": Operator(max, "maximum", "Max max sym_max"),
+    "abs": Operator(abs, "abs", "Abs abs"),
+    "floor": Operator(math.floor, "floor", "FloorToInt floor", gives=int),
+    "ceil": Operator(math.ceil, "ceil", "CeilToInt ceiling ceil", gives=int),
+    "trunc": Operator(math.trunc, "trunc", "TruncToInt TruncToFloat trunc int", gives=int),
+    "round": Operator(round, "round", "RoundToInt round", gives=int),
+    "float": Operator(float, "positive", "ToFloat float sym_float", gives=float),
+    "sqrt": Operator(math.sqrt, "sqrt", "OpaqueUnaryFn_sqrt sqrt _sym_sqrt", gives=float),
+    "pow": Operator(math.pow, "pow", "Pow PowByNatural FloatPow"),
 }
 _ATOMS: dict[type, str] = {FloorDiv: "//", Mod: "%", Min: "min", Max: "max"}
 
@@ -70,7 +84,7 @@ def holds(formula: Formula, sizes: Mapping[str, int]) -> bool:
 
 def value_of(formula: Formula, sizes: Mapping[str, int]) -> Any:
     if isinstance(formula, tuple):
-        return _OPERATORS[formula[0]](*(value_of(each, sizes) for each in formula[1:]))
+        return OPERATORS[formula[0]].on_numbers(*(value_of(each, sizes) for each in formula[1:]))
     return sizes[formula] if isinstance(formula, str) else formula
 
 
@@ -84,7 +98,7 @@ def spell(formula: Formula, nested: bool = False) -> str:
     if not isinstance(formula, tuple):
         return str(formula)
     head, *operands = formula
-    if head not in _INFIX:
+    if not OPERATORS[head].is_infix:
         return f"{head}({', '.join(map(spell, operands))})"
     text = f" {head} ".join(spell(each, nested=True) for each in operands)
     return f"({text})" if nested else text
@@ -97,6 +111,6 @@ def to_json(formula: Formula) -> Any:
 def from_json(data: Any, depth: int = 0) -> Formula:
     if isinstance(data, int | float | str):
         return data
-    if depth > MAX_DEPTH or not isinstance(data, list) or data[0] not in _OPERATORS:
+    if depth > MAX_DEPTH or not isinstance(data, list) or data[0] not in OPERATORS:
         raise GraphError(f"a guard has an unknown operator, or nests deeper than {MAX_DEPTH}")
     return (data[0], *(from_json(each, depth + 1) for each in data[1:]))
