@@ -29,6 +29,7 @@ __all__ = [
 ]
 
 _SECTION = "kernels-1"  # The number is the version of `_pack`'s format.
+_REVISION = 2  # Raise it when the same request comes to give another binary, or none.
 _SECONDS_BEFORE_PROGRESS = 2.0
 # The variables with which Triton's users change the code that it generates.
 _SETTINGS = re.compile(r"(TRITON_(?!INTERPRET|CACHE|HOME)|DISABLE_|LLVM_|NVPTX_|PTXAS_|USE_IR_LOC).*")
@@ -87,7 +88,7 @@ def _key(request: Request) -> str:
     import triton
 
     settings = sorted(item for item in os.environ.items() if _SETTINGS.fullmatch(item[0]))
-    return repr((triton.__version__, settings, request))
+    return repr((_REVISION, triton.__version__, settings, request))
 
 
 def _compile(requests: dict[str, Request]) -> dict[str, Binary | str]:

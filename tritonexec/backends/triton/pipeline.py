@@ -29,6 +29,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+from tritonexec.backends.triton import sass
 from tritonexec.backends.triton.language_lock import LANGUAGE_LOCK, finish_restoring
 
 WARP_SIZE = 32
@@ -119,9 +120,13 @@ def _compile(request: Request) -> Outcome:
     backend.add_stages(stages, options, source.language)
     metadata, results = {"target": target, **vars(options)}, {}
     for name, stage in stages.items():
-        results[name] = module = stage(module, metadata)
+        module = stage(module, metadata)
+        results[name] = module = _without_folders(module) if name == "ptx" else module
     if (metadata["tmem_size"] or 0) > TENSOR_MEMORY_COLUMNS:
         return f"it needs {metadata['tmem_size']} columns of tensor memory, of {TENSOR_MEMORY_COLUMNS}"
+    if _has_unwritten_descriptor(results["ptx"], results["cubin"]):
+        return "ptxas left a wgmma descriptor unwritten; use other tile sizes, or a newer Triton"
+    usage = sass.resource_usage(results["cubin"])
     return {
         "cubin": results["cubin"],
         "ptx": results["ptx"],
@@ -129,18 +134,19 @@ def _compile(request: Request) -> Outcome:
         "num_warps": metadata["num_warps"],
         "shared_bytes": metadata["shared"],
         "scratch_bytes": metadata["global_scratch_size"] or 0,
-        **_resources(results["cubin"]),
+        "registers": usage["REG"],
+        "spilled_bytes": usage["STACK"],
     }
 
 
-def _resources(cubin: bytes) -> dict[str, int]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", report))
-    return {"registers": int(usage["REG"]), "spilled_bytes": int(usage["STACK"])}
+def _without_folders(ptx: str) -> str:
+    """Line information names the files of Triton's library. A saved program must not tell where they lay."""
+    return re.sub(r'^(\s*\.file\s+\d+ ")[^"]*/', r"\1", ptx, flags=re.MULTILINE)
+
+
+def _has_unwritten_descriptor(ptx: str, cubin: bytes) -> bool:
+    """Disassembling is slow, and the fault arises only between products of different widths."""
+    return len(set(re.findall(r"wgmma\.mma_async\S*", ptx))) > 1 and bool(sass.unwritten_descriptors(cubin))
 
 
 def _source(request: Request) -> ASTSource:

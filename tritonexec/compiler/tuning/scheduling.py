@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tritonexec.backends.triton.compilation import OutOfSharedMemory, try_compile_all
+from tritonexec.backends.triton.compilation import try_compile_all
 from tritonexec.compiler.codegen import Generated, Pointer, Tiles, candidates, generate
 from tritonexec.compiler.kernel import Kernel, Template
 from tritonexec.options import Target
@@ -46,7 +46,8 @@ def interpreted(problem: Problem) -> Schedule:
 def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) -> dict[Problem, Schedule]:
     """Compiles every problem's first choice at once, then the next for those that did not fit.
 
-    Shared memory must suffice. Accumulators should stay in registers; if none do, the least spilled wins.
+    A choice must compile, which includes that shared memory suffices. Its accumulators should stay in
+    registers; if no choice's do, the one that spills least wins.
     """
     remaining = {problem: list(each) for problem, each in choices.items()}
     compiled: dict[Problem, list[tuple[int, Schedule]]] = {problem: [] for problem in choices}
@@ -58,7 +59,7 @@ def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) 
             if isinstance(result, Binary):
                 accumulates = problem.kernel.template in (Template.MATMUL, Template.ATTENTION)
                 found.append((result.spilled_bytes * accumulates, Schedule(tiles, generated, result)))
-            elif not (found or (remaining[problem] and isinstance(result, OutOfSharedMemory))):
+            elif not (found or remaining[problem]):
                 raise result
             if not remaining[problem] or len(found) == MAX_SPILLED_TRIES or (found and not found[-1][0]):
                 del remaining[problem]
