@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from emulator.instructions.table import INTEGERS, executes
-from emulator.numbers import bits_of, join_pair
+from emulator.numbers import TYPES, bits_of, join_pair, split_pair
 from emulator.parser import Instruction
 from emulator.threads import UNWRITTEN_REGISTER, Threads
 
@@ -33,6 +33,13 @@ def _values(threads: Threads, instruction: Instruction) -> list[np.ndarray]:
 @executes(" ".join(_FUNCTIONS), types=INTEGERS)
 def _plain(threads: Threads, instruction: Instruction) -> None:
     threads.set(instruction.operands[0], _FUNCTIONS[instruction.opcode](*_values(threads, instruction)))
+
+
+@executes("add min max", types="[su]16x2")
+def _packed(threads: Threads, instruction: Instruction) -> None:
+    (target, *names), dtype = instruction.operands, TYPES[instruction.types[0][:-2]]
+    halves = zip(*(split_pair(threads.bits(name), dtype) for name in names))
+    threads.set(target, join_pair(*(_FUNCTIONS[instruction.opcode](*each) for each in halves)))
 
 
 @executes("add.cc sub.cc addc subc", "cc", INTEGERS)

@@ -9,7 +9,13 @@ from collections.abc import Sequence
 
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
-from tritonexec.compiler.codegen.settings import Pointer, Tiles, count, interpreter_block, next_power_of_2
+from tritonexec.compiler.codegen.settings import (
+    Pointer,
+    Tiles,
+    block_count,
+    interpreter_block,
+    next_power_of_2,
+)
 from tritonexec.compiler.codegen.writer import Term
 from tritonexec.compiler.kernel import Attend, Kernel
 from tritonexec.ir.primitives.contractions import ABSORBING
@@ -19,7 +25,7 @@ from tritonexec.ir.symbolic.indices import product, unflatten
 from tritonexec.options import Target
 
 _SCORES = ("M", "S")
-_NEVER = 'float("-inf")'
+_MINUS_INFINITY = 'float("-inf")'
 
 
 def interpreter_tiles(kernel: Kernel) -> Tiles:
@@ -38,12 +44,11 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     step = next(each for each in kernel.body if isinstance(each, Attend))
     itemsize = kernel.body[step.operands[0]].dtype.itemsize
     most = 512 // itemsize
-    depth, width = (
-        next_power_of_2(k.extent, 16, most if upper(k.extent) <= most else 64),
-        next_power_of_2(n.extent, 16, most),
-    )
+    depth = next_power_of_2(k.extent, 16, most if upper(k.extent) <= most else 64)
+    # Triton 3.6's `ptxas` leaves a `wgmma` descriptor unwritten if the second product is the narrower one.
+    width = next_power_of_2(n.extent, min(depth, 64), most)
     heads = upper(product([var.extent for var in batch]))
-    rows = 64 if 2 * heads * count(m.extent, 64) >= target.sm_count else 16
+    rows = 64 if 2 * heads * block_count(m.extent, 64) >= target.sm_count else 16
     keys = 16384 // max(depth, width, 64) // itemsize // (itemsize // 2)
     keys = min(keys, 64) if rows == 64 and upper(s.extent) > keys else keys
     options = [
@@ -82,13 +87,13 @@ class AttentionEmitter(ContractionEmitter):
         end = self.bound(self.s.extent)
         if self.step.op.causal:
             end = f"tl.minimum({end}, {self.index((row + 1) * self.constants['M'])})"
-        best, total, mixed = self._walk_keys(end)
-        divisor = f"tl.where({total} == 0, 1.0, {total})" if self.step.op.safe else total
+        row_max, row_sum, acc = self._walk_keys(end)
+        divisor = f"tl.where({row_sum} == 0, 1.0, {row_sum})" if self.step.op.safe else row_sum
         for ref, step in parts.items():
             if step.op.part == "logsumexp":
-                self.known[ref] = self.let("v", f"{best} + tl.log({total})", best.shape)
+                self.define(ref, f"{row_max} + tl.log({row_sum})", row_max.shape)
             else:
-                self.known[ref] = self.let("v", f"{mixed} / {divisor}", mixed.shape)
+                self.define(ref, f"{acc} / {divisor}", acc.shape)
         for store in self.kernel.stores:
             self.store(store)
         return product(counts)
@@ -96,25 +101,26 @@ class AttentionEmitter(ContractionEmitter):
     def _walk_keys(self, end: str) -> tuple[Term, Term, Term]:
         self.hoist(self.step.operands, self.kernel.inner)
         query = self._query(0) if upper(self.k.extent) <= self.constants["K"] else None
-        best = self.let("best", f"tl.full((M, 1), {_NEVER}, tl.float32)", ("M", "1"))
-        total = self.let("total", "tl.zeros((M, 1), tl.float32)", ("M", "1"))
-        mixed = self.let("mixed", "tl.zeros((M, N), tl.float32)", ("M", "N"))
-        with self.scope(f"for start in range(0, {end}, S):"):
+        row_max = self.let("row_max", f"tl.full((M, 1), {_MINUS_INFINITY}, tl.float32)", ("M", "1"))
+        row_sum = self.let("row_sum", "tl.zeros((M, 1), tl.float32)", ("M", "1"))
+        acc = self.let("acc", "tl.zeros((M, N), tl.float32)", ("M", "N"))
+        start = self.name("start")
+        with self.scope(f"for {start} in range(0, {end}, S):"):
             with self.scope():
-                scores = self._scores(query)
-            self.line(f"raised = tl.maximum({best}, tl.max({scores}, 1, keep_dims=True))")
-            self.line(f"shift = tl.where(raised == {_NEVER}, 0.0, raised)")
+                scores = self._scores(query, start)
+            new_max = self.let("new_max", f"tl.maximum({row_max}, tl.max({scores}, 1, keep_dims=True))")
+            shift = self.let("shift", f"tl.where({new_max} == {_MINUS_INFINITY}, 0.0, {new_max})")
             weights = self.let(
-                "weights", spelling.cast(f"tl.exp({scores} - shift)", self.step.dtype, self.dtype)
+                "weights", spelling.cast(f"tl.exp({scores} - {shift})", self.step.dtype, self.dtype)
             )
-            rounded = spelling.cast(weights.text, self.dtype, self.step.dtype)  # As the numerator has them.
-            self.line(f"fade = tl.exp({best} - shift)")
-            self.line(f"{total} = {total} * fade + tl.sum({rounded}, 1, keep_dims=True)")
-            self.tile(self.s, "start", ("S", "1"))
+            rounded = spelling.cast(weights.text, self.dtype, self.step.dtype)  # As the product sees them.
+            rescale = self.let("rescale", f"tl.exp({row_max} - {shift})")
+            self.line(f"{row_sum} = {row_sum} * {rescale} + tl.sum({rounded}, 1, keep_dims=True)")
+            self.tile(self.s, start, ("S", "1"))
             values = self.dot_operand(self.step.operands[2], ("S", "N"), ("S", "1"))
-            self.line(f"{mixed} = {dot(weights, values, f'{mixed} * fade', self.dtype, self.step.op.tf32)}")
-            self.line(f"{best} = raised")
-        return best, total, mixed
+            self.line(f"{acc} = {dot(weights, values, f'{acc} * {rescale}', self.dtype, self.step.op.tf32)}")
+            self.line(f"{row_max} = {new_max}")
+        return row_max, row_sum, acc
 
     def _query(self, start: int | str) -> Term:
         with self.scope():
@@ -122,15 +128,15 @@ class AttentionEmitter(ContractionEmitter):
             query = self.dot_operand(self.step.operands[0], ("M", "K"), ("1", "K"))
             return query if query.text.isidentifier() else self.let("query", query.text, query.shape)
 
-    def _product(self, query: Term, start: int | str, total: Term | None) -> str:
+    def _product(self, query: Term, start: int | str, acc: Term | None) -> str:
         with self.scope():
             self.tile(self.k, start, ("K", "1"))
             keys = self.dot_operand(self.step.operands[1], ("K", "S"), ("K", "1"))
-            return dot(query, keys, total, self.dtype, self.step.op.tf32)
+            return dot(query, keys, acc, self.dtype, self.step.op.tf32)
 
-    def _scores(self, query: Term | None) -> Term:
+    def _scores(self, query: Term | None, start: str) -> Term:
         op, (_, _, _, *bias) = self.step.op, self.step.operands
-        keys = self.tile(self.s, "start", ("1", "S"))
+        keys = self.tile(self.s, start, ("1", "S"))
         if query is not None:
             scores = self.let("scores", self._product(query, 0, None), _SCORES)
         else:  # The head is too wide for shared memory, so it takes a loop of its own.
@@ -142,12 +148,12 @@ class AttentionEmitter(ContractionEmitter):
             self.line(f"{scores} = libdevice.tanh({scores}) * {spelling.number(repr(float(op.cap)))}")
         for ref in bias:
             added = spelling.cast(self.value(ref).text, self.body[ref].dtype, self.step.dtype)
-            total = f"{scores} + {added}"
+            biased = f"{scores} + {added}"
             self.line(
                 f"{scores} = "
-                + (f"tl.where({added} <= {ABSORBING}, {added}, {total})" if op.fills else total)
+                + (f"tl.where({added} <= {ABSORBING}, {added}, {biased})" if op.fills else biased)
             )
         causal = [Term(f"({keys} <= {self.queries})", _SCORES)] if op.causal else []
         if (seen := self.conjunction([*filter(None, [self.mask(("1", "S"))]), *causal])) is not None:
-            self.line(f"{scores} = tl.where({seen}, {scores}, {_NEVER})")
+            self.line(f"{scores} = tl.where({seen}, {scores}, {_MINUS_INFINITY})")
         return scores

@@ -1,4 +1,4 @@
-"""Finds the axes that a kernel's memory really has, so that a tile can follow them."""
+"""Regroups a kernel's loop axes to match how its buffers lie in memory, so that tiles are contiguous."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def fastest_axis(offset: Dim, axes: Sequence[Var]) -> Var | None:
     return min((var for var in steps if steps[var]), key=steps.__getitem__, default=None)
 
 
-def reach(offset: Dim, axes: Sequence[Var]) -> int:
+def distinct_addresses(offset: Dim, axes: Sequence[Var]) -> int:
     """How many points of the loops over `axes` have an address of their own, at most."""
     return upper(product([var.extent for var in axes if var in variables(offset)]))
 

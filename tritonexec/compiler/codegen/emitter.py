@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
 from tritonexec.compiler import kernel as ir
-from tritonexec.compiler.codegen import spelling
+from tritonexec.compiler.codegen import names, spelling
 from tritonexec.compiler.codegen.settings import Pointer
 from tritonexec.compiler.codegen.writer import Shape, Term, Writer, arguments, broadcast, common_shape
 from tritonexec.compiler.kernel import Guards, Kernel, Ref, Store
@@ -23,11 +24,12 @@ class Emitter(Writer):
         super().__init__(wide)
         self.kernel, self.body, self.pointers = kernel, kernel.body, pointers
         self.dependent = dependent
-        self.pointer_names = _pointer_names(kernel, pointers)
+        self.pointer_names = names.pointer_names(kernel, pointers)
+        self.value_names = names.value_names(kernel, pointers)
+        self.taken_names.update(self.pointer_names)
         self._may_touch_memory = not dependent
-        self._uses = Counter(ref for each in self.body for ref in each.operands)
-        self._uses.update(store.value for store in kernel.stores)
-        self._inner: list[frozenset[Var]] = []  # The inner variables that each instruction varies with.
+        self._sole_casts = _sole_casts(kernel)
+        self._inner: list[frozenset[Var]] = []
         for each in self.body:
             used = frozenset(
                 var for var in kernel.inner if any(var in variables(x) for x in each.expressions)
@@ -38,15 +40,20 @@ class Emitter(Writer):
             self._inner.append(used)
 
     def varies(self, ref: Ref) -> frozenset[Var]:
+        """The inner loop variables that the value depends on."""
         return self._inner[ref]
 
     def value(self, ref: Ref) -> Term:
         """Emits what `ref` needs. The template has defined the aggregates among that."""
-        for each in self.missing([ref]):
-            instruction = self.body[each]
-            if not isinstance(instruction, ir.Literal):  # Those are spelled where they are used.
-                self.known[each] = self._instruction(instruction)
+        self._emit_all(self.missing([ref]))
         return self._operand(ref)
+
+    def define(self, ref: Ref, text: str, shape: Shape) -> Term:
+        """Makes `text` the value of the instruction, under that one's name."""
+        self.known[ref] = (
+            Term(text, shape) if text.isidentifier() else self.let(self.value_names[ref], text, shape)
+        )
+        return self.known[ref]
 
     def missing(self, refs: Iterable[Ref]) -> list[Ref]:
         """The instructions that these values need and that no open scope has computed, in order."""
@@ -54,9 +61,7 @@ class Emitter(Writer):
 
     def hoist(self, refs: Iterable[Ref], loops: Collection[Var]) -> None:
         """Emits the parts of these values that stay the same throughout the loops."""
-        for ref in self.missing(refs):
-            if self._inner[ref].isdisjoint(loops):
-                self.value(ref)
+        self._emit_all([ref for ref in self.missing(refs) if self._inner[ref].isdisjoint(loops)])
 
     def wait_for_previous_kernel(self, early: Iterable[Ref] = ()) -> None:
         """Under dependent launch, loads the constants among `early`, and then waits.
@@ -94,8 +99,9 @@ class Emitter(Writer):
             self.line(f"tl.store({arguments(address, value, mask)})")
 
     def read(self, load: ir.Load) -> Term:
+        """An expression that loads the tile."""
         address, mask = self.address(load.slot, load.offset, self.conditions(load.guards))
-        return self.let("v", f"tl.load({arguments(address, mask, mask and 0)})", address.shape)
+        return Term(f"tl.load({arguments(address, mask, mask and 0)})", address.shape)
 
     def address(
         self, slot: int, offset: Dim, conditions: Sequence[Term], *more: Term
@@ -105,73 +111,76 @@ class Emitter(Writer):
         text = self.pointer(slot) + f" + {position.operand}" * (position.text != "0")
         return broadcast(Term(text, position.shape), shape), self.mask(shape, conditions)
 
+    def _emit_all(self, refs: Sequence[Ref]) -> None:
+        wanted = set(refs)
+        for ref in refs:
+            instruction = self.body[ref]
+            if isinstance(instruction, ir.Literal):  # Those are spelled where they are used.
+                continue
+            term = self._expression(instruction)
+            if self._sole_casts.get(ref) not in wanted:
+                self.define(ref, term.text, term.shape)
+            elif isinstance(instruction, ir.Apply) and not self._is_call(instruction):
+                self.known[ref] = Term(f"({term})", term.shape)
+            else:
+                self.known[ref] = term
+
     def _operand(self, ref: Ref) -> Term:
         instruction = self.body[ref]
         if isinstance(instruction, ir.Literal):
             return Term(spelling.literal(instruction.spelling, instruction.dtype))
         return self.known[ref]
 
-    def _instruction(self, instruction: ir.Instruction) -> Term:
+    def _expression(self, instruction: ir.Instruction) -> Term:
         operands = [self._operand(ref) for ref in instruction.operands]
         match instruction:
             case ir.Load():
                 return self.read(instruction)
             case ir.Position(value=value):
                 position = self.index(value)
-                return self.let("v", f"tl.cast({position}, tl.int64)", position.shape)
+                return Term(f"tl.cast({position}, tl.int64)", position.shape)
             case ir.Apply():
                 return self._apply(instruction, operands)
-            case ir.Convert():
-                return self._convert(instruction, operands[0])
+            case ir.Convert(bitwise=True, dtype=dtype):
+                return Term(f"{operands[0]}.to({spelling.type_name(dtype)}, bitcast=True)", operands[0].shape)
+            case ir.Convert(dtype=dtype):
+                source = self.body[instruction.operands[0]].dtype
+                return Term(spelling.cast(operands[0].text, source, dtype), operands[0].shape)
             case ir.Choose(guards=guards):
                 if (test := self.conjunction(self.conditions(guards))) is None:
                     return operands[0]
                 a, b, *_ = operands
-                return self.let("v", f"tl.where({test}, {a}, {b})", common_shape(test, a, b))
+                return Term(f"tl.where({test}, {a}, {b})", common_shape(test, a, b))
             case ir.Lookup():
                 return self._look_up(instruction, operands[0], instruction.guards)
             case ir.Checked():
                 return operands[0]
         raise AssertionError(f"{instruction} is used outside its loop")
 
-    def _apply(self, apply: ir.Apply, operands: list[Term]) -> Term:
-        dtype = self.body[apply.operands[-1]].dtype
-        template = FUNCTIONS[apply.function].spelling(dtype)
+    def _template(self, apply: ir.Apply) -> str:
+        template = FUNCTIONS[apply.function].spelling(self.body[apply.operands[-1]].dtype)
         assert template is not None
-        texts = [each.text for each in operands]
-        literals = [
-            (i, each)
-            for i, ref in enumerate(apply.operands)
-            if isinstance(each := self.body[ref], ir.Literal)
-        ]
-        if len(operands) == 2 and len(literals) == 1 and "(" not in template:
-            ((position, literal),) = literals
-            if spelling.is_plain(literal.spelling, dtype):
+        return template
+
+    def _is_call(self, apply: ir.Apply) -> bool:
+        return re.fullmatch(r"[\w.]+\([^()]*\)", self._template(apply)) is not None
+
+    def _apply(self, apply: ir.Apply, operands: list[Term]) -> Term:
+        template, texts = self._template(apply), [each.text for each in operands]
+        literals = {
+            i: x for i, ref in enumerate(apply.operands) if isinstance(x := self.body[ref], ir.Literal)
+        }
+        if len(operands) == 2 and len(literals) == 1:
+            ((position, literal),) = literals.items()
+            # Beside an operator, a bare number takes the other operand's type.
+            if f"{{{position}}}" in template.split() and spelling.is_plain(literal.spelling, literal.dtype):
                 texts[position] = literal.spelling
-        return self.let("v", template.format(*texts), common_shape(*operands))
-
-    def _convert(self, convert: ir.Convert, operand: Term) -> Term:
-        (ref,) = convert.operands
-        source = self.body[ref]
-
-        def converted(text: str) -> str:
-            if convert.bitwise:
-                return f"{text}.to({spelling.type_name(convert.dtype)}, bitcast=True)"
-            return spelling.cast(text, source.dtype, convert.dtype)
-
-        target, _, text = self.lines[-1].partition(" = ") if self.lines else ("", "", "")
-        own_line = isinstance(source, ir.Load | ir.Apply | ir.Convert) and ref in self.known.maps[0]
-        if own_line and self._uses[ref] == 1 and target.strip() == operand.text and text.count(".to(") < 2:
-            is_call = text.endswith(")") and " " not in text.partition("(")[0] and ".to(" not in text
-            self.lines[-1] = f"{target} = {converted(text if is_call else f'({text})')}"
-            del self.known[ref]  # The name now holds the converted value.
-            return operand
-        return self.let("v", converted(operand.text), operand.shape)
+        return Term(template.format(*texts), common_shape(*operands))
 
     def _look_up(self, lookup: ir.Lookup, value: Term, guards: Guards) -> Term:
         dtype = self.body[lookup.operands[0]].dtype
         if dtype.itemsize < 4:
-            value = self.let("v", spelling.cast(value.text, dtype, torch.int32), value.shape)
+            value = self.let("index", spelling.cast(value.text, dtype, torch.int32), value.shape)
         self.note_range(lookup.var)
         valid = self.let(
             "valid", f"({value} >= 0) & ({value} < {self.index(lookup.var.extent)})", value.shape
@@ -185,20 +194,17 @@ class Emitter(Writer):
         return valid
 
 
-def _pointer_names(kernel: Kernel, pointers: Sequence[Pointer]) -> list[str]:
-    stored, written = {store.slot for store in kernel.stores}, kernel.written_slots
-    counts: Counter[str] = Counter()
-    names = []
-    for slot, pointer in enumerate(pointers):
-        stem = (
-            "out"
-            if slot in stored
-            else "fault"
-            if slot in written
-            else "weight"
-            if pointer.constant
-            else "in"
-        )
-        names.append(f"{stem}{counts[stem]}")
-        counts[stem] += 1
-    return names
+def _sole_casts(kernel: Kernel) -> dict[Ref, Ref]:
+    """The values that only a cast reads, with that cast. They share a line, of two casts at most."""
+    uses = Counter(ref for each in kernel.body for ref in each.operands)
+    uses.update(store.value for store in kernel.stores)
+    found: dict[Ref, Ref] = {}
+    for ref, instruction in enumerate(kernel.body):
+        if isinstance(instruction, ir.Convert) and uses[operand := instruction.operands[0]] == 1:
+            source = kernel.body[operand]
+            is_first_cast = isinstance(source, ir.Convert) and not (
+                source.operands[0] in found and isinstance(kernel.body[source.operands[0]], ir.Convert)
+            )
+            if is_first_cast or isinstance(source, ir.Load | ir.Apply):
+                found[operand] = ref
+    return found

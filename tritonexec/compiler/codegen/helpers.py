@@ -33,11 +33,9 @@ def tx_shift_right(x, bits):
     last: tl.constexpr = x.dtype.primitive_bitwidth - 1
     return tl.where((bits >= 0) & (bits <= last), x >> bits, x >> last >> 1)
 
-def tx_floor_div(a, b):
-    return a // b - (a % b < 0).to(a.dtype)
-
-def tx_mod(a, b):
-    return tl.where(a % b < 0, a % b + b, a % b)
+def tx_hide_ramp(x):
+    # Gives x. Where Triton sees that integers are consecutive, it divides them as if none were negative.
+    return tl.where(x < 0, -tl.abs(x), tl.abs(x))
 
 def tx_max(a, b):
     return tl.maximum(a, b, tl.PropagateNan.ALL)

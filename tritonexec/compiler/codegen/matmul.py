@@ -12,9 +12,8 @@ from tritonexec.ir.symbolic.algebra import ceil_div, minimum, substitute
 from tritonexec.ir.symbolic.expr import Dim, Var, upper, variables
 from tritonexec.ir.symbolic.indices import product
 
-_ROWS_PER_BAND = (
-    8  # Tiles go down a band of rows before they go across, so that both operands stay in the L2.
-)
+# Tiles go down a band of rows before they go across, so that both operands stay in the L2 cache.
+_ROWS_PER_BAND = 8
 _CACHE_LINE = 128
 _MAX_PREFETCHED_LINES = 2048
 
@@ -88,9 +87,9 @@ class MatmulEmitter(ContractionEmitter):
                     offset = self.index(substitute(load.offset, clamped))
                     self.line(f"tx_prefetch({self.pointer(load.slot)} + {offset.operand})")
 
-    def _start_totals(self) -> None:
+    def _start_accumulators(self) -> None:
         for ref in self.dots:
-            self.known[ref] = self.let("total", "tl.zeros((M, N), tl.float32)", ("M", "N"))
+            self.known[ref] = self.let("acc", "tl.zeros((M, N), tl.float32)", ("M", "N"))
 
     def _multiply(self, tiles: dict[tuple[Ref, int], Term]) -> None:
         for ref, step in self.dots.items():
@@ -100,7 +99,7 @@ class MatmulEmitter(ContractionEmitter):
 
     def _accumulate(self) -> None:
         self.hoist([ref for step in self.dots.values() for ref in step.operands], [self.k])
-        self._start_totals()
+        self._start_accumulators()
         depth = self.constants["K"]
         step = Var("step", ceil_div(self.k.extent, depth))
         with self.scope(f"for step in range({self.bound(step.extent)}):"):
@@ -108,7 +107,8 @@ class MatmulEmitter(ContractionEmitter):
             tiles = {}
             for side, (shape, summed) in enumerate([(("M", "K"), ("1", "K")), (("K", "N"), ("K", "1"))]):
                 with self.scope():
-                    if divides(depth, self.k.extent):  # So a convolution's tap is a scalar, not a vector.
+                    if divides(depth, self.k.extent):
+                        # With k split like this, a convolution's filter position simplifies to a scalar.
                         self.tile(lane := Var("k", depth), 0, summed)
                         self.replace({self.k: step * depth + lane})
                     else:
@@ -144,15 +144,17 @@ class MatmulEmitter(ContractionEmitter):
                 var: f"tl.cast({self.index(x)}, tl.int32)" for var, x in ((self.m, row), (self.n, column))
             }
             starts[self.k] = "step * K"
-            self._start_totals()
+            self._start_accumulators()
             with self.scope(
                 f"for step in range({self.index(ceil_div(self.k.extent, self.constants['K']))}):"
             ):
                 tiles = {}
                 for (ref, side), (descriptor, matrix) in described.items():
-                    turned = ".T" * (matrix.rows is not (self.m, self.k)[side])
+                    transposed = ".T" * (matrix.rows is not (self.m, self.k)[side])
                     position = f"[{starts[matrix.rows]}, {starts[matrix.columns]}]"
-                    tiles[ref, side] = self.let("v", f"{descriptor}.load({position}){turned}")
+                    tiles[ref, side] = self.let(
+                        self.value_names[ref], f"{descriptor}.load({position}){transposed}"
+                    )
                 self._multiply(tiles)
             self._epilogue()
 

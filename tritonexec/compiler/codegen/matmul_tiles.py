@@ -8,7 +8,7 @@ from tritonexec.compiler.codegen.matrices import as_matrix, products
 from tritonexec.compiler.codegen.settings import (
     Pointer,
     Tiles,
-    count,
+    block_count,
     divides,
     interpreter_block,
     next_power_of_2,
@@ -19,7 +19,7 @@ from tritonexec.ir.symbolic.expr import upper
 from tritonexec.ir.symbolic.indices import product
 from tritonexec.options import Target
 
-_SHAPES = [(128, 128), (128, 64), (64, 64), (64, 32), (64, 16), (16, 32)]  # From the most work a program.
+_SHAPES = [(128, 128), (128, 64), (64, 64), (64, 32), (64, 16), (16, 32)]  # The largest first.
 _COSTLY_EPILOGUE = 10
 
 
@@ -46,7 +46,7 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     ]
     plain, last_resort = [default, *deeper, *neighbours], Tiles((16, 16, 16))
     persistent = sizes.persistent(pointers) if columns == 128 else []
-    # One persistent program a processor cannot hide its epilogue behind another's products.
+    # A persistent program has its SM to itself, so no other program's products overlap its epilogue.
     cost = sum(FUNCTIONS[each.function].cost for each in kernel.body if isinstance(each, Apply))
     if cost < _COSTLY_EPILOGUE and upper(sizes.k.extent) >= 512:
         return [*persistent, *plain, last_resort]
@@ -62,10 +62,10 @@ class _Product:
 
     def programs(self, rows: int, columns: int) -> int:
         batch = upper(product([var.extent for var in self.batch]))
-        return batch * count(self.m.extent, rows) * count(self.n.extent, columns)
+        return batch * block_count(self.m.extent, rows) * block_count(self.n.extent, columns)
 
     def shapes(self) -> list[tuple[int, int]]:
-        """Those that the registers can accumulate. float32 keeps three products."""
+        """The tile shapes whose accumulators fit in registers. float32 needs room for three products."""
         most = 128 * 128 // len(self.dots) // (4 if self.itemsize == 4 else 1)
         clipped = (
             (next_power_of_2(self.m.extent, 16, a), next_power_of_2(self.n.extent, 16, b)) for a, b in _SHAPES
@@ -75,14 +75,14 @@ class _Product:
     def largest_that_fills(self, shapes: Sequence[tuple[int, int]]) -> int:
         sm_count = self.target.sm_count
         for position, (rows, columns) in enumerate(shapes):
-            # 64 rows are the fewest that `wgmma` takes, so the last such shape may leave more idle.
+            # `wgmma` needs 64 rows, so the smallest such shape is worth leaving more SMs idle for.
             least = sm_count if rows == 128 else sm_count // (4 if (rows, columns) == (64, 16) else 2)
             if self.programs(rows, columns) >= least:
                 return position
         return len(shapes) - 1
 
     def tiles(self, rows: int, columns: int, depth: int = 0, stages: int = 0) -> Tiles:
-        crowded = self.programs(rows, columns) > self.target.sm_count  # Two programs must share a processor.
+        crowded = self.programs(rows, columns) > self.target.sm_count  # Two programs must share an SM.
         if not depth:
             long_and_thin = columns == 16 and upper(self.k.extent) >= 2048
             depth = (
@@ -96,7 +96,7 @@ class _Product:
         return Tiles((rows, columns, depth), 8 if rows * columns * len(self.dots) >= 128 * 128 else 4, stages)
 
     def persistent(self, pointers: Sequence[Pointer]) -> list[Tiles]:
-        """With TMA loads, the quickest first: by waves, where a wide tile reads less for its work."""
+        """Tiles for persistent programs with TMA loads, ordered by an estimate of their time."""
         operands = (pair for each in self.dots for pair in zip(each.operands, (self.m, self.n)))
         plain = all(as_matrix(self.kernel, pointers, ref, outer) for ref, outer in operands)
         if (
@@ -109,7 +109,7 @@ class _Product:
             return []
 
         def duration(columns: int) -> int:
-            waves = count(self.programs(128, columns), self.target.sm_count)
+            waves = block_count(self.programs(128, columns), self.target.sm_count)
             return waves * (128 * columns + 32 * (128 + columns))
 
         widths = sorted((128, 256), key=duration)

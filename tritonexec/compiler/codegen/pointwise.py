@@ -10,9 +10,23 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tritonexec.compiler.codegen.domain import Domain, fastest_axis, find_domain, merge, reach, stride
+from tritonexec.compiler.codegen.domain import (
+    Domain,
+    distinct_addresses,
+    fastest_axis,
+    find_domain,
+    merge,
+    stride,
+)
 from tritonexec.compiler.codegen.emitter import Emitter
-from tritonexec.compiler.codegen.settings import MAX_BLOCK, Pointer, Tiles, divides, next_power_of_2, within
+from tritonexec.compiler.codegen.settings import (
+    MAX_BLOCK,
+    Pointer,
+    Tiles,
+    divides,
+    next_power_of_2,
+    previous_power_of_2,
+)
 from tritonexec.compiler.codegen.writer import Term, arguments, broadcast, shape_text
 from tritonexec.compiler.fusion.layout import step_along
 from tritonexec.compiler.kernel import Kernel, Load, Store
@@ -24,7 +38,7 @@ from tritonexec.options import Target
 _TILE = ("Y", "X")
 _LANES = "tl.arange(0, RUN)"
 _MIN_TILED = 1 << 10  # Below this many elements, every access hits the cache anyway.
-_MIN_TWO_PATHS = 1 << 16
+_MIN_TWO_PATHS = 1 << 16  # From this many elements, full blocks get an unmasked copy of the code.
 _MAX_INTERLEAVED = 8
 _TILE_AREA = 4096
 
@@ -48,7 +62,7 @@ def _loops(kernel: Kernel) -> _Loops:
         if not scatters
         else Domain(kernel.axes, {v: v for v in kernel.axes}, ())
     )
-    axes, other = list(domain.axes), _rival_axis(domain)
+    axes, other = list(domain.axes), _second_axis(domain)
     if other is None:
         x, values = merge("x", axes)
         return _Loops(domain.replaced([x], values).values, Var("outer", 1), None, x)
@@ -60,7 +74,7 @@ def _loops(kernel: Kernel) -> _Loops:
     return _Loops(domain.replaced([], outer_values | y_values | x_values).values, outer, y, x)
 
 
-def _rival_axis(domain: Domain) -> Var | None:
+def _second_axis(domain: Domain) -> Var | None:
     """The axis that a large share of the traffic runs along, if that is not the first store's."""
     total = upper(product([var.extent for var in domain.axes]))
     if len(domain.axes) < 2 or total < _MIN_TILED:
@@ -68,7 +82,11 @@ def _rival_axis(domain: Domain) -> Var | None:
     for offset in domain.offsets:
         fastest = fastest_axis(offset, domain.axes)
         jumps = abs(step_along(offset, domain.axes[-1])) > 1
-        if fastest not in (None, domain.axes[-1]) and jumps and 8 * reach(offset, domain.axes) >= total:
+        if (
+            fastest not in (None, domain.axes[-1])
+            and jumps
+            and 8 * distinct_addresses(offset, domain.axes) >= total
+        ):
             return fastest
     return None
 
@@ -87,7 +105,7 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     sizes = [
         pointers[each.slot].dtype.itemsize
         for each in accesses
-        if 8 * reach(each.offset, kernel.axes) >= total
+        if 8 * distinct_addresses(each.offset, kernel.axes) >= total
     ]
     vector = 16 // min(sizes, default=4)  # Elements, for 128 bits of the narrowest type.
     if loops.y is None:
@@ -95,7 +113,10 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         first = max(128 * vector, 1024 if plenty else 0)
         options = [(first, 4), (2 * first, 4), (2 * first, 8), (4 * first, 8), (512, 4)]
         blocks = [(next_power_of_2(loops.x.extent, most=block), warps) for block, warps in options]
-        return [Tiles((block,), min(warps, within(block // (32 * vector)))) for block, warps in blocks]
+        return [
+            Tiles((block,), min(warps, previous_power_of_2(block // (32 * vector))))
+            for block, warps in blocks
+        ]
     area = (
         _TILE_AREA
         if total >= _TILE_AREA * target.sm_count and len(kernel.body) < 64
@@ -129,7 +150,8 @@ class PointwiseEmitter(Emitter):
             self.tile(x, f"{self.index(program)} * X", ("X",))
             self.wait_for_previous_kernel(range(len(self.body)))
             self._stores(("X",))
-        else:  # A ragged mask would cost every block its vector accesses, so only the last one gets it.
+        else:
+            # A mask that ends off a multiple of 16 prevents vector accesses, so only the last block has one.
             self.wait_for_previous_kernel()
             for header in (f"if {self.index(program)} < {self.index(x.extent // block)}:", "else:"):
                 with self.scope(header):
@@ -157,18 +179,20 @@ class PointwiseEmitter(Emitter):
         for store in stores:  # All loads come first, so that an output may be one of the inputs.
             for ref in (store.value, *store.lookups):
                 self.value(ref)
-        # Triton deals a tile out to threads by each access's own width, so one thread may load what another
-        # overwrites. With one store, the flow of data orders them.
+        # Each access spreads the tile over the threads in its own way, so one thread may load what another
+        # overwrites in place. A single store is safe, since it depends on all the loads.
         accesses: list[Load | Store] = [*self.kernel.loads, *stores]
         pointers = [(each.offset, each.guards, self.pointers[each.slot]) for each in accesses]
-        dealings = {(offset, guards, each.dtype.itemsize, each.aligned) for offset, guards, each in pointers}
-        if len(stores) > 1 and len(dealings) > 1 and self.kernel.in_place_slots():
+        thread_layouts = {
+            (offset, guards, each.dtype.itemsize, each.aligned) for offset, guards, each in pointers
+        }
+        if len(stores) > 1 and len(thread_layouts) > 1 and self.kernel.in_place_slots():
             self.line("tl.debug_barrier()")
         for store in stores:
             self.store(store, tile)
 
-    # A short x that alternates along y, like the channels of a pixel, is too short for a vector. But the tile
-    # then lies in long runs, so it is accessed flat and rearranged within the program.
+    # A short, contiguous x axis, like the channels of a pixel, cannot fill a vector access. But successive y
+    # then follow one another in memory, so the tile is accessed as one flat run and reshaped in registers.
 
     def read(self, load: Load) -> Term:
         if not load.guards and not load.operands and self._is_per_channel(load):
@@ -176,19 +200,19 @@ class PointwiseEmitter(Emitter):
         if load.guards or load.operands or (run := self._flat_run(load.slot, load.offset)) is None:
             return super().read(load)
         address, mask, width = run
-        flat = self.let("v", f"tl.load({arguments(address, mask, mask and 0)})")
+        flat = self.let("flat", f"tl.load({arguments(address, mask, mask and 0)})")
         if width != self.constants["X"]:
-            flat = self.let("v", f"tl.gather({flat}, {_LANES} // X * {width} + {_LANES} % X, 0)")
-        return self.let("v", f"tl.reshape({flat}, {shape_text(_TILE)})", _TILE)
+            flat = self.let("flat", f"tl.gather({flat}, {_LANES} // X * {width} + {_LANES} % X, 0)")
+        return Term(f"tl.reshape({flat}, {shape_text(_TILE)})", _TILE)
 
     def write(self, store: Store, value: Term, conditions: Sequence[Term], extent: Term) -> None:
         if conditions or (run := self._flat_run(store.slot, store.offset)) is None:
             return super().write(store, value, conditions, extent)
         address, mask, width = run
-        flat = self.let("v", f"tl.reshape({broadcast(value, _TILE)}, (RUN,))")
+        flat = self.let("flat", f"tl.reshape({broadcast(value, _TILE)}, (RUN,))")
         if width != self.constants["X"]:
             flat = self.let(
-                "v", f"tl.gather({flat}, ({_LANES} // {width} * X + {_LANES} % {width}) % RUN, 0)"
+                "flat", f"tl.gather({flat}, ({_LANES} // {width} * X + {_LANES} % {width}) % RUN, 0)"
             )
         self.line(f"tl.store({arguments(address, flat, mask)})")
 
@@ -205,7 +229,7 @@ class PointwiseEmitter(Emitter):
             for channel in range(upper(x.extent))
         )
         for channel, other in enumerate(others, 1):
-            value = self.let("v", f"tl.where({self.known[x]} == {channel}, {other}, {value})").text
+            value = self.let("per_channel", f"tl.where({self.known[x]} == {channel}, {other}, {value})").text
         return Term(value, self.known[x].shape)
 
     def _flat_run(self, slot: int, offset: Dim) -> tuple[Term, Term | None, int] | None:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 
 from tritonexec.compiler.codegen import spelling
-from tritonexec.compiler.codegen.domain import fastest_axis, merge, reach
+from tritonexec.compiler.codegen.domain import distinct_addresses, fastest_axis, merge
 from tritonexec.compiler.codegen.emitter import Emitter
 from tritonexec.compiler.codegen.settings import (
     MAX_BLOCK,
@@ -20,7 +20,7 @@ from tritonexec.compiler.codegen.settings import (
     Tiles,
     interpreter_block,
     next_power_of_2,
-    within,
+    previous_power_of_2,
 )
 from tritonexec.compiler.codegen.writer import Term, broadcast, common_shape, shape_text
 from tritonexec.compiler.fusion.layout import step_along
@@ -42,7 +42,9 @@ def _rows(kernel: Kernel) -> int:
 
 def _main_offset(kernel: Kernel) -> Dim:
     return max(
-        (load.offset for load in kernel.loads), key=lambda offset: reach(offset, kernel.loops), default=0
+        (load.offset for load in kernel.loads),
+        key=lambda offset: distinct_addresses(offset, kernel.loops),
+        default=0,
     )
 
 
@@ -53,14 +55,14 @@ def interpreter_tiles(kernel: Kernel) -> Tiles:
 
 def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
     (row,), rows = kernel.inner, _rows(kernel)
-    spare = within(rows // (2 * target.sm_count))  # Rows a program can take while all processors are busy.
+    spare = previous_power_of_2(rows // (2 * target.sm_count))  # Rows a program can take with all SMs busy.
     if fastest_axis(_main_offset(kernel), kernel.loops) not in (row, None):  # Memory runs across rows.
         widths = [next_power_of_2(rows, most=each) for each in (min(max(spare, 16), 64), 32, 128)]
         blocks = [(width, next_power_of_2(row.extent, most=4096 // width)) for width in widths]
     elif upper(row.extent) <= _MAX_RESIDENT:
         run = next_power_of_2(row.extent)
         streams = not any(row in variables(store.offset) for store in kernel.stores)  # As a GEMV does.
-        first = min(within((8192 if streams else 2048) // run), max(spare, 128 // run, 1))
+        first = min(previous_power_of_2((8192 if streams else 2048) // run), max(spare, 128 // run, 1))
         blocks = [(next_power_of_2(rows, most=each), run) for each in (first, 2 * first, max(first // 2, 1))]
         blocks = [each for each in blocks if each[0] * run <= _MAX_RESIDENT] + [(first, run // 4)] * (
             run > 2048
@@ -75,7 +77,11 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
 def _warps(rows: int, run: int) -> int:
     """Eight or sixteen elements a thread. On long rows, all warps lie along one and share its loads."""
     elements = rows * run
-    return min(within(elements // (256 if elements <= 1024 else 512)), run // 256 if run >= 1024 else 16, 16)
+    return min(
+        previous_power_of_2(elements // (256 if elements <= 1024 else 512)),
+        run // 256 if run >= 1024 else 16,
+        16,
+    )
 
 
 class ReductionEmitter(Emitter):
@@ -104,7 +110,7 @@ class ReductionEmitter(Emitter):
             self.store(store)
 
     def _load_early(self) -> None:
-        """Starts every load that needs no sum, since a scatter's wait for one another."""
+        """Issues all loads before the sums. Triton cannot move a load above a scatter's store."""
         sums = {ref for ref, step in enumerate(self.body) if isinstance(step, Aggregate)}
         for ref, step in enumerate(self.body):
             if isinstance(step, Load) and sums.isdisjoint(self.kernel.behind([ref])):
@@ -159,7 +165,7 @@ class ReductionEmitter(Emitter):
             ref: ("X" if self._varies_by_row(ref) else "1", "1" if ref in softmax_sums else "R")
             for ref in steps
         }
-        partial = {ref: self._start("partial", step, shapes[ref]) for ref, step in steps.items()}
+        partial = {ref: self._start(f"partial_{step.kind}", step, shapes[ref]) for ref, step in steps.items()}
         extra = {}
         for ref, step in steps.items():
             if ref in softmax_sums or step.kind in POSITIONAL:
@@ -182,20 +188,19 @@ class ReductionEmitter(Emitter):
                         f"{old} += {new}" if step.kind == "sum" else f"{old} = tx_{step.kind}({old}, {new})"
                     )
         for ref, step in steps.items():
-            if (
-                ref in softmax_sums
-            ):  # The difference is NaN for an infinite maximum, as the plain sum would be.
-                best = self.known[ref] = partial[ref]
-                self.known[softmax_sums[ref]] = self.let("v", f"{extra[ref]} + ({best} - {best})", best.shape)
+            if ref in softmax_sums:
+                row_max = self.known[ref] = partial[ref]
+                # The difference is NaN for an infinite maximum, as the plain sum would be.
+                self.define(softmax_sums[ref], f"{extra[ref]} + ({row_max} - {row_max})", row_max.shape)
             else:
                 self._finish(ref, step, partial[ref], extra.get(ref))
 
-    def _online_softmax(self, new: Term, best: Term, total: Term) -> None:
-        raised = self.let("raised", f"tx_max({best}, {_across('max', new)})")
-        shift = self.let("shift", f'tl.where({raised} == float("-inf"), 0.0, {raised})')
+    def _online_softmax(self, new: Term, row_max: Term, total: Term) -> None:
+        new_max = self.let("new_max", f"tx_max({row_max}, {_across('max', new)})")
+        shift = self.let("shift", f'tl.where({new_max} == float("-inf"), 0.0, {new_max})')
         added = _across("sum", Term(f"libdevice.exp({new} - {shift})"))
-        self.line(f"{total} = {total} * libdevice.exp({best} - {shift}) + {added}")
-        self.line(f"{best} = {raised}")
+        self.line(f"{total} = {total} * libdevice.exp({row_max} - {shift}) + {added}")
+        self.line(f"{row_max} = {new_max}")
 
     def _sum_of_exponentials(self, maximum: Ref, pending: dict[Ref, Accumulate]) -> Ref | None:
         """The `sum(exp(x - max(x)))` that belongs to this reduction, which can share its pass."""
@@ -209,7 +214,7 @@ class ReductionEmitter(Emitter):
         return None
 
     def _varies_by_row(self, ref: Ref) -> bool:
-        """False for a prologue, whose one row is the same in every program."""
+        """False where every program reduces the same single row, as for the norm before a GEMV."""
         expressions = self.kernel.expressions_behind([ref])
         return any(not variables(x).isdisjoint(self.kernel.axes) for x in expressions)
 
@@ -234,29 +239,27 @@ class ReductionEmitter(Emitter):
             text = f"tl.where({inside}, {text}, {self._identity(step)})"
         else:
             text = broadcast(Term(text, value.shape), shape).text
-        return value if text == value.text else self.let("v", text, shape)
+        return value if text == value.text else self.let("elements", text, shape)
 
     def _finish(self, ref: Ref, step: Accumulate, lanes: Term, positions: Term | None) -> None:
         shape = (lanes.shape[0], "1")
         if step.kind in POSITIONAL:
-            best = self.let("best", _across(step.kind.removeprefix("arg"), lanes))
-            matches = f"({lanes} == {best}) | ({lanes} != {lanes})"
+            extreme = self.let("extreme", _across(step.kind.removeprefix("arg"), lanes))
+            matches = f"({lanes} == {extreme}) | ({lanes} != {lanes})"
             first = f"tl.where({matches}, {positions}, {self.index(self.row.extent)})"
             text = f"tl.min({first}, 1, keep_dims=True).to(tl.int64)"
         else:
             text = spelling.cast(_across(step.kind, lanes), self._working_dtype(step), step.dtype)
-        self.known[ref] = self.let("v", text, shape)
+        self.define(ref, text, shape)
 
     def _scan(self, ref: Ref, step: Running, carry: Term | None) -> None:
         lanes = self._elements(step)
         running = Term(f"tl.cum{step.kind}({lanes}, 1)", lanes.shape)
         if carry is not None:
             symbol = "+" if step.kind == "sum" else "*"
-            running = self.let("v", f"{carry} {symbol} {running}", common_shape(carry, lanes))
+            running = self.let("running", f"{carry} {symbol} {running}", common_shape(carry, lanes))
             self.line(f"{carry} {symbol}= {_across(step.kind, lanes)}")
-        self.known[ref] = self.let(
-            "v", spelling.cast(running.text, self._working_dtype(step), step.dtype), running.shape
-        )
+        self.define(ref, spelling.cast(running.text, self._working_dtype(step), step.dtype), running.shape)
 
 
 def _across(kind: str, lanes: Term) -> str:

@@ -36,7 +36,7 @@ def next_power_of_2(size: Dim, least: int = 1, most: int = MAX_BLOCK) -> int:
     return max(least, 1 << (max(min(upper(size), most), 1) - 1).bit_length())
 
 
-def within(size: int) -> int:
+def previous_power_of_2(size: int) -> int:
     """The largest power of two up to `size`, and at least 1."""
     return 1 << (max(size, 1).bit_length() - 1)
 
@@ -49,7 +49,7 @@ def interpreter_block(size: Dim, least: int, most: int) -> int:
     return max(block, least)
 
 
-def count(size: Dim, block: int) -> int:
+def block_count(size: Dim, block: int) -> int:
     """How many blocks cover the largest value of `size`."""
     return -(-upper(size) // block)
 

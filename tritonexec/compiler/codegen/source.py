@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from tritonexec.compiler.codegen import attention, matmul, matmul_tiles, pointwise, reduction
 from tritonexec.compiler.codegen.emitter import Emitter
 from tritonexec.compiler.codegen.helpers import helpers_for
+from tritonexec.compiler.codegen.names import identifier
 from tritonexec.compiler.codegen.settings import Pointer, Tiles
 from tritonexec.compiler.kernel import Kernel, Template
 from tritonexec.ir.symbolic.expr import Dim, Symbol
@@ -74,7 +74,7 @@ def generate(kernel: Kernel, pointers: Sequence[Pointer], tiles: Tiles, dependen
 
 
 def _identifiers(ops: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(re.sub(r"[^A-Za-z0-9]+", "_", op).strip("_")[:40] or "op" for op in ops))
+    return list(dict.fromkeys(map(identifier, ops)))
 
 
 def _module(name: str, ops: Sequence[str], parameters: Sequence[Parameter], emitter: Emitter) -> str:

@@ -16,7 +16,7 @@ def number(spelling: str) -> str:
 
 
 def literal(spelling: str, dtype: torch.dtype, shape: str = "()") -> str:
-    if dtype in HALVES:
+    if dtype in HALVES and (dtype == torch.bfloat16 or spelling == "-0.0"):  # Neither can be made directly.
         return f"{literal(spelling, torch.float32, shape)}.to({type_name(dtype)})"
     if spelling == "-0.0":  # `tl.full` drops the sign.
         return f"({literal('0.0', dtype, shape)} * -1.0)"
@@ -31,12 +31,12 @@ def is_plain(spelling: str, dtype: torch.dtype) -> bool:
 
 
 def cast(text: str, source: torch.dtype, target: torch.dtype) -> str:
-    """Casts as torch does: by way of float32 to and from half types, and of a wide integer to narrow ones."""
+    """As torch casts: through float32 to a half type, and through int32 to a narrow integer."""
     if source == target:
         return text
     if target == torch.bool:
         return f"({cast(text, source, torch.float32) if source in HALVES else text} != 0)"
-    if (source in HALVES or target in HALVES) and torch.float32 not in (source, target):
+    if target in HALVES and source not in (torch.float32, *HALVES):
         return cast(cast(text, source, torch.float32), torch.float32, target)
     if source.is_floating_point and not target.is_floating_point and target.itemsize < 4:
         text += ".to(tl.int32)"

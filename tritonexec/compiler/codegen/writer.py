@@ -1,7 +1,8 @@
-"""Writes the lines of a kernel, and its index arithmetic. It remembers what each scope has computed."""
+"""Writes the lines of a kernel and its index arithmetic, reusing what an open scope has computed."""
 
 from __future__ import annotations
 
+import keyword
 from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,11 +27,12 @@ from tritonexec.ir.symbolic.expr import (
 )
 from tritonexec.ir.symbolic.indices import Condition, at_least, less
 
-Shape: TypeAlias = tuple[
-    str, ...
-]  # The names of blocks, and "1" where a value is broadcast. A scalar has ().
+# For each axis the name of its block, or "1" where the value is broadcast. A scalar has ().
+Shape: TypeAlias = tuple[str, ...]
 
 _NARROW_LIMIT = (1 << 31) - 2 * MAX_BLOCK  # Leaves room for the last block's overhang.
+# Python's and Triton's names that a kernel uses, and the variables of the templates' loops.
+_RESERVED = (*keyword.kwlist, "float", "range", "triton", "tl", "libdevice", "step", "tile", "channel")
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Writer:
         self._memo: dict[Expr, Dim] = {}
         self._uses_of_name: Counter[str] = Counter()
         self._depth = 1
+        self.taken_names = set(_RESERVED)
 
     @property
     def index_type(self) -> str:
@@ -89,9 +92,13 @@ class Writer:
 
     def name(self, stem: str) -> str:
         """A fresh name. Triton would take a reused one for a value carried round a loop."""
-        uses = self._uses_of_name[stem]
-        self._uses_of_name[stem] += 1
-        return f"{stem}{uses}" if stem in ("v", "i") else f"{stem}_{uses}" if uses else stem
+        while True:
+            uses = self._uses_of_name[stem]
+            self._uses_of_name[stem] += 1
+            name = f"i{uses}" if stem == "i" else f"{stem}_{uses}" if uses else stem
+            if name not in self.taken_names:
+                self.taken_names.add(name)
+                return name
 
     def let(self, stem: str, text: str, shape: Shape = ()) -> Term:
         name = self.name(stem)
@@ -180,6 +187,7 @@ class Writer:
         return self.known[key] if len(key) > 1 else key[0] if key else None
 
     def note_range(self, x: Dim) -> None:
+        """Asks for 64-bit indices if `x` may not fit in 32."""
         self.needs_wide |= max(-lower(x), upper(x)) > _NARROW_LIMIT
 
     def _spell(self, x: Dim) -> Term:
@@ -194,16 +202,20 @@ class Writer:
             text = format_terms([([each.text for each in factors], scale) for factors, scale in products])
             return Term(text, common_shape(*(each for factors, _ in products for each in factors)))
         if isinstance(x, BinaryOp) and x not in self.known:
-            left, right = self._spell(x.left), self._spell(x.right)
-            if isinstance(x, Min | Max):
-                text = f"tl.{'minimum' if isinstance(x, Min) else 'maximum'}({left}, {right})"
-            elif lower(x.left) < 0 and not _never_negative(x.left):  # Triton's `//` and `%` truncate.
-                text = f"{'tx_floor_div' if isinstance(x, FloorDiv) else 'tx_mod'}({left}, {right})"
-            else:
-                text = f"{left.operand} {'//' if isinstance(x, FloorDiv) else '%'} {right.operand}"
-            self.known[x] = self.let("i", text, common_shape(left, right))
+            self.known[x] = self._spell_binary(x)
         return self.known[x]
 
-
-def _never_negative(x: Dim) -> bool:
-    return at_least(x, 0) is True
+    def _spell_binary(self, x: BinaryOp) -> Term:
+        if isinstance(x, Min | Max):
+            left, right = self._spell(x.left), self._spell(x.right)
+            text = f"tl.{'minimum' if isinstance(x, Min) else 'maximum'}({left}, {right})"
+            return self.let("i", text, common_shape(left, right))
+        # Triton's `//` and `%` truncate, and its compiler takes a contiguous dividend to be non-negative.
+        # Adding a multiple of the divisor cures both, and keeps the accesses that use the result vectorised.
+        multiple = 0 if at_least(x.left, 0) is True else max(-(lower(x.left) // max(lower(x.right), 1)), 0)
+        left, right = self._spell(x.left + multiple * x.right), self._spell(x.right)
+        if isinstance(x, FloorDiv):
+            text = f"{left.operand} // {right.operand}" + f" - {multiple}" * bool(multiple)
+        else:
+            text = f"{left.operand} % {right.operand}"
+        return self.let("i", text, common_shape(left, right))

@@ -68,8 +68,8 @@ FUNCTIONS: dict[str, Function] = {
     "add": _operator(torch.add, "+", on_bool="|"),
     "sub": _operator(torch.sub, "-"),
     "mul": _operator(torch.mul, "*", on_bool="&"),
-    "div": Function(_truncating_div, "tx_divide({0}, {1})", "{0} // {1}", cost=4),
-    "fmod": Function(torch.fmod, "libdevice.fmod({0}, {1})", "{0} % {1}", cost=10),
+    "div": Function(_truncating_div, "tx_divide({0}, {1})", "tx_hide_ramp({0}) // {1}", cost=4),
+    "fmod": Function(torch.fmod, "libdevice.fmod({0}, {1})", "tx_hide_ramp({0}) % {1}", cost=10),
     "pow": Function(torch.pow, "libdevice.pow({0}, {1})", "tx_integer_power({0}, {1})", cost=20),
     "gcd": Function(torch.gcd, on_int="tx_gcd({0}, {1})", cost=100),
     "neg": Function(torch.neg, "{0} * -1.0", "-{0}"),  # Triton's unary minus loses the sign of zero.
@@ -120,8 +120,9 @@ FUNCTIONS: dict[str, Function] = {
     "erfinv": _libdevice(torch.erfinv, "erfinv"),
     "erfcx": _libdevice(torch.special.erfcx, "erfcx"),
     "ndtri": _libdevice(torch.special.ndtri, "normcdfinv"),
-    "i0": _libdevice(torch.special.i0, "cyl_bessel_i0"),
-    "i1": _libdevice(torch.special.i1, "cyl_bessel_i1"),
+    # At infinity libdevice gives infinity, and torch NaN.
+    "i0": Function(torch.special.i0, "libdevice.cyl_bessel_i0({0}) + ({0} - {0})", cost=10),
+    "i1": Function(torch.special.i1, "libdevice.cyl_bessel_i1({0}) - ({0} - {0})", cost=10),
     "lgamma": _libdevice(torch.lgamma, "lgamma"),
     "atan2": _libdevice(torch.atan2, "atan2", arity=2),
     "hypot": _libdevice(torch.hypot, "hypot", arity=2),
