@@ -41,6 +41,10 @@ def is_static(*sizes):
 
 
 class RandomGraph:
+    LENGTHS = (2, 14)  # The fewest and the most ops.
+    EXTRA_OUTPUTS = 3
+    SMOOTH_SHARE = 0.3
+
     def __init__(self, seed, dynamic=False, devices=()):
         self.random = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
@@ -49,11 +53,14 @@ class RandomGraph:
         self.dtype = self.random.choice(DTYPES)
         self.inputs, self.states, self.constants = [], {}, 0
         self.values = [self.leaf(self.shape(), kinds="i")]
-        for _ in range(self.random.randint(2, 14)):
+        for _ in range(self.random.randint(*self.LENGTHS)):
             with self.g.on(self.random.choice(devices)) if devices else contextlib.nullcontext():
                 self.grow()
-        outputs = [self.values[-1], *self.random.choices(self.values, k=self.random.randint(0, 3))]
-        outputs = [self.smooth(x) if self.random.random() < 0.3 else x for x in outputs]
+        outputs = [
+            self.values[-1],
+            *self.random.choices(self.values, k=self.random.randint(0, self.EXTRA_OUTPUTS)),
+        ]
+        outputs = [self.smooth(x) if self.random.random() < self.SMOOTH_SHARE else x for x in outputs]
         for state in self.states.values():
             fitting = [x for x in self.values if (x.shape, x.dtype) == (state.shape, state.dtype)]
             self.g.update(state, self.random.choice(fitting[-3:] or [state + 1]))
@@ -70,24 +77,27 @@ class RandomGraph:
         order = self.random.sample(range(len(shape)), len(shape))
         step, start = self.random.choice([(1, 0), (1, 0), (1, 1), (2, 0)])
         flat = self.numbers([math.prod(shape) * step + start], dtype)[start::step]
-        turned = flat.view([shape[axis] for axis in order]).permute(
+        permuted = flat.view([shape[axis] for axis in order]).permute(
             [order.index(i) for i in range(len(shape))]
         )
-        return turned if self.random.random() < 0.3 else flat.view(shape)
+        return permuted if self.random.random() < 0.3 else flat.view(shape)
 
     @staticmethod
     def sized(shape, batch):
         return [evaluate(size, {BATCH: batch}) for size in shape]
 
+    def fits(self, shape):
+        return math.prod(self.sized(shape, 20)) <= MAX_ELEMENTS
+
     def shape(self):
         shape = self.random.choices(SIZES, k=self.random.randint(0, 4))
         if self.batch is not None:
             shape.insert(self.random.randint(0, len(shape)), self.batch)
-        return shape if math.prod(self.sized(shape, 20)) <= MAX_ELEMENTS else self.shape()
+        return shape if self.fits(shape) else self.shape()
 
     def leaf(self, shape, kinds="iiccs"):
         kind = self.random.choice(kinds) if is_static(*shape) else "i"
-        need(math.prod(self.sized(shape, 20)) <= MAX_ELEMENTS)
+        need(self.fits(shape))
         if kind == "i":
             self.inputs.append(self.g.input(f"x{len(self.inputs)}", tuple(shape), self.dtype))
             return self.inputs[-1]
@@ -104,7 +114,7 @@ class RandomGraph:
             x = self.random.choice([*self.values[-2:] * 3, *self.values])
             try:
                 result = self.random.choice(self.FAMILIES)(self, x)
-                need(math.prod(self.sized(result.shape, 20)) <= MAX_ELEMENTS and result.ndim <= 6)
+                need(self.fits(result.shape) and result.ndim <= 6)
             except Refused:
                 continue
             return self.values.append(result.to(self.dtype))

@@ -1,4 +1,4 @@
-"""Plans against the op-by-op reference. `FUZZ_SEEDS=1000:5000` makes the long test run those seeds."""
+"""Plans against the op-by-op reference. `FUZZ_SEEDS=1000:5000` makes the long tests run those seeds."""
 
 import os
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import tritonexec as tx
-from tests.fuzz.graphs import RandomGraph
+from tests.fuzz.graphs import BATCH, RandomGraph
+from tests.fuzz.index_graphs import IndexGraph
 from tritonexec.ir.primitives import reference
 
 TOLERANCES = {torch.float16: 8e-3, torch.bfloat16: 6e-2, torch.float32: 2e-5, torch.float64: 1e-10}
@@ -29,13 +30,26 @@ def check(seed, device, monkeypatch):
     if seed % 4 == 1:  # Programs run in reverse when memory is checked, and either order can hide a race.
         monkeypatch.delenv("TRITONEXEC_CHECK_MEMORY")
     case = RandomGraph(seed, dynamic=seed % 3 == 0, devices=("here", "there") if seed % 5 == 0 else ())
+    compare(case, device, (case.random.randint(1, 20), case.random.randint(2, 16)))
+
+
+def check_indices(seed, device):
+    case = IndexGraph(seed, dynamic=seed % 3 != 0)
+    compare(case, device, [case.random.randint(1, 20)])
+
+
+def seeds(default):
+    return range(*map(int, os.environ.get("FUZZ_SEEDS", default).split(":")))
+
+
+def compare(case, device, batches):
     graph = case.graph
     elsewhere = {"there": "cpu:1"} if any(node.device == "there" for node in graph.nodes) else {}
     executor = tx.compile(graph, device=device, devices=elsewhere)
     state = {name: value.node.op.tensor for name, value in case.states.items()}
-    for batch in (case.random.randint(1, 20), case.random.randint(2, 16)):
+    for batch in batches:
         inputs = case.make_inputs(batch)
-        expected = reference.evaluate(graph, inputs, state)
+        expected = reference.evaluate(graph, inputs, state, {BATCH: batch} if graph.symbols else {})
         ports = executor.program.outputs
         out = [on_device(case.laid_out(x.shape, x.dtype), port.device) for x, port in zip(expected, ports)]
         outputs = executor(*(on_device(x, device) for x in inputs), out=out if batch % 2 else None)
@@ -57,9 +71,21 @@ def test_a_random_graph_matches_the_reference(seed, device, monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("FUZZ_SEEDS", "120:500").split(":"))))
+@pytest.mark.parametrize("seed", seeds("120:500"))
 def test_many_random_graphs_match_the_reference(seed, device, monkeypatch):
     check(seed, device, monkeypatch)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("seed", range(100))
+def test_random_index_arithmetic_matches_the_reference(seed, device):
+    check_indices(seed, device)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", seeds("100:400"))
+def test_much_random_index_arithmetic_matches_the_reference(seed, device):
+    check_indices(seed, device)
 
 
 @pytest.mark.long
