@@ -6,14 +6,16 @@ need no kernels of their own, and they fuse with their neighbours like anything 
 
 from __future__ import annotations
 
+from tritonexec.builder import Value
 from tritonexec.compiler.legalise import reductions
 from tritonexec.compiler.legalise.attention import attention
 from tritonexec.compiler.legalise.matmuls import matmul
-from tritonexec.compiler.legalise.nodes import full
 from tritonexec.compiler.legalise.ranking import top_k
 from tritonexec.compiler.legalise.scatters import scatter
+from tritonexec.compiler.rewriting import Replacements, filled, rewrite, values_for
 from tritonexec.errors import GraphError
-from tritonexec.ir.graph import Graph, Input, Node, Stored, with_inputs
+from tritonexec.ir.blame import blame, node_label
+from tritonexec.ir.graph import Graph, Input, Node, Stored
 from tritonexec.ir.primitives import (
     Attention,
     Cast,
@@ -31,58 +33,64 @@ from tritonexec.ir.primitives import (
 )
 from tritonexec.options import Target
 
-_MAX_JOINED = 64
-_HORIZON = 32  # How many nodes ahead to look for a consumer.
+_MAX_CONCATENATED = 64
+_LOOKAHEAD = 32  # How many nodes to search for a consumer.
 
 
 def legalise(graph: Graph, target: Target) -> Graph:
-    def rebuild(original: Node, operands: tuple[Node, ...]) -> Node:
-        node = with_inputs(original, operands)
+    def rule(node: Node, new: Replacements) -> Node | None:
         if isinstance(node.op, Input | Stored | Opaque):
-            return node
+            return None
         if node.type.numel == 0:
-            return full(node, 0)
-        match node.op:
-            case Matmul():
-                return matmul(node, target, _leads_to(graph, original, Reduce))
-            case Attention():
-                return attention(node, target)
-            case Reduce():
-                is_norm = _leads_to(graph, original, Expand)
-                length = reductions.SPLIT_NORM_LENGTH if is_norm else reductions.SPLIT_LENGTH
-                return reductions.reduce(node, target, length)
-            case Scan() if node.type.shape[-1] == 1:
-                return operands[0]
-            case TopK():
-                return top_k(node, target)
-            case Scatter():
-                return scatter(node, target)
-            case Gather() if operands[0].type.numel == 0:
-                raise GraphError(
-                    f"node {node.origin.name!r} ({node.origin.op}): an empty tensor has no index"
-                )
-            case Concat():
-                return _nested(node)
-        return node
+            return filled(node, 0)
+        if not isinstance(node.op, Matmul | Attention | Reduce | Scan | TopK | Scatter | Gather | Concat):
+            return None
+        with blame(node_label(node.origin.name, node.origin.op)):
+            legal = _legal(graph, node, values_for(node, *new[node].inputs), target)
+        return None if legal is None else legal.node
 
-    return graph.map(rebuild)
+    return rewrite(graph, rule)
+
+
+def _legal(graph: Graph, node: Node, operands: list[Value], target: Target) -> Value | None:
+    first = operands[0]
+    match node.op:
+        case Matmul() as op:
+            return matmul(op, operands, target, feeds_reduction=_leads_to(graph, node, Reduce))
+        case Attention() as op:
+            return attention(op, operands, target)
+        case Reduce() as op:
+            is_norm = _leads_to(graph, node, Expand)
+            length = reductions.SPLIT_NORM_LENGTH if is_norm else reductions.SPLIT_LENGTH
+            return reductions.reduce(op, first, target, length)
+        case Scan() if first.shape[-1] == 1:
+            return first
+        case TopK() as op:
+            return top_k(op, first, target)
+        case Scatter() as op:
+            return scatter(op, operands, target)
+        case Gather() if first.numel() == 0:
+            raise GraphError("an empty tensor cannot be indexed")
+        case Concat(axis) if len(operands) > _MAX_CONCATENATED:
+            return _nested(operands, axis)
+    return None
 
 
 def _leads_to(graph: Graph, node: Node, kind: type) -> bool:
     """Whether an op of this kind follows, with only elementwise ops between."""
     pending = [node]
     for each in pending:
-        if len(pending) > _HORIZON or any(isinstance(user.op, kind) for user in graph.users[each]):
-            return len(pending) <= _HORIZON
+        if len(pending) > _LOOKAHEAD or any(isinstance(user.op, kind) for user in graph.users[each]):
+            return len(pending) <= _LOOKAHEAD
         elementwise = (user for user in graph.users[each] if isinstance(user.op, Pointwise | Cast | Reshape))
         pending += [user for user in elementwise if user not in pending]
     return False
 
 
-def _nested(concat: Node) -> Node:
+def _nested(pieces: list[Value], axis: int) -> Value:
     """A kernel takes only so many pointers, so fusion needs places to cut a wide concatenation."""
-    parts = concat.inputs
-    while len(parts) > _MAX_JOINED:
-        starts = range(0, len(parts), _MAX_JOINED)
-        parts = tuple(concat.derive(concat.op, *parts[start : start + _MAX_JOINED]) for start in starts)
-    return with_inputs(concat, parts)
+    g = pieces[0].builder
+    while len(pieces) > 1:
+        starts = range(0, len(pieces), _MAX_CONCATENATED)
+        pieces = [g.emit(Concat(axis), *pieces[start : start + _MAX_CONCATENATED]) for start in starts]
+    return pieces[0]

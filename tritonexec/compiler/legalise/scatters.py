@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
-from tritonexec.compiler.legalise.nodes import apply, cast, positions, reshape, spread
-from tritonexec.compiler.legalise.reductions import along_last, reduce
+from tritonexec.builder import Value
+from tritonexec.compiler.legalise.axes import positions, repeated
+from tritonexec.compiler.legalise.reductions import reduce_rows
 from tritonexec.errors import UnsupportedError
-from tritonexec.ir.graph import Node
-from tritonexec.ir.primitives import Bitcast, Gather, Iota, Scatter
+from tritonexec.ir.primitives import Gather, Scatter
+from tritonexec.ir.primitives.bits import INTEGER_OF_WIDTH
 from tritonexec.ir.symbolic.expr import upper
 from tritonexec.ir.types import compute_dtype
 from tritonexec.options import Target
@@ -16,48 +19,44 @@ from tritonexec.options import Target
 MAX_PRODUCT_PAIRS = 1 << 34
 
 
-def scatter(node: Node, target: Target) -> Node:
-    assert isinstance(node.op, Scatter)
-    base, updates, *indices = node.inputs
-    if updates.type.numel == 0:
+def scatter(op: Scatter, operands: Sequence[Value], target: Target) -> Value:
+    base, updates, *indices = operands
+    g = base.builder
+    if updates.numel() == 0:
         return base
-    if node.op.combine is None:
-        return node
-    dtype = compute_dtype(node.type.dtype)
+    if op.combine is None:
+        return g.emit(op, *operands)
+    dtype = compute_dtype(base.dtype)
     dtype = torch.int32 if dtype.itemsize < 4 else dtype
-    base, updates = cast(base, dtype), cast(updates, dtype)
-    if node.op.combine == "prod":
-        return cast(_product(node, node.op, base, updates, target), node.type.dtype)
-    if node.op.combine == "sum" or not dtype.is_floating_point:
-        return cast(node.derive(node.op, base, updates, *indices), node.type.dtype)
-    keys = node.derive(node.op, *(_ordered(each, node.op.combine) for each in (base, updates)), *indices)
-    return cast(node.derive(Bitcast(dtype), _mirror_negatives(keys)), node.type.dtype)
+    wide = [base.to(dtype), updates.to(dtype)]
+    if op.combine == "prod":
+        return _product(op, wide[0], wide[1], indices, target).to(base.dtype)
+    if op.combine == "sum" or not dtype.is_floating_point:
+        return g.emit(op, *wide, *indices).to(base.dtype)
+    keys = g.emit(op, *(_sort_keys(each, op.combine) for each in wide), *indices)
+    return _mirror_negatives(keys).view(dtype).to(base.dtype)
 
 
-def _mirror_negatives(bits: Node) -> Node:
-    return apply(
-        "where", apply("lt", bits, 0), apply("bitwise_xor", bits, torch.iinfo(bits.type.dtype).max), bits
-    )
+def _mirror_negatives(bits: Value) -> Value:
+    """Turns a float's sign and magnitude into two's complement order, and back."""
+    return (bits ^ torch.iinfo(bits.dtype).max).where(bits < 0, bits)
 
 
-def _ordered(x: Node, combine: str) -> Node:
+def _sort_keys(x: Value, combine: str) -> Value:
     """Integers that sort as the floats do, with NaN at the winning end."""
-    dtype = torch.int32 if x.type.dtype == torch.float32 else torch.int64
-    keys = _mirror_negatives(x.derive(Bitcast(dtype), x))
-    return apply("where", apply("ne", x, x), getattr(torch.iinfo(dtype), combine), keys)
+    dtype = INTEGER_OF_WIDTH[x.dtype.itemsize]
+    return _mirror_negatives(x.view(dtype)).masked_fill(x.isnan(), getattr(torch.iinfo(dtype), combine))
 
 
-def _product(node: Node, op: Scatter, base: Node, updates: Node, target: Target) -> Node:
-    """Each element of the base looks through all updates for its own."""
-    cells, count = base.type.numel, updates.type.numel
-    if upper(cells * count) > MAX_PRODUCT_PAIRS:
+def _product(op: Scatter, base: Value, updates: Value, indices: Sequence[Value], target: Target) -> Value:
+    """Each element of the base looks through all updates for those that are addressed to it."""
+    g, count = base.builder, base.numel()
+    if (pairs := upper(count * updates.numel())) > MAX_PRODUCT_PAIRS:
         raise UnsupportedError(
-            f"node {node.origin.name!r} ({node.origin.op}): a scatter that multiplies is limited to "
-            f"{MAX_PRODUCT_PAIRS} pairs of an element and an update"
+            f"a scatter that multiplies is limited to {MAX_PRODUCT_PAIRS} pairs of an element and an update, "
+            f"got {pairs}"
         )
-    addresses = node.derive(
-        Gather(op.axes), reshape(node.derive(Iota(cells)), base.type.shape), *node.inputs[2:]
-    )
-    addresses, factors = (spread(reshape(each, (count,)), 0, cells) for each in (addresses, updates))
-    own = apply("where", apply("eq", addresses, positions(addresses, 0)), factors, 1)
-    return apply("mul", base, reshape(reduce(along_last("prod", own), target), base.type.shape))
+    addresses = g.emit(Gather(op.axes), g.arange(count).reshape(base.shape), *indices)
+    addresses, factors = (repeated(each.flatten(), 0, count) for each in (addresses, updates))
+    own = factors.where(addresses == positions(addresses, 0), 1)
+    return base * reduce_rows("prod", own, target).reshape(base.shape)

@@ -8,23 +8,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
-from tritonexec.compiler.passes.pointwise_rules import before_broadcast, needless_cast, neutral_operand
-from tritonexec.compiler.passes.rewriting import (
-    Rewriter,
+from tritonexec.compiler.passes.pointwise_rules import before_broadcast, neutral_operand, redundant_cast
+from tritonexec.compiler.passes.simplifier import Simplifier
+from tritonexec.compiler.passes.softmax import Matcher
+from tritonexec.compiler.passes.view_rules import VIEW_RULES
+from tritonexec.compiler.rewriting import (
+    Replacements,
     behind_views,
     filled,
     function_of,
     number,
     replay,
-    rewired,
+    rewrite,
 )
-from tritonexec.compiler.passes.softmax import Matcher
-from tritonexec.compiler.passes.view_rules import VIEW_RULES
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Attention, Cast, Matmul, Permute, Pointwise, Reshape
 from tritonexec.ir.primitives.contractions import ABSORBING
@@ -54,14 +54,11 @@ class _Scores:
 
 
 def recover_attention(graph: Graph) -> Graph:
-    new: dict[Node, Node] = {}
-
-    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+    def rule(node: Node, new: Replacements) -> Node | None:
         match = _match(graph, node) if _is_plain_matmul(node) else None
-        new[node] = _attention(node, *match, new) if match else rewired(node, operands)
-        return new[node]
+        return _attention(node, *match, new) if match else None
 
-    return graph.map(rebuild)
+    return rewrite(graph, rule)
 
 
 def _is_plain_matmul(node: Node) -> bool:
@@ -137,14 +134,14 @@ def _scaled(node: Node) -> tuple[Node, float] | None:
     return None
 
 
-def _unscaled(node: Node, new: Mapping[Node, Node]) -> tuple[Node, float]:
+def _unscaled(node: Node, new: Replacements) -> tuple[Node, float]:
     """Takes a scale off the queries or the keys, where ONNX exporters put it."""
     x, views = behind_views(node, node.device)
     scaled = _scaled(x) if x.device == node.device else None
     return (replay(views, new[scaled[0]]), scaled[1]) if scaled else (new[node], 1)
 
 
-def _attention(node: Node, scores: _Scores, safe: bool, new: Mapping[Node, Node]) -> Node:
+def _attention(node: Node, scores: _Scores, safe: bool, new: Replacements) -> Node:
     (q, q_scale), (k, k_scale) = (_unscaled(each, new) for each in scores.product.inputs)
     v = new[node.inputs[1]]
     *batch, rows, columns = range(q.type.rank)
@@ -160,10 +157,10 @@ def _attention(node: Node, scores: _Scores, safe: bool, new: Mapping[Node, Node]
     return node.derive(Reshape(node.type.shape), node.derive(Cast(node.type.dtype), result))
 
 
-def _bias(scores: _Scores, dtype: torch.dtype, new: Mapping[Node, Node]) -> Node:
+def _bias(scores: _Scores, dtype: torch.dtype, new: Replacements) -> Node:
     """Joins the masks before they are broadcast, so that the bias is never as large as the scores."""
-    rules = {Pointwise: [neutral_operand, before_broadcast], Cast: [needless_cast, before_broadcast]}
-    make = functools.partial(Rewriter({**VIEW_RULES, **rules}).make, scores.product)
+    rules = {Pointwise: [neutral_operand, before_broadcast], Cast: [redundant_cast, before_broadcast]}
+    make = functools.partial(Simplifier({**VIEW_RULES, **rules}).make, scores.product)
     bias = filled(scores.product, -0.0, dataclasses.replace(scores.product.type, dtype=dtype))
     for step in scores.masks:
         mask = new[step.mask]

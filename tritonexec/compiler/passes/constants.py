@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tritonexec.compiler.passes.rewriting import MAX_VIEWS, filled, number, rewired, sole_user
+from tritonexec.compiler.rewriting import MAX_VIEWS, Replacements, filled, number, rewrite, sole_user
 from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.primitives import Cast, Expand, Iota, Permute, Pointwise, Reshape, View
 from tritonexec.ir.primitives.checks import static
@@ -27,35 +27,35 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def gather_constants(graph: Graph) -> Graph:
-    """Holds each weight once, dense and on the CPU, whatever names and layouts it is tied under."""
+    """Holds each weight once, dense and on the CPU, even if several names and layouts share it."""
     held: dict[tuple[object, ...], Constant] = {}
 
-    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+    def rule(node: Node, new: Replacements) -> Node | None:
         if not isinstance(node.op, Constant):
-            return rewired(node, operands)
+            return None
         whole = node.op.tensor.detach()
-        tensor = whole[tuple(slice(None if stride else 1) for stride in whole.stride())]  # Without repeats.
+        tensor = whole[tuple(slice(None if stride else 1) for stride in whole.stride())]  # Undoes broadcasts.
         order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
         if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
             order = list(range(tensor.ndim))
-        lying = tensor.permute(order)
-        place = lying.device, lying.data_ptr(), lying.shape, lying.stride(), lying.dtype
+        dense = tensor.permute(order)
+        place = dense.device, dense.data_ptr(), dense.shape, dense.stride(), dense.dtype
         if place not in held:
             is_same = order == sorted(order) and tensor.shape == whole.shape
-            name = node.op.name if is_same else derived_name(f"{order}{list(lying.shape)}", [node])
-            held[place] = Constant(name, lying.cpu().contiguous())
+            name = node.op.name if is_same else derived_name(f"{order}{list(dense.shape)}", [node])
+            held[place] = Constant(name, dense.cpu().contiguous())
         stored = _formula(node, held[place].tensor) or node.derive(held[place])
-        shown = node.derive(Permute(tuple(map(order.index, range(tensor.ndim)))), stored)
-        return node.derive(Expand(node.type.shape), shown)
+        permuted = node.derive(Permute(tuple(map(order.index, range(tensor.ndim)))), stored)
+        return node.derive(Expand(node.type.shape), permuted)
 
-    return graph.map(rebuild)
+    return rewrite(graph, rule)
 
 
 def store(like: Node, tensor: torch.Tensor, recipe: str, sources: Sequence[Node]) -> Node:
     """A node for `tensor`, which `recipe` made from `sources`."""
     dense = tensor.contiguous()
     if dense.untyped_storage().nbytes() > dense.nbytes:
-        dense = dense.clone()  # A piece must not keep the whole alive.
+        dense = dense.clone()  # A slice must not keep its whole storage alive.
     return _formula(like, dense) or like.derive(Constant(derived_name(recipe, sources), dense))
 
 
@@ -144,7 +144,7 @@ def read_all(node: Node) -> torch.Tensor | None:
 
 
 def private_weight(graph: Graph, node: Node) -> bool:
-    """Whether `node` shows a constant that nothing else reads, so that replacing it adds no memory."""
+    """Whether `node` is a view of a constant that nothing else reads, so that replacing it adds no memory."""
     size = node.type.numel
     for _ in range(MAX_VIEWS):
         if not isinstance(node.op, View) or variables_of(Symbol, *node.type.shape):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tritonexec.compiler.passes.rewriting import function_of
+from tritonexec.compiler.rewriting import function_of
 from tritonexec.ir.graph import Node
 from tritonexec.ir.primitives import Cast, Concat, Full, Iota, Pointwise, View
 from tritonexec.ir.primitives.views import replaced

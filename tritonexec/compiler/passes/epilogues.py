@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tritonexec.compiler.passes.constants import private_weight, read, store, store_weight, trace, weight_of
-from tritonexec.compiler.passes.rewriting import function_of, replay, rewired, sole_user
+from tritonexec.compiler.rewriting import Replacements, function_of, replay, rewrite, sole_user
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Cast, Expand, Full, Matmul, Permute, Reshape
 from tritonexec.ir.symbolic.expr import Index
@@ -32,18 +32,18 @@ class _Epilogue:
 def fold_epilogues(graph: Graph) -> Graph:
     pending: dict[Node, Node] = {}
 
-    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+    def rule(node: Node, new: Replacements) -> Node | None:
         if isinstance(node.op, Matmul) and all(x.type.dtype.is_floating_point for x in (node, *node.inputs)):
             weight = node.inputs[1]
             scalable = sole_user(graph, weight) is node and weight is not node.inputs[0]
             for may_scale in [True, False] if scalable and private_weight(graph, weight) else [False]:
                 epilogue = _find(graph, node, may_scale)
-                if epilogue and (folded := _fold(node, operands, epilogue)):
+                if epilogue and (folded := _fold(node, new[node].inputs, epilogue)):
                     pending[epilogue.end] = folded
                     break
-        return pending.pop(node, None) or rewired(node, operands)
+        return pending.pop(node, None)
 
-    return graph.map(rebuild)
+    return rewrite(graph, rule)
 
 
 def _find(graph: Graph, matmul: Node, may_scale: bool) -> _Epilogue | None:
@@ -90,7 +90,8 @@ def _step(
     if not all(each.isfinite().all() for each in (value, scale, shift)):
         return None
     source, where = trace(operand, index)
-    is_number = isinstance(source.op, Full)  # Its shape must not reach the name: it has the count of rows.
+    # A number's shape has the count of rows, which must stay out of the name for graphs to share the weight.
+    is_number = isinstance(source.op, Full)
     recipe = f"{epilogue.recipe} {function} {value.item() if is_number else where}"
     sources = epilogue.sources if is_number else (*epilogue.sources, source)
     return replace(epilogue, scale=scale, shift=shift, recipe=recipe, sources=sources)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from tritonexec.compiler.passes.constants import store, uniform_value
-from tritonexec.compiler.passes.rewriting import filled, rewired
+from tritonexec.compiler.rewriting import filled, rewrite
 from tritonexec.errors import Error
 from tritonexec.ir.graph import Constant, Graph, Input, Node, State, topological
 from tritonexec.ir.primitives import FUNCTIONS, Cast, Concat, Opaque, Pad, Pointwise, View
@@ -24,12 +24,12 @@ from tritonexec.ir.specialise import has_symbols
 
 SMALL = 1 << 12  # Bytes that any result may take.
 SMALL_IF_COSTLY = 1 << 20  # Bytes that a result may take if it saves real work, as a table of cosines does.
-MAX_ELEMENTS = 1 << 22  # Of a temporary that is not about the size of the weights it comes from.
+MAX_ELEMENTS = 1 << 22  # Of a temporary, unless the weights that it comes from are as large.
 
 
 @dataclass(frozen=True)
 class _Facts:
-    frees: float  # The bytes of constants that go if this value is stored, each shared out among its users.
+    frees: float  # The bytes of constants that storing this value frees, each divided among its users.
     reads_memory: bool
     is_costly: bool
 
@@ -43,7 +43,7 @@ def fold_constants(graph: Graph) -> Graph:
             folded[node] = store(node, value, "fold", [node])
         elif (uniform := uniform_value(value)) is not None:
             folded[node] = filled(node, uniform)
-    return graph.map(lambda node, operands: folded.get(node) or rewired(node, operands))
+    return rewrite(graph, lambda node, new: folded.get(node))
 
 
 def _is_static(node: Node) -> bool:

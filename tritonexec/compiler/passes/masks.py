@@ -12,7 +12,7 @@ import torch
 from tritonexec.compiler.passes.constants import uniform_value
 from tritonexec.compiler.passes.elements import Reasoner
 from tritonexec.compiler.passes.folding import evaluate_nodes, foldable
-from tritonexec.compiler.passes.rewriting import rewired
+from tritonexec.compiler.rewriting import Replacements, rewrite
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Attention, View
 from tritonexec.ir.symbolic.algebra import at_most, substitute
@@ -35,9 +35,10 @@ def simplify_masks(graph: Graph) -> Graph:
             return (_Region(static).element(bias, loops),) * 2
         return tuple(_Region(static, loops[-2:], future).element(bias, loops) for future in (False, True))
 
-    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
-        if not isinstance(node.op, Attention) or len(operands) == 3:
-            return rewired(node, operands)
+    def rule(node: Node, new: Replacements) -> Node | None:
+        if not isinstance(node.op, Attention) or len(node.inputs) == 3:
+            return None
+        operands = new[node].inputs
         past, future = triangles(node.inputs[3])
         causal = dataclasses.replace(node.op, causal=True)
         if past == 0 and (future == 0 or node.op.causal):
@@ -49,9 +50,9 @@ def simplify_masks(graph: Graph) -> Graph:
             future == -math.inf and past != future
         ):  # The mask has more to say, but half the keys can be skipped.
             return node.derive(causal, *operands)
-        return rewired(node, operands)
+        return None
 
-    return graph.map(rebuild)
+    return rewrite(graph, rule)
 
 
 class _Region(Reasoner):

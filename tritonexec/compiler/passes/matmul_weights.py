@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from tritonexec.compiler.kernel import MAX_PRODUCTS
 from tritonexec.compiler.passes.constants import (
     private_weight,
     read_all,
@@ -15,7 +16,7 @@ from tritonexec.compiler.passes.constants import (
     trace,
     weight_of,
 )
-from tritonexec.compiler.passes.rewriting import function_of, rewired, sole_user
+from tritonexec.compiler.rewriting import Replacements, function_of, rewrite, sole_user
 from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Pointwise, Reduce, Reshape, Slice
 from tritonexec.ir.symbolic.indices import flatten, loop_index
@@ -40,16 +41,16 @@ def merge_matmuls(graph: Graph) -> Graph:
             group_of |= dict.fromkeys(chunk, chunk)
     merged: dict[Node, Node] = {}
 
-    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+    def rule(node: Node, new: Replacements) -> Node | None:
         if node not in group_of:
-            return rewired(node, operands)
+            return None
         group = group_of[node]
         if node is group[0]:
-            merged[node] = _merge(group, operands[0])
+            merged[node] = _merge(group, new[node].inputs[0])
         start = sum(each.type.shape[1] for each in group[: group.index(node)])
         return node.derive(Slice(1, start, node.type.shape[1]), merged[group[0]])
 
-    return graph.map(rebuild)
+    return rewrite(graph, rule)
 
 
 def _is_mergeable(graph: Graph, node: Node) -> bool:
@@ -61,15 +62,15 @@ def _is_mergeable(graph: Graph, node: Node) -> bool:
 
 
 def _independent(graph: Graph, group: Sequence[Node]) -> list[Node]:
-    """Leaves out what fusion does better: a pair that meets in one op, and a product with its activation."""
+    """Leaves out what fusion does better: products that meet in one kernel, or that have an activation."""
     reaches = {matmul: _epilogue(graph, matmul) for matmul in group}
     arrivals: dict[Node, set[Node]] = {}
     for matmul, nodes in reaches.items():
         for node in nodes:
             arrivals.setdefault(node, set()).add(matmul)
-    paired = {matmul for met in arrivals.values() if len(met) == 2 for matmul in met}
-    paired -= {matmul for met in arrivals.values() if len(met) > 2 for matmul in met}
-    return [each for each in group if each not in paired and not _has_activation(graph, reaches[each])]
+    fused = {matmul for met in arrivals.values() if 1 < len(met) <= MAX_PRODUCTS for matmul in met}
+    fused -= {matmul for met in arrivals.values() if len(met) > MAX_PRODUCTS for matmul in met}
+    return [each for each in group if each not in fused and not _has_activation(graph, reaches[each])]
 
 
 def _has_activation(graph: Graph, epilogue: Sequence[Node]) -> bool:
@@ -106,11 +107,11 @@ def _merge(group: Sequence[Node], left: Node) -> Node:
 
 
 def lay_out_weights(graph: Graph) -> Graph:
-    """Stores a weight as `[..., N, K]`, unless it lies so already or something else reads it too."""
+    """Stores a weight as `[..., N, K]`, unless it is so already or something else reads it too."""
     looked_up = [node.inputs[0] for node in graph.nodes if isinstance(node.op, Gather)]
     tables = {node.type.shape: node.op for node in looked_up if isinstance(node.op, Constant)}
 
-    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+    def rule(node: Node, new: Replacements) -> Node | None:
         users = graph.users[node]
         is_weight = users and all(isinstance(each.op, Matmul) and each.inputs[1] is node for each in users)
         if is_weight and node not in graph.results and private_weight(graph, node) and not _is_laid_out(node):
@@ -125,9 +126,9 @@ def lay_out_weights(graph: Graph) -> Graph:
             ):
                 return node.derive(Permute((1, 0)), node.derive(table))
             return store_weight(node, weight, "transpose", [node])
-        return rewired(node, operands)
+        return None
 
-    return graph.map(rebuild)
+    return rewrite(graph, rule)
 
 
 def _is_laid_out(weight: Node) -> bool:

@@ -7,14 +7,13 @@ import math
 import torch
 
 from tritonexec.compiler.passes.elements import Reasoner, evaluate_numbers
-from tritonexec.compiler.passes.rewriting import (
-    Rewriter,
-    Rules,
+from tritonexec.compiler.passes.simplifier import Rules, Simplifier
+from tritonexec.compiler.rewriting import (
     behind_views,
     filled,
     function_of,
-    inner,
     number,
+    operand_op,
 )
 from tritonexec.ir.graph import Node
 from tritonexec.ir.primitives import Cast, Expand, Full, Pointwise
@@ -36,13 +35,13 @@ _NEUTRAL: dict[str, tuple[float, tuple[int, ...]]] = {
 }
 
 
-def of_numbers(rewriter: Rewriter, node: Node) -> Node | None:
+def constant_operands(simplifier: Simplifier, node: Node) -> Node | None:
     numbers = [value for value in map(number, node.inputs) if value is not None]
     value = evaluate_numbers(node, numbers) if len(numbers) == len(node.inputs) else None
-    return None if value is None else rewriter.settle(filled(node, value))
+    return None if value is None else simplifier.simplify(filled(node, value))
 
 
-def neutral_operand(rewriter: Rewriter, node: Node) -> Node | None:
+def neutral_operand(simplifier: Simplifier, node: Node) -> Node | None:
     neutral, positions = _NEUTRAL.get(function_of(node) or "", (0, ()))
     for position in positions:
         value = number(node.inputs[position])
@@ -53,11 +52,11 @@ def neutral_operand(rewriter: Rewriter, node: Node) -> Node | None:
     return None
 
 
-def known_truth(rewriter: Rewriter, node: Node) -> Node | None:
+def constant_condition(simplifier: Simplifier, node: Node) -> Node | None:
     function, first = function_of(node), node.inputs[0]
     if function == "where" and (number(first) is not None or node.inputs[1] is node.inputs[2]):
         return node.inputs[1 if number(first) else 2]
-    if function == "bitwise_not" and inner(node) == node.op:
+    if function == "bitwise_not" and operand_op(node) == node.op:
         return first.inputs[0]
     if function in ("bitwise_and", "bitwise_or") and node.type.dtype == torch.bool:
         for this, other in (node.inputs, node.inputs[::-1]):
@@ -66,15 +65,15 @@ def known_truth(rewriter: Rewriter, node: Node) -> Node | None:
     return None
 
 
-def settled_comparison(rewriter: Rewriter, node: Node) -> Node | None:
-    """Such as `arange(n) >= 0`."""
-    if function_of(node) not in COMPARISONS or node not in rewriter.fixed:
+def decided_comparison(simplifier: Simplifier, node: Node) -> Node | None:
+    """A comparison with one outcome for every element and size, such as `arange(n) >= 0`."""
+    if function_of(node) not in COMPARISONS or node not in simplifier.constant:
         return None
     outcome = Reasoner().element(node, loop_index(node.type.shape))
-    return rewriter.settle(filled(node, outcome)) if isinstance(outcome, bool) else None
+    return simplifier.simplify(filled(node, outcome)) if isinstance(outcome, bool) else None
 
 
-def before_broadcast(rewriter: Rewriter, node: Node) -> Node | None:
+def before_broadcast(simplifier: Simplifier, node: Node) -> Node | None:
     """Computes once for each distinct element, and broadcasts the result."""
     sources = [each for each in node.inputs if not isinstance(each.op, Full)]
     if not sources or not all(isinstance(each.op, Expand) and each.device == node.device for each in sources):
@@ -83,25 +82,25 @@ def before_broadcast(rewriter: Rewriter, node: Node) -> Node | None:
     shape = tuple(size if set(sizes) != {1} else 1 for size, sizes in zip(node.type.shape, columns))
     if shape == node.type.shape:
         return None
-    small = rewriter.make(node, node.op, *(_shrunk(rewriter, each, shape) for each in node.inputs))
-    return rewriter.make(node, Expand(node.type.shape), small)
+    small = simplifier.make(node, node.op, *(_shrunk(simplifier, each, shape) for each in node.inputs))
+    return simplifier.make(node, Expand(node.type.shape), small)
 
 
-def constant_before_broadcast(rewriter: Rewriter, node: Node) -> Node | None:
-    """Leaves folding something small to store. Where to compute other values is for fusion to say."""
-    return before_broadcast(rewriter, node) if node in rewriter.fixed else None
+def constant_before_broadcast(simplifier: Simplifier, node: Node) -> Node | None:
+    """Lets constant folding store the small result. For other values, fusion decides where to compute."""
+    return before_broadcast(simplifier, node) if node in simplifier.constant else None
 
 
-def _shrunk(rewriter: Rewriter, node: Node, shape: Index) -> Node:
+def _shrunk(simplifier: Simplifier, node: Node, shape: Index) -> Node:
     op = (
         Full(TensorType(shape, node.type.dtype), node.op.value)
         if isinstance(node.op, Full)
         else Expand(shape)
     )
-    return rewriter.make(node, op, *node.inputs)
+    return simplifier.make(node, op, *node.inputs)
 
 
-def needless_cast(rewriter: Rewriter, node: Node) -> Node | None:
+def redundant_cast(simplifier: Simplifier, node: Node) -> Node | None:
     """A cast to the same dtype, or one that follows a widening cast, with or without views between."""
     x, target = node.inputs[0], node.type.dtype
     if x.type.dtype == target:
@@ -116,11 +115,17 @@ def needless_cast(rewriter: Rewriter, node: Node) -> Node | None:
         return None
     (x,) = x.inputs
     for view in views:
-        x = rewriter.make(view, view.op, x)
-    return rewriter.make(node, node.op, x)
+        x = simplifier.make(view, view.op, x)
+    return simplifier.make(node, node.op, x)
 
 
 POINTWISE_RULES: Rules = {
-    Pointwise: [of_numbers, neutral_operand, known_truth, constant_before_broadcast, settled_comparison],
-    Cast: [needless_cast, of_numbers, constant_before_broadcast],
+    Pointwise: [
+        constant_operands,
+        neutral_operand,
+        constant_condition,
+        constant_before_broadcast,
+        decided_comparison,
+    ],
+    Cast: [redundant_cast, constant_operands, constant_before_broadcast],
 }

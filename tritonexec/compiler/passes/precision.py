@@ -15,7 +15,7 @@ import math
 import torch
 
 from tritonexec.compiler.passes.constants import store
-from tritonexec.compiler.passes.rewriting import function_of, number, rewired
+from tritonexec.compiler.rewriting import Replacements, function_of, number, rewrite
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.primitives import Attention, Cast, Concat, Gather, Matmul, Pad, Pointwise, Reduce, View
@@ -27,16 +27,17 @@ MODEST = 256  # A constant with larger elements may be a mask.
 
 def lower_precision(graph: Graph, precision: str | None) -> Graph:
     if precision in _HALVES:
-        return graph.map(_Halving(graph, _HALVES[precision]).rebuild)
+        return rewrite(graph, _Halving(graph, _HALVES[precision]).rule)
     if precision not in (None, "tf32"):
         raise UnsupportedError(f"there is no precision {precision!r}: give 'tf32', 'float16' or 'bfloat16'")
-    return graph.map(_allow_tf32) if precision else graph
+    return rewrite(graph, _allow_tf32) if precision else graph
 
 
-def _allow_tf32(node: Node, operands: tuple[Node, ...]) -> Node:
+def _allow_tf32(node: Node, new: Replacements) -> Node | None:
+    operands = new[node].inputs
     if isinstance(node.op, Matmul | Attention) and _factors(node) and operands[0].type.dtype == torch.float32:
         return node.derive(dataclasses.replace(node.op, tf32=True), *operands)
-    return rewired(node, operands)
+    return None
 
 
 def _factors(node: Node) -> tuple[Node, ...]:
@@ -66,9 +67,10 @@ class _Halving:
             ):
                 self.wanted.add(node.inputs[0])
 
-    def rebuild(self, node: Node, operands: tuple[Node, ...]) -> Node:
+    def rule(self, node: Node, new: Replacements) -> Node | None:
+        operands = new[node].inputs
         if node.type.dtype not in (torch.float32, self.half):
-            return rewired(node, operands)
+            return None
         wide = [self.wide.get(old, new) for old, new in zip(node.inputs, operands)]
         narrow = [self.narrow.get(old, new) for old, new in zip(node.inputs, operands)]
         factors = _factors(node)
@@ -84,7 +86,7 @@ class _Halving:
             op = dataclasses.replace(node.op, dtype=self.half) if rounds else node.op  # type: ignore[call-arg]
             self._hold(node, node.derive(op, *narrow[: len(factors)], *operands[len(factors) :]))
         else:
-            self._hold(node, rewired(node, operands))
+            self._hold(node, new[node])
             if torch.finfo(self.half).max < abs(number(node) or 0) < math.inf:
                 self.unfit.add(node)
         return self.wide[node] if node.type.dtype == torch.float32 else self.narrow[node]

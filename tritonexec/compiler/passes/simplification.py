@@ -1,33 +1,34 @@
-"""Common subexpressions and the exact rules. This pass makes no constants, so any bucket may run it again."""
+"""Merges equal nodes and applies the exact rules. It makes no constants, so each bucket can run it again."""
 
 from __future__ import annotations
 
 import torch
 
 from tritonexec.compiler.passes.pointwise_rules import POINTWISE_RULES
-from tritonexec.compiler.passes.rewriting import Rewriter, Rules, filled, number, rewrite
+from tritonexec.compiler.passes.simplifier import Rules, Simplifier
 from tritonexec.compiler.passes.view_rules import VIEW_RULES
+from tritonexec.compiler.rewriting import filled, number, rewrite
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Attention, Expand, Iota, Matmul, Pointwise, Reduce, Reshape, Scan, TopK
 
 
-def _without_elements(rewriter: Rewriter, node: Node) -> Node | None:
-    return rewriter.settle(filled(node, 0)) if 0 in node.type.shape else None
+def _without_elements(simplifier: Simplifier, node: Node) -> Node | None:
+    return simplifier.simplify(filled(node, 0)) if 0 in node.type.shape else None
 
 
-def _running_count(rewriter: Rewriter, node: Node) -> Node | None:
-    """The running sum of one integer, as of a mask that hides nothing."""
+def _running_count(simplifier: Simplifier, node: Node) -> Node | None:
+    """The running sum of a constant integer. Models compute positions so, from a mask of ones."""
     step = number(node.inputs[0])
     if node.op != Scan("sum") or node.type.dtype != torch.int64 or step is None:
         return None
     if step == 0:
         return node.inputs[0]
     *batch, length = node.type.shape
-    count = rewriter.make(node, Iota(length))
+    count = simplifier.make(node, Iota(length))
     for function, operand in ("add", 1), ("mul", step):
-        count = rewriter.make(node, Pointwise(function), count, filled(count, operand))
-    row = rewriter.make(node, Reshape((1,) * len(batch) + (length,)), count)
-    return rewriter.make(node, Expand(node.type.shape), row)
+        count = simplifier.make(node, Pointwise(function), count, filled(count, operand))
+    row = simplifier.make(node, Reshape((1,) * len(batch) + (length,)), count)
+    return simplifier.make(node, Expand(node.type.shape), row)
 
 
 _OTHER_RULES: Rules = {Scan: [_running_count], Attention: [], Iota: [], Matmul: [], Reduce: [], TopK: []}
@@ -38,4 +39,5 @@ _RULES: Rules = {
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(graph, _RULES)
+    simplifier = Simplifier(_RULES)
+    return rewrite(graph, lambda node, new: simplifier.simplify(new[node]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tritonexec.compiler.passes.rewriting import MAX_VIEWS, function_of, number
+from tritonexec.compiler.rewriting import MAX_VIEWS, function_of, number
 from tritonexec.ir.graph import Node
 from tritonexec.ir.primitives import Cast, Reduce, Reshape, View
 from tritonexec.ir.symbolic.indices import loop_index

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tritonexec.compiler.passes.elements import Reasoner
-from tritonexec.compiler.passes.rewriting import Rewriter, Rules, filled, inner
+from tritonexec.compiler.passes.simplifier import Rules, Simplifier
+from tritonexec.compiler.rewriting import filled, operand_op
 from tritonexec.ir.graph import Node
 from tritonexec.ir.primitives import Concat, Expand, Full, Gather, Pad, Permute, Remap, Reshape, Slice
 from tritonexec.ir.primitives.views import replaced
@@ -12,61 +13,63 @@ from tritonexec.ir.symbolic.expr import Dim, Index, variables
 from tritonexec.ir.symbolic.indices import flatten, loop_index, product
 
 
-def same_shape(rewriter: Rewriter, node: Node) -> Node | None:
+def same_shape(simplifier: Simplifier, node: Node) -> Node | None:
     """For the ops that do nothing unless they change the shape."""
     return node.inputs[0] if node.inputs[0].type == node.type else None
 
 
-def of_full(rewriter: Rewriter, node: Node) -> Node | None:
+def view_of_full(simplifier: Simplifier, node: Node) -> Node | None:
     source = node.inputs[0].op
-    return rewriter.settle(filled(node, source.value)) if isinstance(source, Full) else None
+    return simplifier.simplify(filled(node, source.value)) if isinstance(source, Full) else None
 
 
-def repeated(rewriter: Rewriter, node: Node) -> Node | None:
+def same_op_twice(simplifier: Simplifier, node: Node) -> Node | None:
     """Of two reshapes, or two broadcasts, the second is enough."""
     return (
-        rewriter.make(node, node.op, *node.inputs[0].inputs) if type(inner(node)) is type(node.op) else None
+        simplifier.make(node, node.op, *node.inputs[0].inputs)
+        if type(operand_op(node)) is type(node.op)
+        else None
     )
 
 
-def permutes(rewriter: Rewriter, node: Node) -> Node | None:
+def permutes(simplifier: Simplifier, node: Node) -> Node | None:
     (x,) = node.inputs
-    match node.op, inner(node):
+    match node.op, operand_op(node):
         case Permute(second), Permute(first):
-            return rewriter.make(node, Permute(tuple(first[axis] for axis in second)), *x.inputs)
+            return simplifier.make(node, Permute(tuple(first[axis] for axis in second)), *x.inputs)
         case Permute(order), _ if (moved := [axis for axis in order if x.type.shape[axis] != 1]) == sorted(
             moved
         ):
-            return rewriter.make(node, Reshape(node.type.shape), x)
+            return simplifier.make(node, Reshape(node.type.shape), x)
         case Permute(order), Expand():
-            return rewriter.make(node, Expand(node.type.shape), rewriter.make(node, node.op, *x.inputs))
+            return simplifier.make(node, Expand(node.type.shape), simplifier.make(node, node.op, *x.inputs))
     return None
 
 
-def slices(rewriter: Rewriter, node: Node) -> Node | None:
+def slices(simplifier: Simplifier, node: Node) -> Node | None:
     (x,) = node.inputs
-    match node.op, inner(node):
+    match node.op, operand_op(node):
         case Slice(start=0, step=1), _ if x.type == node.type:
             return x
         case Slice(axis, start, length, step), Slice() as first if first.axis == axis:
             merged = Slice(axis, first.start + start * first.step, length, step * first.step)
-            return rewriter.make(node, merged, *x.inputs)
+            return simplifier.make(node, merged, *x.inputs)
         case Slice(axis), Expand():
             (small,) = x.inputs
-            taken = small if small.type.shape[axis] == 1 else rewriter.make(node, node.op, small)
-            return rewriter.make(node, Expand(node.type.shape), taken)
+            taken = small if small.type.shape[axis] == 1 else simplifier.make(node, node.op, small)
+            return simplifier.make(node, Expand(node.type.shape), taken)
         case Slice(axis, start, length, 1), Concat() as joined if joined.axis == axis:
             for piece in x.inputs[:16]:
                 if at_most(0, start) and at_most(start + length, piece.type.shape[axis]):
-                    return rewriter.make(node, Slice(axis, start, length), piece)
+                    return simplifier.make(node, Slice(axis, start, length), piece)
                 start -= piece.type.shape[axis]
     return None
 
 
-def reshaped_broadcast(rewriter: Rewriter, node: Node) -> Node | None:
+def reshaped_broadcast(simplifier: Simplifier, node: Node) -> Node | None:
     """A reshape that does not mix repeated axes with the others can come first."""
     (x,) = node.inputs
-    if not isinstance(node.op, Reshape) or not isinstance(broadcast := inner(node), Expand):
+    if not isinstance(node.op, Reshape) or not isinstance(broadcast := operand_op(node), Expand):
         return None
     (small,), loops = x.inputs, loop_index(node.type.shape)
     index = broadcast.source_index(node.op.source_index(loops, x.type.shape), small.type.shape)
@@ -74,26 +77,26 @@ def reshaped_broadcast(rewriter: Rewriter, node: Node) -> Node | None:
     shape = _varying(node.type.shape, position)
     if product(shape) != small.type.numel or flatten(loop_index(shape), shape) != position:
         return None
-    return rewriter.make(node, Expand(node.type.shape), rewriter.make(node, Reshape(shape), small))
+    return simplifier.make(node, Expand(node.type.shape), simplifier.make(node, Reshape(shape), small))
 
 
-def plain_remap(rewriter: Rewriter, node: Node) -> Node | None:
+def plain_remap(simplifier: Simplifier, node: Node) -> Node | None:
     """A remap that only reshapes or repeats."""
     (x,) = node.inputs
     assert isinstance(node.op, Remap)
     index, shape = node.op.index, _varying(node.type.shape, *node.op.index)
     if shape != node.type.shape:
-        return rewriter.make(node, Expand(node.type.shape), rewriter.make(node, Remap(shape, index), x))
+        return simplifier.make(node, Expand(node.type.shape), simplifier.make(node, Remap(shape, index), x))
     if x.type.numel == node.type.numel and flatten(index, x.type.shape) == flatten(loop_index(shape), shape):
-        return rewriter.make(node, Reshape(shape), x)
+        return simplifier.make(node, Reshape(shape), x)
     return None
 
 
-def counted_gather(rewriter: Rewriter, node: Node) -> Node | None:
+def gather_as_view(simplifier: Simplifier, node: Node) -> Node | None:
     """A gather is a view if its indices are a formula that provably stays in range."""
     x, *indices = node.inputs
     assert isinstance(node.op, Gather)
-    if not rewriter.fixed.issuperset(indices):
+    if not simplifier.constant.issuperset(indices):
         return None
     loops, given = loop_index(node.type.shape), iter(indices)
     index = []
@@ -102,17 +105,17 @@ def counted_gather(rewriter: Rewriter, node: Node) -> Node | None:
         if not isinstance(position, Dim) or not (at_most(0, position) and below(position, size)):
             return None
         index.append(position)
-    return rewriter.make(node, Remap(node.type.shape, tuple(index)), x)
+    return simplifier.make(node, Remap(node.type.shape, tuple(index)), x)
 
 
-def empty_pieces(rewriter: Rewriter, node: Node) -> Node | None:
+def empty_pieces(simplifier: Simplifier, node: Node) -> Node | None:
     pieces = [piece for piece in node.inputs if 0 not in piece.type.shape]
     if len(pieces) == 1:
         return pieces[0]
-    return rewriter.make(node, node.op, *pieces) if 0 < len(pieces) < len(node.inputs) else None
+    return simplifier.make(node, node.op, *pieces) if 0 < len(pieces) < len(node.inputs) else None
 
 
-def joined_slices(rewriter: Rewriter, node: Node) -> Node | None:
+def joined_slices(simplifier: Simplifier, node: Node) -> Node | None:
     """Neighbouring slices of one tensor, put back together."""
     assert isinstance(node.op, Concat)
     axis, first = node.op.axis, node.inputs[0]
@@ -121,12 +124,12 @@ def joined_slices(rewriter: Rewriter, node: Node) -> Node | None:
     start = first.op.start
     for position, piece in enumerate(node.inputs):
         if (
-            inner(node, position) != Slice(axis, start, piece.type.shape[axis])
+            operand_op(node, position) != Slice(axis, start, piece.type.shape[axis])
             or piece.inputs != first.inputs
         ):
             return None
         start += piece.type.shape[axis]
-    return rewriter.make(node, Slice(axis, first.op.start, node.type.shape[axis]), *first.inputs)
+    return simplifier.make(node, Slice(axis, first.op.start, node.type.shape[axis]), *first.inputs)
 
 
 def _varying(shape: Index, *expressions: Dim) -> Index:
@@ -139,12 +142,12 @@ def _varying(shape: Index, *expressions: Dim) -> Index:
 
 
 VIEW_RULES: Rules = {
-    Reshape: [same_shape, of_full, repeated, reshaped_broadcast],
-    Permute: [of_full, permutes],
-    Expand: [same_shape, of_full, repeated],
-    Slice: [of_full, slices],
-    Remap: [of_full, plain_remap],
+    Reshape: [same_shape, view_of_full, same_op_twice, reshaped_broadcast],
+    Permute: [view_of_full, permutes],
+    Expand: [same_shape, view_of_full, same_op_twice],
+    Slice: [view_of_full, slices],
+    Remap: [view_of_full, plain_remap],
     Pad: [same_shape],
     Concat: [empty_pieces, joined_slices],
-    Gather: [counted_gather],
+    Gather: [gather_as_view],
 }
