@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -12,11 +12,14 @@ from tritonexec.builder.core import Value, op
 from tritonexec.builder.operands import floating, number, widened
 from tritonexec.ir.primitives import Reduce, Scan, TopK
 from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.symbolic.algebra import below
-from tritonexec.ir.symbolic.expr import Dim
+from tritonexec.ir.primitives.reductions import identity
+from tritonexec.ir.symbolic.algebra import below, ceil_div
+from tritonexec.ir.symbolic.expr import Dim, upper
 from tritonexec.ir.symbolic.indices import product
 
 Dims = int | Sequence[int] | None
+
+_SCAN_BLOCK = 16
 
 
 def axes_of(x: Value, dim: Dims) -> tuple[int, ...]:
@@ -263,6 +266,58 @@ def cumsum(x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
 @op
 def cumprod(x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
     return _scan(x, "prod", dim, dtype)
+
+
+def _running(
+    x: Value, total: Callable[..., Value], combine: Callable[..., Value], neutral: float, levels: int = 4
+) -> Value:
+    """A scan along the last axis by any reduction `total`, whose form for two operands is `combine`.
+
+    Within a block, each element reduces those up to it. It then takes in the blocks before its own, whose
+    totals are scanned in the same way. So the work is linear, and a few reductions serve any length.
+    """
+    length = x.shape[-1]
+    if upper(length) <= _SCAN_BLOCK or not levels:
+        position = x.builder.arange(length)
+        return total(x.unsqueeze(-2).masked_fill(position > position.unsqueeze(1), neutral), -1)
+    count = ceil_div(length, _SCAN_BLOCK)
+    blocks = x.pad((0, count * _SCAN_BLOCK - length), value=neutral).unflatten(-1, (count, _SCAN_BLOCK))
+    within = _running(blocks, total, combine, neutral)
+    previous_totals = within[..., -1].pad((1, 0), value=neutral).narrow(-1, 0, count)
+    before = _running(previous_totals, total, combine, neutral, levels - 1)
+    return combine(within, before.unsqueeze(-1)).flatten(-2).narrow(-1, 0, length)
+
+
+def _running_extreme(x: Value, kind: str) -> Value:
+    total, combine = (amax, x.builder.maximum) if kind == "max" else (amin, x.builder.minimum)
+    return _running(x, total, combine, identity(kind, x.dtype))
+
+
+def _cumulative_extreme(x: Value, kind: str, dim: int) -> tuple[Value, Value]:
+    """As in torch, NaN beats any number, and of equal elements the last one wins."""
+    axis = to_axis(dim, x.ndim)
+    if not x.ndim:
+        return x, x.zeros_like(torch.int64)
+    rows = x.movedim(axis, -1)
+    wins = (rows == _running_extreme(rows, kind)) | rows.isnan()
+    positions = _running_extreme(x.builder.arange(rows.shape[-1]).where(wins, 0), "max").movedim(-1, axis)
+    return x.gather(axis, positions), positions
+
+
+def cummax(x: Value, dim: int) -> tuple[Value, Value]:
+    return _cumulative_extreme(x, "max", dim)
+
+
+def cummin(x: Value, dim: int) -> tuple[Value, Value]:
+    return _cumulative_extreme(x, "min", dim)
+
+
+def logcumsumexp(x: Value, dim: int) -> Value:
+    axis = to_axis(dim, x.ndim)
+    if not x.ndim:
+        return x
+    rows = floating(x).movedim(axis, -1)
+    return _running(rows, logsumexp, x.builder.logaddexp, -math.inf).movedim(-1, axis).to(x.dtype)
 
 
 @op
