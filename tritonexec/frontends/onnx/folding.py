@@ -1,32 +1,27 @@
 """Computes, at compile time, the values that come only from constants and sizes.
 
-It evaluates primitives and not ONNX's ops, so each op is written once and all of them fold.
+It evaluates the primitives that ops were lowered to, so no op needs a second definition for folding.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import UnsupportedError
-from tritonexec.frontends.onnx import symbolic
 from tritonexec.frontends.onnx.open_sizes import NeedsSizes
 from tritonexec.ir.graph import Constant, Input, Node, topological
-from tritonexec.ir.primitives import Cast, Concat, Full, Gather, Pad, Pointwise, Reduce, Scatter, View
-from tritonexec.ir.primitives.checks import static
-from tritonexec.ir.specialise import map_expressions
-from tritonexec.ir.symbolic.expr import Dim, Expr, Symbol, variables_of
+from tritonexec.ir.primitives import Full
+from tritonexec.ir.primitives.partial import Known, elements_of, evaluate_symbolically
+from tritonexec.ir.symbolic.expr import Dim
+from tritonexec.ir.symbolic.scalars import is_number
 from tritonexec.ir.types import WIDE_UNSIGNED
 
 SMALL = 64  # Values of up to this many elements are folded as they are made; larger ones, on demand.
 MAX_FOLDED_ELEMENTS = 1 << 26
-
-_COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 class NeedsValues(Exception):
@@ -35,30 +30,19 @@ class NeedsValues(Exception):
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
         self.wanted_by = ""
-        self.steers = ""  # For control flow: which of its operands the value is.
-
-
-@dataclass(frozen=True)
-class Open:
-    """A tensor's elements in row-major order, of which some depend on open sizes."""
-
-    elements: list[Any]
-    shape: list[int]
-
-
-Known = torch.Tensor | Open
+        self.role = ""  # For control flow: "condition" or "trip count".
 
 
 class Folder:
     def __init__(self) -> None:
         self._known: dict[Node, Known] = {}
-        self._left: set[Node] = set()
+        self._unfolded: set[Node] = set()
 
     def elements(self, value: Value) -> list[Any]:
         """The numbers and sizes that `value` holds."""
         if value.node not in self._known:
             self._evaluate_all(value.node)
-        elements = _elements(self._known[value.node])
+        elements = elements_of(self._known[value.node])
         if not _are_expressible(elements):
             raise NeedsSizes
         return elements
@@ -81,17 +65,17 @@ class Folder:
         stack = [root]
         while stack:
             node = stack[-1]
-            if node in self._known or node in self._left:
+            if node in self._known or node in self._unfolded:
                 stack.pop()
-            elif not _is_small(node) or any(each in self._left for each in node.inputs):
-                self._left.add(node)
+            elif not _is_small(node) or any(each in self._unfolded for each in node.inputs):
+                self._unfolded.add(node)
             elif pending := [each for each in node.inputs if each not in self._known]:
                 stack += pending
             else:
                 try:
                     self._evaluate(node)
                 except (NeedsSizes, RuntimeError):  # A division by zero, say, which only a run may meet.
-                    self._left.add(node)
+                    self._unfolded.add(node)
         return root in self._known
 
     def _evaluate_all(self, root: Node) -> None:
@@ -107,16 +91,10 @@ class Folder:
                 self._evaluate(node)
 
     def _evaluate(self, node: Node) -> None:
-        op, operands = node.op, [self._known[each] for each in node.inputs]
-        if isinstance(op, Full) and isinstance(op.value, Expr) and not _has_symbols(node.type):
-            element = symbolic.cast(op.value, node.type.dtype)
-            self._known[node] = _tensor([element] * static([node.type.numel])[0], node)
-        elif _has_symbols((op, node.type)):
+        known = evaluate_symbolically(node, [self._known[each] for each in node.inputs])
+        if known is None:
             raise NeedsSizes
-        elif tensors := _all_tensors(operands):
-            self._known[node] = op.evaluate(*tensors)
-        else:
-            self._known[node] = _tensor(_open_elements(node, operands), node) if operands else op.evaluate()
+        self._known[node] = known
 
 
 def literal(g: GraphBuilder, tensor: torch.Tensor, name: str | None = None) -> Value:
@@ -127,7 +105,7 @@ def literal(g: GraphBuilder, tensor: torch.Tensor, name: str | None = None) -> V
 
 
 def vector(g: GraphBuilder, elements: Sequence[Dim | float], dtype: torch.dtype = torch.int64) -> Value:
-    if all(map(symbolic.is_number, elements)):
+    if all(map(is_number, elements)):
         return literal(g, torch.tensor(elements, dtype=dtype))
     return g.cat([g.full((1,), each, dtype) for each in elements])
 
@@ -138,77 +116,5 @@ def _is_small(node: Node) -> bool:
     return isinstance(count, int) and count <= SMALL and storable and not isinstance(node.op, Input)
 
 
-def _has_symbols(attributes: object) -> bool:
-    found: list[Symbol] = []
-
-    def note(x: Expr) -> Expr:
-        found.extend(variables_of(Symbol, x))
-        return x
-
-    map_expressions(attributes, note)
-    return bool(found)
-
-
 def _are_expressible(elements: Sequence[Any]) -> bool:
     return all(isinstance(each, Dim | float) for each in elements)
-
-
-def _all_tensors(operands: Sequence[Known]) -> list[torch.Tensor]:
-    tensors = [each for each in operands if isinstance(each, torch.Tensor)]
-    return tensors if len(tensors) == len(operands) else []
-
-
-def _elements(known: Known) -> list[Any]:
-    return known.elements if isinstance(known, Open) else known.flatten().tolist()
-
-
-def _tensor(elements: list[Any], node: Node) -> Known:
-    shape = static(node.type.shape)
-    if all(map(symbolic.is_number, elements)):
-        return torch.tensor(elements, dtype=node.type.dtype).reshape(shape)
-    return Open(elements, shape)
-
-
-def _open_elements(node: Node, operands: Sequence[Known]) -> list[Any]:
-    op = node.op
-    if isinstance(op, Pointwise | Cast):
-        return _mapped(node, op, operands)
-    if isinstance(op, View | Pad | Concat):
-        return _moved(node, operands, [])
-    if isinstance(op, Gather) or (isinstance(op, Scatter) and op.combine is None):
-        data = 1 if isinstance(op, Gather) else 2
-        if indices := _all_tensors(operands[data:]):
-            return _moved(node, operands[:data], indices)
-    if isinstance(op, Reduce) and op.kind in _COMBINERS and node.type.numel == 1:
-        combine = functools.partial(symbolic.apply, _COMBINERS[op.kind], node.type.dtype)
-        return [functools.reduce(combine, _elements(operands[0]))]
-    return [symbolic.UNDECIDED] * static([node.type.numel])[0]
-
-
-def _mapped(node: Node, op: Pointwise | Cast, operands: Sequence[Known]) -> list[Any]:
-    """Torch computes the elements that are plain numbers, so that they round as they would in a run."""
-    columns = [_elements(each) for each in operands]
-    stand_ins = [
-        torch.tensor([x if symbolic.is_number(x) else 1 for x in column], dtype=source.type.dtype)
-        for column, source in zip(columns, node.inputs)
-    ]
-    results = op.evaluate(*stand_ins).tolist()
-    for position, row in enumerate(zip(*columns)):
-        if not all(map(symbolic.is_number, row)):
-            results[position] = (
-                symbolic.cast(row[0], op.dtype)
-                if isinstance(op, Cast)
-                else symbolic.apply(op.function, node.inputs[-1].type.dtype, *row)
-            )
-    return results
-
-
-def _moved(node: Node, data: Sequence[Known], indices: Sequence[torch.Tensor]) -> list[Any]:
-    """An op that only moves elements is run on their positions."""
-    pool: list[Any] = []
-    positions = []
-    for each in data:
-        start = len(pool)
-        pool += _elements(each)
-        positions.append(torch.arange(start, len(pool)).reshape(each.shape))
-    return [pool[position] for position in node.op.evaluate(*positions, *indices).flatten().tolist()]

@@ -1,4 +1,4 @@
-"""Control flow that is settled at compile time: a branch is chosen, and loops are unrolled."""
+"""Control flow that is resolved at compile time: a branch is chosen, and loops are unrolled."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ def steps_of(count: Any) -> int:
     return count
 
 
-def _settled(call: OperatorCall, value: Value, what: str) -> int:
+def _known_number(call: OperatorCall, value: Value, what: str) -> int:
     try:
         elements = call.elements(value)
     except NeedsValues as need:
-        need.steers = what
+        need.role = what
         raise
-    require(len(elements) == 1, f"its {what} must be one number, not {value.node.type}")
+    require(len(elements) == 1, f"its {what} must be one number, got {value.node.type}")
     return exact(elements[0])
 
 
@@ -39,33 +39,37 @@ def _stacked(rows: Sequence[Value], axis: int = 0) -> Value:
     return rows[0].builder.stack(list(rows), axis)
 
 
-def _none_like(row: Value, axis: int = 0) -> Value:
+def _empty_stack(row: Value, axis: int = 0) -> Value:
     return row.unsqueeze(axis).narrow(axis, 0, 0)
 
 
 @lowers("If")
 def branch(call: OperatorCall, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    return tuple(call.run(then_branch if _settled(call, condition, "condition") else else_branch))
+    return tuple(call.run(then_branch if _known_number(call, condition, "condition") else else_branch))
 
 
 @lowers("Loop")
 def loop(
-    call: OperatorCall, limit: Value | None = None, going: Value | None = None, *state: Any, body: Body
+    call: OperatorCall, limit: Value | None = None, condition: Value | None = None, *state: Any, body: Body
 ) -> tuple[Any, ...]:
     g, carried = call.g, len(state)
-    trips = None if limit is None else _settled(call, limit, "trip count")
-    going = g.full((), True) if going is None else going
+    trips = None if limit is None else _known_number(call, limit, "trip count")
+    condition = g.full((), True) if condition is None else condition
     rows = []
     for step in count():
-        if (trips is not None and step >= trips) or not _settled(call, going, "condition"):
+        if (trips is not None and step >= trips) or not _known_number(call, condition, "condition"):
             break
-        going, *results = call.run(body, g.full((), steps_of(step + 1) - 1, torch.int64), going, *state)
+        condition, *results = call.run(
+            body, g.full((), steps_of(step + 1) - 1, torch.int64), condition, *state
+        )
         state = tuple(results[:carried])
         rows.append(results[carried:])
     if rows or len(body.outputs) == 1 + carried:
         return *state, *map(_stacked, zip(*rows))
-    # With no step to take, one is still lowered, for the types of what it would collect.
-    return *state, *map(_none_like, call.run(body, g.full((), 0, torch.int64), going, *state)[1 + carried :])
+    # With no step to take, one is still lowered, to learn the types of the scan outputs.
+    return *state, *map(
+        _empty_stack, call.run(body, g.full((), 0, torch.int64), condition, *state)[1 + carried :]
+    )
 
 
 @lowers("Scan")
@@ -98,7 +102,7 @@ def scan(
         collected = list(map(_stacked, zip(*rows)))
         if not steps:
             blanks = [call.g.zeros(each.shape[1:], dtype=each.dtype) for each in scanned]
-            collected = list(map(_none_like, call.run(body, *state, *blanks)[len(state) :]))
+            collected = list(map(_empty_stack, call.run(body, *state, *blanks)[len(state) :]))
         for i, backwards in enumerate(scan_output_directions):
             collected[i] = collected[i].flip(0) if backwards else collected[i]
         for i, axis in enumerate(scan_output_axes):
