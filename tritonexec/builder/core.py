@@ -329,10 +329,10 @@ class GraphBuilder:
 
 def broadcast(*values: Value) -> list[Value]:
     shape = broadcast_shapes(*(each.shape for each in values))
-    return [segment(each, shape) for each in values]
+    return [broadcast_to(each, shape) for each in values]
 
 
-def segment(x: Value, shape: Index) -> Value:
+def broadcast_to(x: Value, shape: Index) -> Value:
     """`x` repeated along new leading axes and axes of size 1, so that it has `shape`."""
     if x.shape == shape:
         return x

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from tritonexec.builder.arguments import from_end, to_axes, to_axis, to_sizes
-from tritonexec.builder.core import Value, alias, op, segment
+from tritonexec.builder.core import Value, alias, broadcast_to, op
 from tritonexec.builder.promotion import Operand, cast, lift, promote_types
 from tritonexec.builder.shapes import own_axis, remap
 from tritonexec.builder.slicing import slice_bounds
@@ -143,7 +143,7 @@ def write_slice(x: Value, src: Value, axis: int, first: Dim, step: int = 1) -> V
     length = src.shape[axis]
     positions = (x.builder.arange(length) * step + first).reshape(replaced((1,) * x.ndim, axis, length))
     axes = tuple(None if each == axis else each for each in range(x.ndim))
-    return x.builder.emit(Scatter(axes), x, src, segment(positions, src.shape))
+    return x.builder.emit(Scatter(axes), x, src, broadcast_to(positions, src.shape))
 
 
 @op
@@ -153,7 +153,7 @@ def slice_scatter(
     axis = own_axis(x, dim)
     require(type(step) is int and step > 0, f"the step must be positive, and is {step!r}")
     first, length = slice_bounds(x.shape[axis], start, end, step)
-    src = segment(cast(src, x.dtype), replaced(x.shape, axis, length))
+    src = broadcast_to(cast(src, x.dtype), replaced(x.shape, axis, length))
     if length == 0 or src.shape == x.shape:
         return x if length == 0 else src
     if _is_kept(x):
@@ -171,7 +171,7 @@ def slice_scatter(
 
 @op
 def select_scatter(x: Value, src: Value, dim: int, index: Dim) -> Value:
-    src = segment(cast(src, x.dtype), x.select(dim, index).shape)
+    src = broadcast_to(cast(src, x.dtype), x.select(dim, index).shape)
     axis = to_axis(dim, x.ndim)
     position = from_end(index, x.shape[axis])
     if _is_kept(x):
@@ -183,7 +183,7 @@ def select_scatter(x: Value, src: Value, dim: int, index: Dim) -> Value:
 @op
 def diagonal_scatter(x: Value, src: Value, offset: Dim = 0, dim1: int = 0, dim2: int = 1) -> Value:
     rows, columns = to_axes((dim1, dim2), x.ndim)
-    src = segment(cast(src, x.dtype), x.diagonal(offset, dim1, dim2).shape)
+    src = broadcast_to(cast(src, x.dtype), x.diagonal(offset, dim1, dim2).shape)
     if src.shape[-1] == 0:
         return x
     top = minimum(maximum(-offset, 0), x.shape[rows])

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tritonexec.builder.arguments import broadcast_shapes
-from tritonexec.builder.core import GraphBuilder, Value, builder_of, op, segment
+from tritonexec.builder.core import GraphBuilder, Value, broadcast_to, builder_of, op
 from tritonexec.errors import GraphError
 from tritonexec.ir.primitives import Cast, Full, Pointwise
 from tritonexec.ir.primitives.checks import require
@@ -60,7 +60,9 @@ def cast(x: Value, dtype: torch.dtype) -> Value:
 def lift(g: GraphBuilder, x: Operand, dtype: torch.dtype, shape: Index = ()) -> Value:
     """A value or a number as a value of this dtype and shape."""
     return (
-        segment(cast(x, dtype), shape) if isinstance(x, Value) else g.emit(Full(TensorType(shape, dtype), x))
+        broadcast_to(cast(x, dtype), shape)
+        if isinstance(x, Value)
+        else g.emit(Full(TensorType(shape, dtype), x))
     )
 
 

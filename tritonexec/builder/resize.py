@@ -75,13 +75,13 @@ def sample(x: Value, coordinates: Mapping[int, Value], filter: Filter) -> Value:
     return blend({})
 
 
-def sample_antialiased(x: Value, axis: int, coordinates: Value, segment: float, filter: Filter) -> Value:
-    """Like `sample` along one axis, with the filter widened by `segment` so that it misses no element."""
-    x, segment = floating(x), max(segment, 1.0)
-    reach = math.ceil(filter.radius * segment)
+def sample_antialiased(x: Value, axis: int, coordinates: Value, stretch: float, filter: Filter) -> Value:
+    """Like `sample` along one axis, with the filter widened by `stretch` so that it misses no element."""
+    x, stretch = floating(x), max(stretch, 1.0)
+    reach = math.ceil(filter.radius * stretch)
     centres = coordinates.unsqueeze(1)
     positions = centres.floor().to(torch.int64) + (x.builder.arange(2 * reach) + (1 - reach))
-    weights = filter.weight(((positions.to(centres.dtype) - centres).abs() / segment).to(x.dtype))
+    weights = filter.weight(((positions.to(centres.dtype) - centres).abs() / stretch).to(x.dtype))
     if filter.exclude_outside:
         weights = _inside(weights, positions, x.shape[axis])
     weights = (weights / weights.sum(1, keepdim=True)).reshape(weights.shape + (1,) * (x.ndim - axis - 1))
@@ -205,6 +205,8 @@ def resize(
 
 
 def _nearest(x: Value, axes: Sequence[_Axis], exact: bool) -> Value:
+    if len(axes) == 2 and not exact and all(each.new == each.old for each in axes):
+        return x  # torch copies an image whose size does not change, whatever the scale factors are.
     positions = {}
     for each in axes:
         if each.repeats is None:
@@ -221,8 +223,8 @@ def _antialiased(x: Value, along: _Axis, align_corners: bool, filter: Filter) ->
         return x
     if not isinstance(old, int) or not isinstance(new, int):
         raise UnsupportedError("antialiased resizing needs static sizes")
-    segment = 1 / along.factor if along.factor else old / new
+    stretch = 1 / along.factor if along.factor else old / new
     if align_corners:
-        segment = (old - 1) / (new - 1) if new > 1 else 0
-    coordinates = (x.builder.arange(new).to(x.dtype) + 0.5) * segment - 0.5
-    return sample_antialiased(x, along.axis, coordinates, segment, filter)
+        stretch = (old - 1) / (new - 1) if new > 1 else 0
+    coordinates = (x.builder.arange(new).to(x.dtype) + 0.5) * stretch - 0.5
+    return sample_antialiased(x, along.axis, coordinates, stretch, filter)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tritonexec.builder.arguments import listed, to_axes, to_axis, to_sizes
-from tritonexec.builder.core import Value, alias, op, segment
+from tritonexec.builder.core import Value, alias, broadcast_to, op
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir.primitives import Bitcast, Permute, Remap, Reshape, Slice
 from tritonexec.ir.primitives.bits import INTEGER_OF_WIDTH
@@ -154,12 +154,12 @@ def expand(x: Value, *size: Dim | Sequence[Dim]) -> Value:
     sizes = to_sizes(*size)
     require(len(sizes) >= x.ndim, f"cannot expand {list(x.shape)} to {list(sizes)}")
     kept = (-1,) * (len(sizes) - x.ndim) + x.shape
-    return segment(x, tuple(old if new == -1 else new for old, new in zip(kept, sizes)))
+    return broadcast_to(x, tuple(old if new == -1 else new for old, new in zip(kept, sizes)))
 
 
 @op
 def expand_as(x: Value, other: Value) -> Value:
-    return segment(x, other.shape)
+    return broadcast_to(x, other.shape)
 
 
 @op

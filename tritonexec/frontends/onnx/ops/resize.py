@@ -1,4 +1,8 @@
-"""Resizing, in all of ONNX's ways to place the results among the input's elements."""
+"""Resize and Upsample.
+
+Coordinates are computed in float32, and in onnxruntime's order of operations: where one falls on the boundary
+between two elements, its last bit decides which is read.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,11 @@ from tritonexec.frontends.onnx.lowering import OperatorCall, along, axes_of, cho
 from tritonexec.frontends.onnx.open_sizes import exact, require_within
 from tritonexec.frontends.onnx.ops.reshaping import as_shape
 from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.symbolic.algebra import exact_div
+from tritonexec.ir.symbolic.algebra import below, exact_div
 from tritonexec.ir.symbolic.expr import Dim
 
 _LARGEST_DENOMINATOR = 1 << 8  # A scale such as 0.5 keeps an open size open; 0.3 needs its value.
+_TIE = 1e-6  # onnxruntime takes a coordinate this close to halfway for a tie.
 _CROP = "tf_crop_and_resize"
 
 
@@ -32,7 +37,7 @@ class _Axis:
     region: tuple[float, float] = (0.0, 1.0)
 
     def number(self, value: Dim | float) -> Value:
-        return self.g.full((), value, torch.float64)
+        return self.g.full((), value, torch.float32)
 
     @property
     def scale(self) -> Value:
@@ -40,31 +45,37 @@ class _Axis:
 
     @property
     def index(self) -> Value:
-        return self.g.arange(self.new, dtype=torch.float64)
+        return self.g.arange(self.new, dtype=torch.float32)
 
     def unless_single(self, coordinates: Value, single: Value | float) -> Value:
         return coordinates.where(self.number(self.new) > 1, single)
 
     @property
     def repeats(self) -> int | None:
+        """The whole factor by which the axis grows. As in onnxruntime, a factor of 1 ignores the region."""
         times = exact_div(self.new, self.old)
         whole = isinstance(times, int) and times > 0 and self.factor in (None, times)
-        return times if whole and self.region == (0, 1) else None  # type: ignore[return-value]
+        return times if whole and (times == 1 or self.region == (0, 1)) else None  # type: ignore[return-value]
 
 
 def _half_pixel(a: _Axis) -> Value:
     return (a.index + 0.5) / a.scale - 0.5
 
 
+def _half_pixel_symmetric(a: _Axis) -> Value:
+    offset = a.number(a.old) / 2 * (1 - a.number(a.new) / (a.scale * a.old))
+    return (offset.double() + (a.index.double() + 0.5) / a.scale.double() - 0.5).float()
+
+
 def _crop(a: _Axis) -> Value:
-    (start, end), last = a.region, a.number(a.old - 1)
-    spread = a.index * (end - start) * last / (a.new - 1) + last * start
-    return a.unless_single(spread, last * (0.5 * (start + end)))
+    start, end, last = map(a.number, (*a.region, a.old - 1))
+    spread = start * last + a.index * (end - start) * last / (a.new - 1)
+    return a.unless_single(spread, 0.5 * (start + end) * last)
 
 
 _COORDINATES: dict[str, Callable[[_Axis], Value]] = {
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda a: (a.old - a.new / a.scale) / 2 + _half_pixel(a),
+    "half_pixel_symmetric": _half_pixel_symmetric,
     "pytorch_half_pixel": lambda a: a.unless_single(_half_pixel(a), 0),
     "align_corners": lambda a: a.unless_single(a.index * (a.old - 1) / (a.new - 1), 0),
     "asymmetric": lambda a: a.index / a.scale,
@@ -72,22 +83,22 @@ _COORDINATES: dict[str, Callable[[_Axis], Value]] = {
     _CROP: _crop,
 }
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
-    "round_prefer_floor": lambda at: (at - 0.5).ceil(),
-    "round_prefer_ceil": lambda at: (at + 0.5).floor(),
+    "round_prefer_floor": lambda at: at.floor() + (at - at.floor() - 0.5 > _TIE),
+    "round_prefer_ceil": lambda at: at.floor() + (at - at.floor() - 0.5 >= -_TIE),
     "floor": lambda at: at.floor(),
     "ceil": lambda at: at.ceil(),
 }
 
 
-def _only_repeats(placement: str, rounding: str) -> bool:
+def _only_repeats(transformation: str, rounding: str) -> bool:
     """Whether upscaling by a whole factor k reads element `i // k`, and so is a view."""
     if "round" in rounding:
-        return placement in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
-    return rounding == "floor" and placement in ("asymmetric", "tf_half_pixel_for_nn")
+        return transformation in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+    return rounding == "floor" and transformation in ("asymmetric", "tf_half_pixel_for_nn")
 
 
 def _scaled(size: Dim, factor: float) -> Dim:
-    require(0 < factor < math.inf, f"{factor} is no scale")
+    require(0 < factor < math.inf, f"{factor} is not a positive scale")
     ratio = Fraction(factor)
     if ratio.denominator <= _LARGEST_DENOMINATOR:
         return size * ratio.numerator // ratio.denominator
@@ -114,7 +125,7 @@ def resize(
 ) -> Value:
     if call.opset < 11:
         return upsample(x, roi or [], mode=mode)
-    placement = choice("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
+    transformation = choice("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
     axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     require(bool(scales) != bool(sizes), "it needs either scales or sizes")
     require(
@@ -127,54 +138,84 @@ def resize(
         "keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller")
     )
     if sizes and policy != "stretch":
-        factor = (min if policy == "not_larger" else max)(exact(b) / exact(a) for a, b in zip(old, new))
-        factors, new = [factor] * len(axes), tuple(int(factor * exact(size) + 0.5) for size in old)
-    regions = list(zip(roi, roi[len(axes) :])) if roi and placement == _CROP else [(0.0, 1.0)] * len(axes)
-    plan = {axis: _Axis(call.g, old[i], new[i], factors[i], regions[i]) for i, axis in enumerate(axes)}
+        ratios = (np.float32(exact(b)) / np.float32(exact(a)) for a, b in zip(old, new))
+        factor = (min if policy == "not_larger" else max)(ratios)
+        factors = [float(factor)] * len(axes)
+        new = tuple(int(float(factor * np.float32(size)) + 0.5) for size in old)
+    regions = (
+        list(zip(roi, roi[len(axes) :])) if roi and transformation == _CROP else [(0.0, 1.0)] * len(axes)
+    )
+    resized = {axis: _Axis(call.g, old[i], new[i], factors[i], regions[i]) for i, axis in enumerate(axes)}
     filter = Filter(cubic_coeff_a if mode == "cubic" else None, bool(exclude_outside))
-    result = _resample(x, plan, placement, mode, nearest_mode, filter, bool(antialias))
-    for axis, each in plan.items():
-        if each.region != (0, 1):
-            at = along(_crop(each), axis, x.ndim)
-            result = result.masked_fill((at < 0) | (at > each.old - 1), extrapolation_value)
-    return result
+    roundings = dict.fromkeys(axes, nearest_mode)
+    return _resample(
+        x, resized, transformation, mode, roundings, filter, bool(antialias), extrapolation_value
+    )
 
 
 @lowers("Upsample")
 def upsample(x: Value, scales: list[float], *, mode: str = "nearest") -> Value:
-    require(len(scales) == x.ndim, f"{scales} are no scales for {x.node.type}")
+    require(len(scales) == x.ndim, f"expected a scale for each axis of {x.node.type}, got {scales}")
     mode = "linear" if mode == "bilinear" else mode
-    for axis, (size, factor) in enumerate(zip(x.shape, scales)):
-        plan = {axis: _Axis(x.builder, size, _scaled(size, factor), factor)}
-        x = _resample(x, plan, "asymmetric", mode, "floor" if factor >= 1 else "ceil", Filter(), False)
-    return x
+    resized = {
+        axis: _Axis(x.builder, size, _scaled(size, factor), factor)
+        for axis, (size, factor) in enumerate(zip(x.shape, scales))
+    }
+    roundings = {axis: "floor" if factor >= 1 else "ceil" for axis, factor in enumerate(scales)}
+    return _resample(x, resized, "asymmetric", mode, roundings, Filter())
+
+
+def _coordinates(resized: dict[int, _Axis], transformation: str) -> dict[int, Value]:
+    """onnxruntime copies a tensor whose shape does not change, whatever its scales are."""
+    coordinates = {axis: _COORDINATES[transformation](each) for axis, each in resized.items()}
+    if any(below(each.new, each.old) or below(each.old, each.new) for each in resized.values()):
+        return coordinates
+    changed = sum(abs(each.number(each.new - each.old)) for each in resized.values()) > 0
+    return {axis: at.where(changed, resized[axis].index) for axis, at in coordinates.items()}
 
 
 def _resample(
     x: Value,
-    plan: dict[int, _Axis],
-    placement: str,
+    resized: dict[int, _Axis],
+    transformation: str,
     mode: str,
-    rounding: str,
+    roundings: dict[int, str],
     filter: Filter,
-    antialias: bool,
+    antialias: bool = False,
+    extrapolation_value: float = 0.0,
 ) -> Value:
-    plan = {axis: each for axis, each in plan.items() if each.repeats != 1}
-    for each in plan.values():
+    is_nearest = choice("mode", mode, ("nearest", "linear", "cubic")) == "nearest"
+    resized = {axis: each for axis, each in resized.items() if each.repeats != 1}
+    for each in resized.values():
         require_within(int(each.new != 0), each.old, "an empty axis cannot be resized")
-    coordinates = {axis: _COORDINATES[placement](each) for axis, each in plan.items()}
-    if choice("mode", mode, ("nearest", "linear", "cubic")) == "nearest":
-        rounded = _ROUNDINGS[choice("nearest_mode", rounding, _ROUNDINGS)]
-        for axis, each in plan.items():
-            if each.repeats and _only_repeats(placement, rounding):
+    coordinates = _coordinates(resized, transformation)
+    if is_nearest:
+        positions = {}
+        for axis, each in resized.items():
+            rounding = choice("nearest_mode", roundings[axis], _ROUNDINGS)
+            if each.repeats and _only_repeats(transformation, rounding):
                 x = x.repeat_interleave(each.repeats, axis)
-                del coordinates[axis]
-        return sample_nearest(x, {axis: rounded(at).to(torch.int64) for axis, at in coordinates.items()})
+            else:
+                positions[axis] = _ROUNDINGS[rounding](coordinates[axis]).to(torch.int64)
+        result = sample_nearest(x, positions)
+    else:
+        result = _interpolate(x, resized, coordinates, filter, antialias)
+    for axis, each in resized.items():
+        if each.region != (0, 1):
+            at = along(coordinates[axis], axis, x.ndim)
+            result = result.masked_fill((at < 0) | (at > each.old - 1), extrapolation_value)
+    return result
+
+
+def _interpolate(
+    x: Value, resized: dict[int, _Axis], coordinates: dict[int, Value], filter: Filter, antialias: bool
+) -> Value:
     result = x if x.dtype.is_floating_point else x.to(torch.float64)
     if antialias:
-        for axis, each in plan.items():
-            segment = 1 / each.factor if each.factor else exact(each.old) / max(exact(each.new), 1)
-            result = sample_antialiased(result, axis, coordinates[axis], segment, filter)
+        for axis, each in resized.items():
+            stretch = 1 / each.factor if each.factor else exact(each.old) / max(exact(each.new), 1)
+            if each.new != each.old:
+                result = sample_antialiased(result, axis, coordinates[axis], stretch, filter)
     else:
         result = sample(result, coordinates, filter)
     if not x.dtype.is_floating_point:
