@@ -182,6 +182,15 @@ def test_special_values_pass_through_as_in_onnxruntime(device):
     assert_agrees(model, device, [np.array([np.nan, np.inf, -np.inf, 0, -2.5, 1.5], np.float32)])
 
 
+@pytest.mark.parametrize("between", ["Cast<to=6>", "Identity"])
+def test_a_logarithm_of_a_sum_sees_the_casts_between(between, device):
+    model = parse(f"""(float[4] x) => (float[1] y) {{
+        powers = Exp(x) total = ReduceSum(powers) rounded = {between}(total) wide = Cast<to=1>(rounded)
+        y = Log(wide)
+    }}""")
+    assert_agrees(model, device, [floats(4) + 1], tolerance=1e-6)
+
+
 def test_each_output_of_an_op_keeps_its_name(device):
     model = parse("(float[4] x) => (float[2] y) { a, b = Split<num_outputs=2>(x) y = Mul(a, b) }")
     ex = tx.compile(model, device=device)

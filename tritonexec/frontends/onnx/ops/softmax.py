@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import torch
 
 from tritonexec.builder import Value
 from tritonexec.builder.operands import floating
@@ -34,7 +35,9 @@ def _over_rows(formula: Callable[[Value, int], Value]) -> Callable[..., Value]:
     def lowering(call: OperatorCall, x: Value, *, axis: int | None = None) -> Value:
         if call.opset >= 13:
             return formula(x, axis_of(-1 if axis is None else axis, x.ndim))
-        axis = axis_of(1 if axis is None else axis, x.ndim)  # A row was once all the axes from this one on.
+        axis = axis_of(
+            1 if axis is None else axis, x.ndim
+        )  # Before opset 13, a row is all axes from this one.
         return formula(x.flatten(axis), axis).reshape(x.shape)
 
     return lowering
@@ -52,16 +55,21 @@ lower_all(
 @lowers("Log")
 def log(x: Value) -> Value:
     """The logarithm of a sum of exponentials is a log-softmax spelled out, and is made as precise."""
-    total = _beneath(x.node, Reshape | Cast)
-    if isinstance(total.op, Reduce) and total.op.kind == "sum" and total.type.dtype == compute_dtype(x.dtype):
+    # A sum of a half type is taken in float32, so it stands between two casts.
+    total = _before_reshapes(_before_cast(_before_reshapes(x.node), compute_dtype(x.dtype)))
+    if isinstance(total.op, Reduce) and total.op.kind == "sum":
         (terms,) = total.inputs
-        if _beneath(terms, Cast).op == Pointwise("exp"):
+        powers = _before_cast(terms, x.dtype)
+        if powers.op == Pointwise("exp") and powers.type.dtype == x.dtype:
             return _log_of_total(Value(x.builder, terms), total.op.axes).to(x.dtype).reshape(x.shape)
     return x.log()
 
 
-def _beneath(node: Node, kinds: Any) -> Node:
-    """Looks through the steps that a reduction adds: kept axes, and a half type's trip through float32."""
-    while isinstance(node.op, kinds) and node.origin.op == "ReduceSum":
+def _before_reshapes(node: Node) -> Node:
+    while isinstance(node.op, Reshape):
         node = node.inputs[0]
     return node
+
+
+def _before_cast(node: Node, source: torch.dtype) -> Node:
+    return node.inputs[0] if isinstance(node.op, Cast) and node.inputs[0].type.dtype == source else node
