@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tritonexec.errors import Error
+from tritonexec.errors import Error, GraphError
 
 _NODE_PREFIX = re.compile(r"""node (['"]).*?\1( \(.*?\))?: """, re.DOTALL)
+_PLACES_SHOWN = 3
+
+# What Python and torch raise on data of a kind that the code never expected.
+_UNEXPECTED = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 def node_label(name: str, op: str | None = None) -> str:
@@ -25,6 +38,20 @@ def blame(place: str) -> Iterator[None]:
         if not _NODE_PREFIX.match(str(error)):
             error.args = (f"{place}: {error}",)
         raise
+
+
+@contextmanager
+def as_graph_error(problem: str) -> Iterator[None]:
+    """For code that acts on a file's contents, where Python's own errors mean that the file is malformed."""
+    try:
+        yield
+    except _UNEXPECTED as error:
+        raise GraphError(f"{problem} ({type(error).__name__}: {error!s:.300})") from error
+
+
+def first_few(places: Sequence[str]) -> str:
+    hidden = len(places) - _PLACES_SHOWN
+    return ", ".join(places[:_PLACES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def reason(error: Error) -> str:

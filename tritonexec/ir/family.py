@@ -1,25 +1,26 @@
-"""A source whose graph is settled only by a call: by the values of some inputs, or by their exact sizes."""
+"""Sources that need several graphs: one for each value of some inputs, or for each of their exact sizes."""
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import torch
 
-from tritonexec.errors import BindingError, UnsupportedError
+from tritonexec.errors import BindingError, Error, UnsupportedError
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.symbolic.algebra import evaluate
 from tritonexec.ir.symbolic.expr import Dim, Symbol, lower, upper
 from tritonexec.ir.types import TensorType, dtype_name
+from tritonexec.utils.lru import LruCache
 
 MAX_VALUE_ELEMENTS = 1024
-REMEMBERED_CALLS = 64
+MAX_CACHED_CALLS = 64
 
-Shapes = tuple[tuple[int, ...], ...]
+Shapes = tuple[tuple[int | None, ...], ...]  # None is a size that should stay dynamic.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +31,9 @@ class GraphFamily:
     output_names: tuple[str, ...]
     value_inputs: tuple[int, ...]  # Empty where only the sizes matter.
     derive: Callable[[Mapping[int, torch.Tensor], Shapes], Graph] = field(repr=False)
-    _members: OrderedDict[tuple[Hashable, Shapes], Graph] = field(
-        default_factory=OrderedDict, init=False, repr=False
+    _members: LruCache[tuple[Hashable, Shapes], Graph] = field(
+        default_factory=lambda: LruCache(MAX_CACHED_CALLS), init=False, repr=False
     )
-    _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
 
     def specialise(self, tensors: Sequence[torch.Tensor]) -> Graph:
         """The graph for a call on `tensors`, one for each input. It takes the same inputs.
@@ -45,16 +45,36 @@ class GraphFamily:
         values = {position: tensors[position].detach().cpu() for position in self.value_inputs}
         key = tuple((value.shape, repr(value.tolist())) for value in values.values())
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-        with self._lock:
-            if (key, shapes) not in self._members:
-                known = (graph for (other, _), graph in self._members.items() if other == key)
-                graph = next((each for each in known if _takes(each, shapes)), None)
-                copies = {position: value.clone() for position, value in values.items()}
-                self._members[key, shapes] = graph or self.derive(copies, shapes)
-                if len(self._members) > REMEMBERED_CALLS:
-                    self._members.popitem(last=False)
-            self._members.move_to_end((key, shapes))
-            return self._members[key, shapes]
+
+        def find_or_derive() -> Graph:
+            known = (graph for (other, _), graph in self._members.items() if other == key)
+            copies = {position: value.clone() for position, value in values.items()}
+            return next((each for each in known if _takes(each, shapes)), None) or self.derive(copies, shapes)
+
+        return self._members.get_or_make((key, shapes), find_or_derive)
+
+    def member_for(self, sizes: Mapping[str, Any]) -> tuple[Graph, dict[str, Any]]:
+        """One graph for all of `sizes`, as `tx.build` takes them, and those that are still dynamic in it."""
+        if self.value_inputs:
+            raise UnsupportedError(f"plans cannot be built ahead of time for {self}. {self.advice}")
+        names = [symbol.name for symbol in Graph(self.inputs, ()).symbols]
+        if not isinstance(sizes, Mapping) or not set(sizes) <= set(names):
+            raise Error(f"the model's dynamic sizes are {names}, got {sizes!r}")
+        choices = {name: _size_choices(name, each) for name, each in sizes.items()}
+        fixed = {name: int(each[0]) for name, each in choices.items() if len(each) == 1}
+        shapes = tuple(
+            tuple(size if isinstance(size, int) else fixed.get(str(size)) for size in node.type.shape)
+            for node in self.inputs
+        )
+        graph = self.derive({}, shapes)
+        return graph, {each.name: choices[each.name] for each in graph.symbols if each.name in choices}
+
+    @property
+    def advice(self) -> str:
+        """How to get one graph, which can be saved."""
+        if self.value_inputs:
+            return "Make those inputs constants in the model itself"
+        return "Give the sizes that it depends on one value each, with tx.build(model, sizes={...})"
 
     def _check(self, tensors: Sequence[torch.Tensor]) -> None:
         if len(tensors) != len(self.inputs):
@@ -75,7 +95,7 @@ class GraphFamily:
                 )
 
     def save(self, path: object) -> None:
-        raise UnsupportedError(f"only a single graph can be saved, and this is a {self}")
+        raise UnsupportedError(f"there is no one graph to save for {self}. {self.advice}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphFamily, (self.inputs, self.output_names, self.value_inputs, self.derive)
@@ -84,17 +104,42 @@ class GraphFamily:
         inputs = ", ".join(f"{node.origin.name}: {node.type}" for node in self.inputs)
         deciding = ", ".join(self.inputs[position].origin.name for position in self.value_inputs)
         cause = f"the values of {deciding}" if deciding else "the sizes of its inputs"
-        return f"graph({inputs}) -> {', '.join(self.output_names)}, settled at each call by {cause}"
+        return f"graph({inputs}) -> {', '.join(self.output_names)}, specialised at each call on {cause}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NarrowedGraph(Graph):
+    """A graph for the usual calls of a source that declares looser shapes, as with `[n] + [m]`.
+
+    It takes `m == n`. `fallback` has the graphs for other calls, such as one in which `m` is 1.
+    """
+
+    fallback: GraphFamily = field(kw_only=True)
+
+
+def fallback_member(graph: Graph, fallback: GraphFamily, tensors: Sequence[torch.Tensor]) -> Graph | None:
+    """The graph for a call that `graph` cannot take. None if it can, or if no graph can."""
+    if not _takes(graph, tuple(tuple(tensor.shape) for tensor in tensors)):
+        with contextlib.suppress(BindingError):  # The runtime's own check of `graph` explains it better.
+            return fallback.specialise(tensors)
+    return None
 
 
 def sizes_of(types: Iterable[TensorType], shapes: Shapes) -> dict[str, int]:
     """The value of each symbol that is, by itself, a size in `types`."""
     pairs = (pair for each, shape in zip(types, shapes) for pair in zip(each.shape, shape))
-    return {size.name: given for size, given in pairs if isinstance(size, Symbol)}
+    return {size.name: given for size, given in pairs if isinstance(size, Symbol) and given is not None}
+
+
+def _size_choices(name: str, given: Any) -> Sequence[Any]:
+    choices = given if isinstance(given, range) else list(given) if isinstance(given, Iterable) else [given]
+    if not choices or not all(isinstance(each, Integral) and each >= 0 for each in (choices[0], choices[-1])):
+        raise Error(f"the size {name} takes integers from 0 up, got {given!r}")
+    return choices
 
 
 def _takes(graph: Graph, shapes: Shapes) -> bool:
     types = [node.type for node in graph.inputs]
     sizes = sizes_of(types, shapes)
-    within = all(symbol.lo <= sizes[symbol.name] <= symbol.hi for symbol in graph.symbols)
+    within = all(symbol.lo <= sizes.get(symbol.name, -1) <= symbol.hi for symbol in graph.symbols)
     return within and shapes == tuple(tuple(evaluate(size, sizes) for size in each.shape) for each in types)

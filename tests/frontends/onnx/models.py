@@ -6,6 +6,7 @@ import pytest
 import tritonexec as tx
 
 onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnx_ir")
 
 
 def parse(graph, opset=18, functions=""):

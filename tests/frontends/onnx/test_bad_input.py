@@ -9,6 +9,7 @@ import pytest
 
 import tritonexec as tx
 from tests.frontends.onnx.models import floats, onnx, outputs, parse
+from tritonexec.frontends.onnx import from_onnx
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90387606\n"
 
@@ -138,6 +139,27 @@ def test_all_that_is_unsupported_is_listed_at_once(device):
         assert line in str(caught.value)
 
 
+def test_the_list_reaches_into_functions_and_subgraphs():
+    function = '<domain: "local", opset_import: ["" : 18]> Noisy(x) => (y) { y = RandomUniformLike(x) }'
+    model = parse("""(float[3] x, bool c) => (int64[1, n] y) {
+        distinct = Unique(x)
+        chosen = If(c) <then_branch = a () => (float[3] r) { r = local.Noisy(distinct) },
+                        else_branch = b () => (float[3] r) { r = local.Magic(x) }>
+        y = NonZero(chosen)
+    }""", functions=function)  # fmt: skip
+    with pytest.raises(tx.UnsupportedError) as caught:
+        from_onnx(model)
+    assert all(op in str(caught.value) for op in ("Unique", "RandomUniformLike", "local.Magic", "NonZero"))
+
+
+@pytest.mark.parametrize("data", [{}, {"raw_data": bytes(7)}, {"int32_data": [0] * 32}, {"float_data": [1]}])
+def test_a_weight_without_its_data_is_refused(data):
+    model = scaling()
+    model.graph.initializer[0].CopyFrom(onnx.TensorProto(name="w", data_type=1, dims=[32], **data))
+    with pytest.raises(tx.GraphError, match="tensor 'w' does not fit its shape"):
+        from_onnx(model)
+
+
 BRANCHES = (
     "<then_branch = a () => (float[3] r) { r = Neg(x) }, else_branch = b () => (float[3] r) { r = Abs(x) }>"
 )
@@ -181,8 +203,9 @@ def test_a_function_that_calls_itself(device):
         )
 
 
-def test_a_missing_package_says_what_to_install(tmp_path, monkeypatch):
+@pytest.mark.parametrize("package", ["onnx", "onnx_ir"])
+def test_a_missing_package_says_what_to_install(package, tmp_path, monkeypatch):
     onnx.save(scaling(), tmp_path / "model.onnx")
-    monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(tx.Error, match=r"pip install 'tritonexec\[onnx\]'"):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(tx.Error, match=r"pip install '\.\[onnx\]'"):
         tx.load_graph(tmp_path / "model.onnx")

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonexec as tx
-from tests.frontends.onnx.models import assert_agrees, floats, integers, judge, outputs, parse
+from tests.frontends.onnx.models import assert_agrees, floats, integers, judge, onnx, outputs, parse
 from tritonexec.frontends.onnx import from_onnx
-from tritonexec.ir.family import GraphFamily
+from tritonexec.ir.family import GraphFamily, fallback_member
 from tritonexec.ir.primitives.reference import evaluate
 
 
@@ -42,6 +42,57 @@ def test_open_sizes_that_broadcast_must_agree(names, device):
     for rows in (1, 5):
         with pytest.raises(tx.BindingError, match="'b'"):
             ex(floats(3, 4), floats(rows, 4))
+
+
+@pytest.mark.parametrize("name", ["*", "?", "", " ", "unk", "-1", "None", "<unknown>", "Dynamic"])
+def test_a_placeholder_names_no_size(name):
+    model = parse("(float[a, b] x) => (float[b, a] y) { y = Transpose(x) }")
+    for dim in model.graph.input[0].type.tensor_type.shape.dim:
+        dim.dim_param = name
+    (y,) = evaluate(from_onnx(model), [torch.from_numpy(floats(2, 3))])
+    np.testing.assert_array_equal(y, floats(2, 3).T)
+    assert len(from_onnx(model).symbols) == 2
+
+
+def test_an_open_size_that_can_only_be_one(device):
+    model = parse("""(float[n] x, float[3] a, float[5] b) => (float[3] y, float[5] z) {
+        y = Add(x, a)
+        z = Add(x, b)
+    }""")
+    ex = assert_agrees(model, device, [floats(1), floats(3), floats(5)])
+    with pytest.raises(tx.BindingError, match="broadcast"):
+        ex(floats(3), floats(3), floats(5))
+
+
+def test_a_fallback_fixes_only_the_size_that_broadcasts():
+    graph = from_onnx(parse("(float[n, 4] a, float[m, 4] b) => (float[k, 4] y) { y = Sub(a, b) }"))
+
+    def member(n, m):
+        return fallback_member(graph, graph.fallback, [torch.ones(n, 4), torch.ones(m, 4)])
+
+    assert member(3, 3) is member(3, 5) is None
+    assert member(3, 1) is member(7, 1)
+    a, b = torch.from_numpy(floats(1, 4)), torch.from_numpy(floats(3, 4))
+    assert torch.equal(evaluate(member(1, 3), [a, b])[0], a - b)
+
+
+def lstm_over_an_open_axis():
+    model = parse("(float[n, batch, 3] x) => (float[] y) { y = LSTM<hidden_size=2>(x, w, r) }")
+    weights = {"w": floats(1, 8, 3), "r": floats(1, 8, 2)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(each, name) for name, each in weights.items())
+    return model
+
+
+def test_sizes_choose_one_member_of_a_family():
+    family = from_onnx(lstm_over_an_open_axis())
+    graph, dynamic = family.member_for({"n": 2, "batch": range(1, 5)})
+    assert (str(graph.inputs[0].type), dynamic) == ("float32[2, batch, 3]", {"batch": range(1, 5)})
+    for sizes in ({"batch": 2}, {"n": [2, 3]}):
+        with pytest.raises(tx.UnsupportedError, match="depends on n: give one value"):
+            family.member_for(sizes)
+    for sizes in ({"m": 2}, {"n": -1}, {"n": "2"}, 2):
+        with pytest.raises(tx.Error, match="got"):
+            family.member_for(sizes)
 
 
 def test_open_sizes_that_never_meet_stay_apart(device):

@@ -200,3 +200,9 @@ def test_fuzzed_graphs_end_in_a_graph_or_an_error():
         except tx.Error as error:
             outcomes.add(type(error))
     assert outcomes == {tx.Graph, tx.GraphError, tx.UnsupportedError}
+
+
+def test_a_graph_that_was_never_compiled_gets_advice():
+    nodes = [{"op": "null", "name": "x", "inputs": []}, {"op": "relu", "name": "y", "inputs": [[0, 0, 0]]}]
+    with pytest.raises(tx.GraphError, match=r"not been compiled.*'relu'.*nnvm\.compiler\.build.*ONNX"):
+        graph_executor.create({"nodes": nodes, "arg_nodes": [0], "heads": [[1, 0, 0]]}, {}, "cpu")

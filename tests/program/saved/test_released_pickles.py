@@ -8,7 +8,7 @@ import torch
 
 from tests.program.saved.models import check_stateful
 
-pytest.importorskip("onnx")
+pytest.importorskip("onnx_ir")
 
 
 @pytest.fixture(scope="module")

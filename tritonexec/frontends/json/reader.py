@@ -13,7 +13,7 @@ import torch
 from tritonexec.builder import OPS, GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.json import calls
-from tritonexec.ir.blame import blame, node_label
+from tritonexec.ir.blame import as_graph_error, blame, first_few, node_label
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, State, Stored
 from tritonexec.ir.json import primitives, schema
 from tritonexec.ir.json.custom import read_custom
@@ -30,8 +30,6 @@ Entry = dict[str, Any]
 
 _SECTIONS = ("sizes", "inputs", "constants", "states", "nodes", "outputs", "updates", "calling")
 _SOURCE_KEYS = ("name", "dtype", "shape", "key", "device", "origin", "comment")
-# What an op raises when it is handed an argument of a kind that it never expected.
-_MISFITS = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError, AssertionError)
 
 
 def graph_from_json(
@@ -40,13 +38,14 @@ def graph_from_json(
     custom_ops: Mapping[str, Any] | None = None,
 ) -> Graph:
     _check_header(data)
-    return _Reader(data, load_tensor, custom_ops or {}).graph()
+    with as_graph_error("the graph is malformed"):
+        return _Reader(data, load_tensor, custom_ops or {}).graph()
 
 
 def _check_header(data: Any) -> None:
     expect(data, dict, "a graph")
     if "heads" in data and "arg_nodes" in data:
-        raise GraphError("this is TVM's graph JSON, which names its ops only: use graph_executor.create")
+        raise GraphError("this is TVM's graph JSON, which does not define its ops: use graph_executor.create")
     require(
         data.get("format") == schema.FORMAT, f'this JSON is not a graph: "format" must be "{schema.FORMAT}"'
     )
@@ -134,7 +133,7 @@ class _Reader:
         return node
 
     def _shared(self, op: Stored) -> Stored:
-        """Weights are matched by key, so entries of one key must be one weight."""
+        """Weights are matched by key, so entries with the same key must hold the same constant."""
         first = self.stored.setdefault(op.name, op)
         if first is not op:
             same = type(first) is type(op) is Constant and first.infer() == op.infer()
@@ -142,16 +141,16 @@ class _Reader:
         return first
 
     def _calls(self) -> list[_Call]:
-        heads = []
+        headers = []
         for position, entry in enumerate(self._entries("nodes")):
             with blame(f"entry {position} of 'nodes'"):
                 names = entry["name"] if type(entry.get("name")) is list else [field(entry, "name", str)]
                 require(names, "'name' is an empty list")
                 names = list(map(self._declare, names))
             with blame(node_label(names[0])):
-                heads.append((entry, names, field(entry, "op", str)))
-        self._require_known([(op, names[0]) for _, names, op in heads])
-        return [self._call(*head) for head in heads]
+                headers.append((entry, names, field(entry, "op", str)))
+        self._require_known([(op, names[0]) for _, names, op in headers])
+        return [self._call(*header) for header in headers]
 
     def _require_known(self, uses: list[tuple[str, str]]) -> None:
         known = {*OPS, *primitives.NAMES, *(CUSTOM + name for name in self.custom_ops)}
@@ -164,8 +163,7 @@ class _Reader:
             advice = (
                 " (supply it in custom_ops)" if op.startswith(CUSTOM) else hint(op, known) * (len(lines) < 20)
             )
-            more = f" and {len(nodes) - 3} more" if len(nodes) > 3 else ""
-            lines.append(f"\n  {op!r}{advice}, at node {', '.join(map(repr, nodes[:3]))}{more}")
+            lines.append(f"\n  {op!r}{advice}, at node {first_few(list(map(repr, nodes)))}")
         if lines:
             raise UnsupportedError(f"the graph has unknown ops:{''.join(lines)}")
 
@@ -181,17 +179,17 @@ class _Reader:
             return _Call(entry, names, op, list(map(calls.ValueName, inputs)), keywords)
 
     def _in_order(self, nodes: list[_Call]) -> list[_Call]:
-        makers = {name: call for call in nodes for name in call.names}
+        producers = {name: call for call in nodes for name in call.names}
         needs = {
             call.names[0]: [
-                makers[name].names[0]
+                producers[name].names[0]
                 for name in calls.references([*call.args, *call.kwargs.values()])
-                if name in makers
+                if name in producers
             ]
             for call in nodes
         }
         try:
-            return [makers[name] for name in graphlib.TopologicalSorter(needs).static_order()]
+            return [producers[name] for name in graphlib.TopologicalSorter(needs).static_order()]
         except graphlib.CycleError as error:
             cycle = [repr(name) for name in error.args[1]]
             shown = cycle if len(cycle) <= 12 else [*cycle[:8], "...", *cycle[-2:]]
@@ -199,12 +197,8 @@ class _Reader:
 
     def _run(self, call: _Call) -> None:
         args, device = calls.resolved(call.args, self.values), _device(call.entry)
-        try:
-            results = (
-                self._composite(call, args, device) if call.op in OPS else self._primitive(call, args, device)
-            )
-        except _MISFITS as error:
-            raise GraphError(f"its arguments do not fit the op ({type(error).__name__}: {error})") from None
+        with as_graph_error("its arguments do not fit the op"):
+            results = (self._composite if call.op in OPS else self._primitive)(call, args, device)
         require(
             len(results) == len(call.names), f"the op has {len(results)} results: 'name' must list as many"
         )

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from tritonexec.errors import UnsupportedError
+from tritonexec.ir.blame import as_graph_error
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -17,16 +18,19 @@ if TYPE_CHECKING:
 def require_onnx() -> None:
     try:
         import onnx  # noqa: F401
+        import onnx_ir  # noqa: F401
     except ImportError as error:
         raise UnsupportedError(
-            f"ONNX models need the onnx package ({error}): pip install 'tritonexec[onnx]'"
+            f"ONNX models need the packages onnx and onnx_ir ({error}): "
+            "run `pip install '.[onnx]'` in tritonexec's checkout"
         ) from None
 
 
 def from_onnx(source: ModelProto | str | os.PathLike[str]) -> Graph | GraphFamily:
-    """The model's graph, or a family of them where only a call can settle its shapes."""
+    """The model's graph, or a family of them if its structure depends on the call."""
     require_onnx()
     from tritonexec.frontends.onnx.parser import parse_model
     from tritonexec.frontends.onnx.specialisation import convert
 
-    return convert(parse_model(source))
+    with as_graph_error("the ONNX model is malformed"):
+        return convert(parse_model(source))

@@ -17,16 +17,13 @@ from tritonexec.frontends.onnx.folding import Folder, NeedsValues, literal
 from tritonexec.frontends.onnx.lowering import LOWERINGS, USE_BODY
 from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
 from tritonexec.frontends.onnx.parser import MAX_NESTING, parse_function
-from tritonexec.ir.blame import blame
+from tritonexec.ir.blame import as_graph_error, blame
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.primitives import Reshape
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import TensorType, dtype_name
 
 MAX_OPERATORS = 200_000  # Once functions are expanded and loops unrolled.
-
-# What Python and torch raise when a node's operands or attributes make no sense together.
-_MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def import_graph(model: Model, types: Sequence[TensorType], values: Mapping[int, torch.Tensor]) -> Graph:
@@ -67,8 +64,8 @@ class _Importer:
         for operator in body.operators:
             with _errors_at(operator):
                 results = self.lower(operator, frame)
-                made = len(results) >= len(operator.outputs) or not any(operator.outputs[len(results) :])
-                require(made, f"it lists {len(operator.outputs)} outputs, and has {len(results)}")
+                problem = f"the op gives {len(results)} outputs, but the node lists {len(operator.outputs)}"
+                require(not any(operator.outputs[len(results) :]), problem)
             frame.values.update((name, each) for name, each in zip(operator.outputs, results) if name)
         return [frame.values[name] if name else None for name in body.outputs]
 
@@ -104,7 +101,7 @@ class _Importer:
         ]
 
     def named(self, result: Any, op: str, name: str) -> Any:
-        """One of several results, behind a free view that bears its name."""
+        """Gives one of an op's several results its own name, through a reshape that costs nothing."""
         if not isinstance(result, Value) or not result.node.inputs:
             return result
         with self.g.origin(op, name):
@@ -113,9 +110,7 @@ class _Importer:
     def call(
         self, body: Body, operands: Sequence[Any], attributes: Mapping[str, Any], frame: _Frame
     ) -> list[Any]:
-        require(
-            len(operands) <= len(body.inputs), f"it has {len(operands)} inputs, and takes {len(body.inputs)}"
-        )
+        require(len(operands) <= len(body.inputs), f"it takes {len(body.inputs)} inputs, got {len(operands)}")
         values = ChainMap(dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands)))
         return self.run(body, _Frame(values, {**body.defaults, **attributes}, frame.prefix, frame.depth + 1))
 
@@ -136,7 +131,7 @@ class _Call:
         return self.importer.folder.elements(value)
 
     def run(self, body: Body, *arguments: Any) -> list[Any]:
-        problem = f"its subgraph takes {len(body.inputs)} inputs, and is given {len(arguments)}"
+        problem = f"its subgraph takes {len(body.inputs)} inputs, got {len(arguments)}"
         require(len(arguments) == len(body.inputs), problem)
         values = {name: literal(self.g, tensor) for name, tensor in body.initializers.items()}
         scope = self.frame.values.new_child(values | dict(zip(body.inputs, arguments)))
@@ -157,16 +152,14 @@ def _require_matching_types(operator: Operator, operands: Sequence[Any]) -> None
     for parameter, each in zip(parameters, operands):
         if parameter and isinstance(each, Value) and dtypes.setdefault(parameter, each.dtype) != each.dtype:
             first, second = dtype_name(dtypes[parameter]), dtype_name(each.dtype)
-            raise GraphError(f"its inputs must have one element type, and have {first} and {second}")
+            raise GraphError(f"its inputs must have one element type, got {first} and {second}")
 
 
 @contextmanager
 def _errors_at(operator: Operator) -> Iterator[None]:
     try:
-        with blame(str(operator)):
+        with blame(str(operator)), as_graph_error("its inputs and attributes do not fit together"):
             yield
     except NeedsValues as need:
         need.wanted_by = need.wanted_by or str(operator)
         raise
-    except _MISFITS as error:
-        raise GraphError(f"{operator}: its inputs and attributes do not fit together ({error})") from error

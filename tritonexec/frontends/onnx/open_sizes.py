@@ -1,8 +1,8 @@
 """What an op needs of open sizes.
 
-ONNX leaves unsaid that two open sizes are equal, or that one is at most 512. An op that needs such a
-fact raises `Narrowing`, and the import starts again with the fact written into the inputs' shapes, so
-that a call that breaks it is refused. Where no such shapes exist it raises `NeedsSizes`.
+ONNX does not declare that two open sizes are equal, or that one is at most 512. An op that needs such a
+fact raises `Narrowing`, and the import starts again with the fact written into the inputs' shapes. Where no
+shapes can express the fact, it raises `NeedsSizes`.
 """
 
 from __future__ import annotations
@@ -11,27 +11,34 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import zip_longest
 
 from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.symbolic.algebra import at_most, below, evaluate, exact_div, substitute
+from tritonexec.ir.symbolic.algebra import at_most, below, exact_div, substitute
 from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Symbol, lower, upper, variables, variables_of
 
 _LARGEST = 1 << 63
 
 
 class Narrowing(Exception):
-    """The model is valid only where `symbol` is `replacement`."""
+    """An op needs `symbol` to be `replacement`: another size, or itself with narrower bounds."""
 
     def __init__(self, symbol: Symbol, replacement: Dim) -> None:
         self.symbol, self.replacement = symbol, replacement
 
     def admits(self, sizes: Mapping[str, int]) -> bool:
-        size = sizes[self.symbol.name]
-        return lower(self.replacement) <= size <= upper(self.replacement) and size == evaluate(
-            self.replacement, sizes
+        """Whether `sizes` agree with it, as far as they go."""
+        if (size := sizes.get(self.symbol.name)) is None:
+            return True
+        expected = substitute(
+            self.replacement, {each: sizes[each.name] for each in self.symbols if each.name in sizes}
         )
+        return lower(self.replacement) <= size <= upper(self.replacement) and size == expected
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return variables_of(Symbol, self.symbol, self.replacement)
 
 
 class NeedsSizes(Exception):
-    """No one graph serves all sizes. Its arguments, if any, are the sizes whose values would settle it."""
+    """No one graph serves all sizes. Its arguments, if any, are the sizes whose values are needed."""
 
 
 def exact(size: Dim) -> int:
@@ -53,7 +60,7 @@ def is_negative(x: Dim) -> bool:
 def same(a: Dim, b: Dim, what: str = "sizes") -> Dim:
     if a == b:
         return a
-    require(isinstance(a - b, Expr), f"{what} must agree, and are {a} and {b}")
+    require(isinstance(a - b, Expr), f"{what} must agree, got {a} and {b}")
     _narrow_range(a - b, lambda gap: gap == 0, lambda gap: below(gap, 0) or below(0, gap))
     for symbol, solution in _solutions(a - b):
         raise Narrowing(symbol, solution)
@@ -67,7 +74,7 @@ def same_shape(a: Index, b: Index) -> Index:
 
 
 def is_within(a: Dim, b: Dim) -> bool:
-    """Whether `a <= b` holds, for an op that is invalid otherwise. False means that it may not."""
+    """Whether `a <= b` provably holds. If bounds on a size would make it so, they are imposed."""
     if not at_most(a, b):
         _narrow_range(b - a, lambda room: at_most(0, room), lambda room: below(room, 0))
     return at_most(a, b)
@@ -88,7 +95,7 @@ def divided(a: Dim, b: Dim, problem: str) -> Dim:
 
 
 def broadcast_shape(*shapes: Index) -> Index:
-    """An open size that meets another size is taken to equal it, and so never to be a 1 that stretches."""
+    """An open size is taken to equal the size it meets. A call in which it is 1 gets a graph of its own."""
     result: list[Dim] = []
     for sizes in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         distinct = [size for size in dict.fromkeys(sizes) if size != 1] or [1]
@@ -104,7 +111,7 @@ def broadcast_shape(*shapes: Index) -> Index:
 
 
 def _narrow_range(x: Dim, holds: Callable[[Dim], bool], fails: Callable[[Dim], bool]) -> None:
-    """Looks for a bound on one symbol, with `x` right on one side of it and wrong on the other."""
+    """Looks for a bound on one symbol, on one side of which `holds(x)`, and on the other `fails(x)`."""
     for symbol in variables_of(Symbol, x):
 
         def between(lo: int, hi: float, symbol: Symbol = symbol) -> Dim:

@@ -1,4 +1,8 @@
-"""From ONNX's protos to a `Model`. Everything that is not supported is reported at once."""
+"""From ONNX's protos to a `Model`. Everything that is not supported is reported at once.
+
+onnx_ir decodes tensors and attributes. Graphs are walked here, because its reader drops sparse initializers
+and stops at the first type that it lacks, and its sort does not say where a cycle is.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir
 import torch
-from onnx import AttributeProto, defs, helper
+from onnx import AttributeProto, defs
 
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx import schemas
@@ -19,13 +24,19 @@ from tritonexec.frontends.onnx.files import read_model
 from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
 from tritonexec.frontends.onnx.ops import LOWERINGS
 from tritonexec.frontends.onnx.tensors import dtype_of, read_sparse_tensor, read_tensor
+from tritonexec.ir.blame import blame, first_few, node_label
 from tritonexec.ir.symbolic.expr import Dim, Symbol
 from tritonexec.ir.types import TensorType
 
 MAX_NESTING = 32
 
-_PLACES_SHOWN = 3
-_NO_NAME = ("", "?", "None", "-1")  # What exporters write for an open size that is tied to no other.
+# What exporters call an open size that is tied to no other: nothing that has a letter, or one of these words.
+_PLACEHOLDER = re.compile(
+    r"[\W\d_]*+(none|null|nil|nan|unk|unknown|undefined|unspecified|any|dyn|dynamic|var|variable)?[\W_]*",
+    re.IGNORECASE,
+)
+# Ops that most models use in a form that is refused. They join any report of missing ops.
+_LIMITS = {"NonZero": "NonZero, unless its input comes from constants and shapes"}
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 Opsets = Mapping[str, int]
@@ -62,25 +73,25 @@ class _Parser:
         self.bodies: dict[tuple[str, str, str], Body] = {}
         self.symbols: dict[object, Symbol] = {}
         self.missing: dict[str, list[str]] = {}  # What is not supported, and where it stands.
+        self.limited: dict[str, list[str]] = {}  # The same for what only lowering can tell.
         self.depth = 0
 
     def report(self) -> None:
-        lines = []
-        for problem, places in self.missing.items():
-            more = f" and {len(places) - _PLACES_SHOWN} more" if len(places) > _PLACES_SHOWN else ""
-            lines.append(f"\n  {problem}, at {', '.join(places[:_PLACES_SHOWN])}{more}")
-        if lines:
-            raise UnsupportedError("the ONNX model needs what is not supported:" + "".join(lines))
+        if self.missing:
+            problems = (self.missing | self.limited).items()
+            lines = "".join(f"\n  {problem}, at {first_few(places)}" for problem, places in problems)
+            raise UnsupportedError(f"these parts of the ONNX model are not supported:{lines}")
 
     @contextmanager
-    def at(self, place: str) -> Iterator[None]:
+    def collecting(self, place: str) -> Iterator[None]:
+        """Notes what is not supported at `place`, and carries on."""
         try:
             yield
         except UnsupportedError as error:
             self.missing.setdefault(str(error), []).append(place)
 
     def input_type(self, value: onnx.ValueInfoProto) -> TensorType:
-        with self.at(f"input {value.name!r}"):
+        with self.collecting(f"input {value.name!r}"):
             tensor = _tensor_type(value)
             if not tensor.HasField("shape"):
                 raise UnsupportedError("an input of unknown rank")
@@ -89,7 +100,7 @@ class _Parser:
         return TensorType((), torch.float32)  # Never used, since `report` raises.
 
     def output_dtype(self, value: onnx.ValueInfoProto) -> torch.dtype | None:
-        with self.at(f"output {value.name!r}"):
+        with self.collecting(f"output {value.name!r}"):
             if code := _tensor_type(value).elem_type:
                 return dtype_of(code)
         return None
@@ -97,7 +108,7 @@ class _Parser:
     def size(self, dim: onnx.TensorShapeProto.Dimension, tensor: str, axis: int) -> Dim:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
-        key = (tensor, axis) if dim.dim_param in _NO_NAME else dim.dim_param
+        key = (tensor, axis) if _PLACEHOLDER.fullmatch(dim.dim_param) else dim.dim_param
         if key not in self.symbols:
             name = re.sub(r"\W+", "_", key if isinstance(key, str) else f"{tensor}_{axis}", flags=re.ASCII)
             name = "size_" + name if re.fullmatch(r"\d.*|\w\d+", name) else name
@@ -107,7 +118,7 @@ class _Parser:
         return self.symbols[key]
 
     def graph(
-        self, proto: onnx.GraphProto, inputs: Sequence[str], opsets: Opsets, keep: bool = False
+        self, proto: onnx.GraphProto, inputs: Sequence[str], opsets: Opsets, keep_proto: bool = False
     ) -> Body:
         readers: dict[str, Any] = {each.name: (read_tensor, each) for each in proto.initializer}
         readers |= {each.values.name: (read_sparse_tensor, each) for each in proto.sparse_initializer}
@@ -118,11 +129,11 @@ class _Parser:
         initializers, parameters = {}, set(inputs)
         for name in free:
             if name in readers and name not in parameters:
-                with self.at(f"initializer {name!r}"):
+                with self.collecting(f"initializer {name!r}"):
                     read, stored = readers[name]
                     initializers[name] = read(stored, self.path)
         captures = tuple(name for name in free if name not in readers and name not in parameters)
-        serialised = proto.SerializeToString() if keep else b""
+        serialised = proto.SerializeToString() if keep_proto else b""
         return Body(tuple(inputs), tuple(outputs), operators, initializers, captures, {}, serialised)
 
     def function(self, proto: onnx.FunctionProto, opsets: Opsets) -> Body:
@@ -177,14 +188,14 @@ class _Parser:
 
     def operator(self, node: onnx.NodeProto, opsets: Opsets) -> Operator:
         name = node.name or next(filter(None, node.output), "")
-        domain = _domain(node.domain)
+        domain, place = _domain(node.domain), node_label(name)
         key = node.domain, node.op_type, node.overload
         if key in self.functions and key not in self.bodies:
             self.bodies[key] = self.function(self.functions[key], opsets)
         attributes = {}
         for each in node.attribute:
-            with self.at(f"node {name!r}"):
-                attributes[each.name] = self.attribute(each, opsets, keep=node.op_type not in LOWERINGS)
+            with self.collecting(place):
+                attributes[each.name] = self.attribute(each, opsets, keep_proto=node.op_type not in LOWERINGS)
         operator = Operator(
             node.op_type,
             domain,
@@ -196,11 +207,13 @@ class _Parser:
             self.bodies.get(key),
         )
         if operator.function is None:
-            with self.at(f"node {name!r}"):
+            with self.collecting(place):
                 _check_standard(operator, node)
+                if node.op_type in _LIMITS:
+                    self.limited.setdefault(_LIMITS[node.op_type], []).append(place)
         return operator
 
-    def attribute(self, proto: AttributeProto, opsets: Opsets, keep: bool) -> Any:
+    def attribute(self, proto: AttributeProto, opsets: Opsets, keep_proto: bool) -> Any:
         if proto.ref_attr_name:
             return Reference(proto.ref_attr_name)
         match proto.type:
@@ -209,12 +222,9 @@ class _Parser:
             case AttributeProto.SPARSE_TENSOR:
                 return read_sparse_tensor(proto.sparse_tensor, self.path)
             case AttributeProto.GRAPH:
-                return self.graph(proto.g, [each.name for each in proto.g.input], opsets, keep)
-            case AttributeProto.STRING:
-                return proto.s.decode(errors="replace")
-            case AttributeProto.STRINGS:
-                return [each.decode(errors="replace") for each in proto.strings]
-        return helper.get_attribute_value(proto)
+                return self.graph(proto.g, [each.name for each in proto.g.input], opsets, keep_proto)
+        value = onnx_ir.serde.deserialize_attribute(proto).value
+        return list(value) if isinstance(value, tuple) else value
 
 
 def _check_standard(operator: Operator, node: onnx.NodeProto) -> None:
@@ -227,10 +237,8 @@ def _check_standard(operator: Operator, node: onnx.NodeProto) -> None:
         raise UnsupportedError(title)
     if problem := schemas.version_problem(schema, operator.opset):
         raise UnsupportedError(f"{title}: {problem}")
-    try:
+    with blame(str(operator)):
         schemas.check_signature(schema, node)
-    except GraphError as error:
-        raise GraphError(f"{operator}: {error}") from None
     for name, value in operator.attributes.items():
         if lowering and not lowering.takes(name):
             raise UnsupportedError(f"{title} with the attribute {name!r}")

@@ -5,29 +5,17 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-import numpy as np
 import torch
-from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, helper
+from onnx_ir.serde import TensorProtoTensor
+from onnx_ir.tensor_adapters import from_torch_dtype
 
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx.files import read_external
+from tritonexec.ir import types
 
-DTYPES: dict[int, torch.dtype] = {
-    TensorProto.BOOL: torch.bool,
-    TensorProto.UINT8: torch.uint8,
-    TensorProto.UINT16: torch.uint16,
-    TensorProto.UINT32: torch.uint32,
-    TensorProto.UINT64: torch.uint64,
-    TensorProto.INT8: torch.int8,
-    TensorProto.INT16: torch.int16,
-    TensorProto.INT32: torch.int32,
-    TensorProto.INT64: torch.int64,
-    TensorProto.FLOAT16: torch.float16,
-    TensorProto.BFLOAT16: torch.bfloat16,
-    TensorProto.FLOAT: torch.float32,
-    TensorProto.DOUBLE: torch.float64,
-}
-ELEMENT_TYPES = {dtype: code for code, dtype in DTYPES.items()}
+ELEMENT_TYPES = {dtype: int(from_torch_dtype(dtype)) for dtype in types.DTYPES}
+DTYPES = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
 
 _MAX_DENSIFIED_ELEMENTS = 1 << 28
 
@@ -46,15 +34,25 @@ def read_tensor(proto: TensorProto, model_path: Path | None) -> torch.Tensor:
             raise ValueError("a size is negative")
         if 0 in shape:
             return torch.empty(shape, dtype=dtype)
-        if proto.data_location == TensorProto.EXTERNAL:
-            data = read_external(proto, math.prod(shape) * dtype.itemsize, model_path)
-        else:
-            data = torch.from_numpy(numpy_helper.to_array(proto).flatten().view(np.uint8))
+        data = _read_bytes(proto, model_path)
         return (data != 0 if dtype == torch.bool else data.view(dtype)).reshape(shape)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise GraphError(
             f"the data of tensor {proto.name!r} does not fit its shape {shape}: {error}"
         ) from None
+
+
+def _read_bytes(proto: TensorProto, model_path: Path | None) -> torch.Tensor:
+    """The elements as little-endian bytes, wherever they are stored. Types under 8 bits stay packed."""
+    tensor = TensorProtoTensor(proto)
+    if proto.data_location == TensorProto.EXTERNAL:
+        return read_external(proto, tensor.nbytes, model_path)
+    # onnx_ir would read a field that is meant for another element type.
+    has_data = proto.HasField("raw_data") or getattr(proto, helper.tensor_dtype_to_field(proto.data_type))
+    data = bytearray(tensor.tobytes() if has_data else b"")
+    if len(data) != tensor.nbytes:
+        raise ValueError(f"expected {tensor.nbytes} bytes, got {len(data)}")
+    return torch.frombuffer(data, dtype=torch.uint8)
 
 
 def read_sparse_tensor(proto: SparseTensorProto, model_path: Path | None) -> torch.Tensor:

@@ -58,7 +58,9 @@ def read_tvm_json(source: str | bytes | os.PathLike[str] | dict[str, Any]) -> Tv
     for position, node in enumerate(nodes):
         with blame(f"entry {position} of 'nodes'"):
             field(expect(node, dict, "it"), "name", str)
+    _require_compiled(nodes)
     rows = _rows(data, len(nodes))
+    require("attrs" in data, "'attrs' is missing: compile the graph with TVM, which puts its shapes there")
     entries = _entries(field(data, "attrs", dict), nodes, rows)
 
     calls, nulls = [], []
@@ -74,6 +76,17 @@ def read_tvm_json(source: str | bytes | os.PathLike[str] | dict[str, Any]) -> Tv
     with blame("'heads'"):
         heads = tuple(_reference(each, rows, len(nodes)) for each in field(data, "heads", list))
     return TvmGraph(entries, tuple(rows[node][0] for node in arguments), tuple(calls), heads)
+
+
+def _require_compiled(nodes: list[Any]) -> None:
+    """NNVM and MXNet write the same format before compiling, with operators in place of "tvm_op" nodes."""
+    ops = [node.get("op") for node in nodes]
+    if "tvm_op" not in ops and (names := sorted({op for op in ops if isinstance(op, str)} - {"null"})):
+        raise GraphError(
+            f"this NNVM or MXNet graph has not been compiled: it has the operators {reprlib.repr(names)}, "
+            'and no "tvm_op" nodes. Pass the graph JSON that TVM\'s compiler returns (nnvm.compiler.build or '
+            "relay.build), or export the model to ONNX and give that to tx.compile"
+        )
 
 
 def _integers(data: Any, what: str) -> list[int]:

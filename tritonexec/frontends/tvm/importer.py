@@ -1,4 +1,4 @@
-"""A TVM graph as a graph of ours. A table stands in for the compiled library that defined its functions."""
+"""Imports a TVM graph. A table of Python functions stands in for TVM's compiled library."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tritonexec.custom.op import CustomOp
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
 from tritonexec.frontends.torch import from_torch
 from tritonexec.frontends.tvm.graph_json import Entry, FunctionCall, TvmGraph
+from tritonexec.ir.blame import first_few
 from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.json.schema import hint
 from tritonexec.ir.primitives import Reshape
@@ -21,7 +22,6 @@ from tritonexec.ir.types import TensorType
 Table = Mapping[str, Callable[..., Any]]
 
 _COPY, _RESHAPE = "__copy", "__nop"
-_NODES_LISTED = 3
 
 
 def virtual_device(device_type: int) -> str:
@@ -41,13 +41,12 @@ def _require_functions(calls: Sequence[FunctionCall], functions: Table) -> None:
         if call.function in (_COPY, _RESHAPE):
             continue
         if call.function not in functions:
-            missing.setdefault(call.function, []).append(call.name)
+            missing.setdefault(call.function, []).append(repr(call.name))
         elif not callable(functions[call.function]):
             raise GraphError(f"the table's entry for {call.function!r} is not a function")
     names = [name for name in functions if isinstance(name, str)]
     lines = [
-        f"\n  {function!r}{hint(function, names) if at < 20 else ''}, "
-        f"at node {', '.join(map(repr, nodes[:_NODES_LISTED]))}"
+        f"\n  {function!r}{hint(function, names) if at < 20 else ''}, at node {first_few(nodes)}"
         for at, (function, nodes) in enumerate(missing.items())
     ]
     if lines:
@@ -74,7 +73,9 @@ class _Importer:
                     len(results) == len(entries),
                     f"the function gave {len(results)} results, but the graph has {len(entries)}",
                 )
-                values.update(zip(call.outputs, (self._fit(call, *pair) for pair in zip(results, entries))))
+                values.update(
+                    zip(call.outputs, (self._as_declared(call, *pair) for pair in zip(results, entries)))
+                )
         return self.g.graph([(graph.entries[position].name, values[position]) for position in graph.heads])
 
     def _call(self, call: FunctionCall, operands: list[Value]) -> Sequence[Value]:
@@ -88,8 +89,8 @@ class _Importer:
             return results if isinstance(results, tuple) else [results]
         return self._inline(call.function, self._trace(function, operands), operands)
 
-    def _fit(self, call: FunctionCall, value: Value, entry: Entry) -> Value:
-        """The reshape also gives a value that is only passed on this node's name and device."""
+    def _as_declared(self, call: FunctionCall, value: Value, entry: Entry) -> Value:
+        """Always emits a reshape, so that a value that only passes through gets this node's name too."""
         any_shape = call.flatten or call.function in (_COPY, _RESHAPE)
         fits = value.numel() == entry.type.numel if any_shape else value.shape == entry.type.shape
         require(

@@ -16,6 +16,7 @@ from typing import Any
 
 from tritonexec.errors import Error, GraphError, UnsupportedError
 from tritonexec.frontends.json import graph_from_json
+from tritonexec.ir.blame import as_graph_error
 from tritonexec.ir.json.writer import graph_to_json
 from tritonexec.ir.primitives.custom import custom_calls
 from tritonexec.ir.symbolic import guards
@@ -55,7 +56,7 @@ def read_saved(path: str | os.PathLike[str], custom_ops: CustomOps = None) -> Sa
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected the path of a saved program, got a {type(path).__name__}")
     name, supplied = os.fspath(path), _by_name(custom_ops)
-    with _blaming(name):
+    with _loading(name):
         return _parse(container.read_file(path), supplied, name)
 
 
@@ -98,7 +99,7 @@ class Saved:
         return program
 
     def program(self, options: Options) -> Program:
-        with _blaming(self.name):
+        with _loading(self.name):
             program = Program(self.prepared, options, self.example)
             if self.has_current_plans and (renamed := renaming(self.options, options)):
                 records = read_json(self.store.get_bytes("plans.json"))
@@ -109,10 +110,7 @@ class Saved:
 
 def _tensors_of(program: Program) -> container.Tensors:
     if program.family:
-        raise UnsupportedError(
-            f"there is no one graph to save for {program.family}. "
-            "Make those inputs constants, or fix their sizes, in the model itself."
-        )
+        raise UnsupportedError(f"there is no one graph to save for {program.family}. {program.family.advice}")
     store, options = TensorStore(), program.options
     graph = graph_to_json(program.prepared.optimised, lambda name, tensor: store.add(tensor, label=name))
     plans = plans_to_json(program, store)
@@ -153,7 +151,7 @@ def _parse(tensors: container.Tensors, custom_ops: Mapping[str, Any], name: str)
 
 
 def _saved_in(data: bytes, custom_ops: CustomOps) -> Saved:
-    with _blaming("the program's bytes"):
+    with _loading("the program's bytes"):
         return _parse(container.read_bytes(data), _by_name(custom_ops), "the program's bytes")
 
 
@@ -193,12 +191,11 @@ def _by_name(custom_ops: CustomOps) -> Mapping[str, Any]:
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _loading(name: str) -> Iterator[None]:
     """Names the file in an error. A file whose checksum is right can still have been made by anyone."""
     try:
-        yield
+        with as_graph_error("it is malformed"):
+            yield
     except Error as error:
         kind = GraphError if type(error) is Error else type(error)
         raise kind(f"cannot load {name}: {error}") from None
-    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise GraphError(f"cannot load {name}: it is malformed ({error!r:.200})") from error
