@@ -72,7 +72,7 @@ class Region:
         self.real_start = buffers[0].content.ctypes.data
         self.start = (2 * number + 1 << REGION_BITS - 1) + self.real_start % PAGE_BYTES
         size = max(each.content.ctypes.data + each.content.size for each in buffers) - self.real_start
-        self.content = np.frombuffer((ctypes.c_uint8 * size).from_address(self.real_start), np.uint8)
+        self.content = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.real_start))
         self._warps_per_program = warps_per_program
         self._writers: tuple[np.ndarray, np.ndarray] | None = None
         self._reads: list[tuple[np.ndarray, int, Accessors]] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from emulator.parser import Instruction
 from emulator.threads import Threads
 
 _HINTS = r"v[248] L[12]::\w+ c[agsv] nc wb wt volatile relaxed acquire release acq_rel cta gpu sys"
-COMBINERS: dict[str, Callable[..., np.ndarray]] = {
+COMBINERS: dict[str, Any] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
@@ -55,7 +55,8 @@ def _store(threads: Threads, instruction: Instruction) -> None:
 
 @executes("atom red", f"{_HINTS} noftz {' '.join(COMBINERS)}")
 def _atomic(threads: Threads, instruction: Instruction) -> None:
-    targets, address, *sources = [None] * (instruction.opcode == "red") + instruction.operands
+    gives_result = instruction.opcode == "atom"
+    address, *sources = instruction.operands[gives_result:]
     kind, who = instruction.types[0], threads.active_threads
     dtype = TYPES[kind.removesuffix("x2")]
     register = f"b{dtype.itemsize * (16 if kind.endswith('x2') else 8)}"
@@ -67,8 +68,8 @@ def _atomic(threads: Threads, instruction: Instruction) -> None:
         before[turn] = threads.load(space, addresses[turn], before[0].nbytes, who[turn], True).view(dtype)
         after = combine(before[turn], *(each[turn] for each in operands))
         threads.store(space, addresses[turn], after.view(np.uint8), who[turn], True)
-    if targets is not None:
-        threads.set_vector(targets, before.view(TYPES[register]))
+    if gives_result:
+        threads.set_vector(instruction.operands[0], before.view(TYPES[register]))
 
 
 def _turns(addresses: np.ndarray) -> list[np.ndarray]:

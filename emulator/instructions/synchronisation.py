@@ -55,7 +55,7 @@ def _shuffle(threads: Threads, instruction: Instruction) -> None:
 def _reduce_warp(threads: Threads, instruction: Instruction) -> None:
     target, source, members = instruction.operands
     _require_whole_warps(threads, members)
-    combine: Any = COMBINERS[instruction.modifiers[1]]
+    combine = COMBINERS[instruction.modifiers[1]]
     x = threads.get(source, instruction.types[0])
     threads.set(target, combine.reduce(x.reshape(-1, WARP_SIZE), 1, x.dtype).repeat(WARP_SIZE))
 
@@ -66,7 +66,7 @@ def _vote(threads: Threads, instruction: Instruction) -> None:
     _require_whole_warps(threads, members)
     votes = threads.get(source, "pred").reshape(-1, WARP_SIZE)
     if "ballot" in instruction.modifiers:
-        result = np.packbits(votes, 1, bitorder="little").view(np.uint32)[:, 0]
+        result: Any = np.packbits(votes, 1, bitorder="little").view(np.uint32)[:, 0]
     else:
         result = votes.all(1) if "all" in instruction.modifiers else votes.any(1)
     threads.set(target, result.repeat(WARP_SIZE))
