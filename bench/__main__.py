@@ -28,6 +28,7 @@ from bench.workloads import WORKLOADS
 
 STUDIES = ("dynamic", "scaling", "soak", "sanitizer")
 DEFAULT_MINUTES = 9.5
+TUNING_SECONDS = 8  # A guess at what our tuner adds to a workload's turn.
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -40,7 +41,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--jobs",
         type=int,
-        help="processes that compile at once; 1 gives undisturbed compile times and tuning",
+        help="processes that compile at once; 1 gives undisturbed compile times",
     )
     add(
         "--minutes",
@@ -67,7 +68,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def plan_jobs(
     names: Sequence[str], runners: Sequence[str], device: str | None, small: bool
 ) -> list[list[Job]]:
-    """The stages of a run. Inductor's tuner takes minutes, and gets a stage in which ours does not run."""
+    """The stages of a run. Inductor's tuner takes minutes, so it comes last."""
     first: list[Job] = []
     second: list[Job] = []
     where = {"device": device or "cpu", "small": small}
@@ -77,13 +78,11 @@ def plan_jobs(
             first.append(Job("host.offline", {"workload": name, "small": small}))
             continue
         if together:
-            first.append(
-                Job("comparison.compare", {"workload": name, "runners": together, **where}, len(together))
-            )
+            seconds = len(together) + TUNING_SECONDS * ("tritonexec-tuned" in together)
+            first.append(Job("comparison.compare", {"workload": name, "runners": together, **where}, seconds))
         if "compile-tuned" in runners:
-            second.append(
-                Job("comparison.compare", {"workload": name, "runners": ["compile-tuned"], **where})
-            )
+            arguments = {"workload": name, "runners": ["compile-tuned"], **where}
+            second.append(Job("comparison.compare", arguments, compiles_in_turn=True))
     if "dynamic" in names:
         first.append(Job("dynamic.sweep", where))
         if device:

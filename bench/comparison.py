@@ -38,7 +38,7 @@ def compare(workload: str, runners: Sequence[str], device: str, small: bool) -> 
             ready[name] = _prepare(name, spec, module, make_inputs, where, records[name])
 
     for name in runners:
-        if RUNNERS[name].compiles:
+        if RUNNERS[name].prepares_early:
             prepare(name)
     yield TURN
 
@@ -50,7 +50,7 @@ def compare(workload: str, runners: Sequence[str], device: str, small: bool) -> 
         moved = sum(x.nbytes for x in (*sets[0], *matrices)) + answer.output_bytes
         shared = {"bytes_moved": moved, "copy_bytes_per_s": where.copy_bandwidth()}
     for name, record in records.items():
-        if not RUNNERS[name].compiles:
+        if not RUNNERS[name].prepares_early:
             prepare(name)
         if name in ready:
             with noting_failure(record):

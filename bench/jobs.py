@@ -28,6 +28,7 @@ class Job:
     study: str  # A generator in this package, as "module.function".
     arguments: dict[str, Any]
     turn_seconds: float = 2  # Kept back from compiling, so that the jobs that finished can still be timed.
+    compiles_in_turn: bool = False  # So it may use every core for that.
 
     @property
     def subject(self) -> Record:
@@ -102,8 +103,8 @@ async def _run_wave(
     with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as scratch:
         try:
             bar.set_description("compiling")
-            for worker in workers:
-                await worker.start(Path(scratch), is_alone=len(wave) == 1)
+            for job, worker in zip(wave, workers):
+                await worker.start(Path(scratch), is_alone=len(wave) == 1 or job.compiles_in_turn)
             compiled_by = deadline - sum(job.turn_seconds for job in wave)
             await asyncio.gather(*(worker.advance(compiled_by) for worker in workers))
             for job, worker in zip(wave, workers):

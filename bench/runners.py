@@ -21,10 +21,18 @@ class Runner:
     compiles: bool = True
     captured: bool = False  # Replayed as a CUDA graph on one fixed set of inputs, with no copies.
     is_peer: bool = True
+    tunes: bool = False  # It times kernels as it compiles, so it must have the GPU to itself then.
+
+    @property
+    def prepares_early(self) -> bool:
+        """Whether it compiles before its turn, beside other processes."""
+        return self.compiles and not self.tunes
 
 
 def _tritonexec(tune: bool) -> Runner:
-    return Runner(lambda module, x, _: tx.compile(module, x, device=x[0].device, tune=tune), is_peer=False)
+    return Runner(
+        lambda module, x, _: tx.compile(module, x, device=x[0].device, tune=tune), is_peer=False, tunes=tune
+    )
 
 
 def _torch_compile(mode: str | None) -> Runner:
@@ -51,5 +59,5 @@ RUNNERS = {
     "tritonexec": _tritonexec(tune=False),
     "tritonexec-tuned": _tritonexec(tune=True),
     "eager-graph": Runner(lambda module, *_: module, compiles=False, captured=True),
-    "compile-tuned": Runner(_tuned_torch_compile, captured=True),
+    "compile-tuned": Runner(_tuned_torch_compile, captured=True, tunes=True),
 }
