@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tritonexec.backends.cuda import cuda_torch
 from tritonexec.cli import bench as timing
 from tritonexec.cli.explanation import explanation, explanation_text
 from tritonexec.cli.sources import build_program, open_executor
@@ -20,6 +21,7 @@ from tritonexec.errors import Error
 from tritonexec.executor import Executor
 from tritonexec.ir.types import dtype_name
 from tritonexec.plan import Layout
+from tritonexec.program.devices import real_device
 from tritonexec.runtime.shapes import solve_sizes
 from tritonexec.utils.host import is_host
 
@@ -109,8 +111,18 @@ def build(arguments: Namespace) -> int:
     return _print(arguments, data, text)
 
 
+def selftest(arguments: Namespace) -> int:
+    from tritonexec.tools.selftest import selftest
+
+    if not cuda_torch.gpu_count():
+        raise Error(f"there is no CUDA GPU to check: torch {torch.__version__} finds none")
+    if is_host(device := real_device(arguments.device)):
+        raise Error(f"selftest checks a GPU, and {device} is none")
+    return 0 if selftest(device) else 1
+
+
 COMMANDS: dict[str, Callable[[Namespace], int]] = {
-    each.__name__: each for each in (run, explain, profile, check, bench, build)
+    each.__name__: each for each in (run, explain, profile, check, bench, build, selftest)
 }
 
 

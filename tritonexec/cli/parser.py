@@ -52,6 +52,11 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("build", "compile for a GPU, which need not be here, and save one file", runs=False)
     add("-o", "--output", metavar="FILE", help="the default is the source's name with .tx, in this folder")
     add("--target", default="sm_90", metavar="sm_NN", help="the GPU's architecture (default sm_90)")
+
+    summary = "check this machine's GPU against eager torch"
+    add = commands.add_parser("selftest", help=summary, description=f"C{summary[1:]}.").add_argument
+    add("--device", default="cuda", help="the GPU to check, as in cuda:1 (default: the current one)")
+    add("--traceback", action="store_true", help="show where an error was raised")
     return parser
 
 
