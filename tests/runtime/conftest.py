@@ -14,9 +14,9 @@ class Real:
         return tensor.to(self.device, copy=True)
 
 
-def _fake(monkeypatch, gpus):
+def _fake(monkeypatch, gpus, emulates=False):
     open_gpu.cache_clear()
-    fake = FakeCuda(monkeypatch, gpus)
+    fake = FakeCuda(monkeypatch, gpus, emulates)
     yield fake
     for index in range(gpus):
         open_gpu(f"cuda:{index}")._process = None  # Whatever is dropped later must not reach the real driver.
@@ -28,6 +28,12 @@ def _fake(monkeypatch, gpus):
 def gpu(monkeypatch):
     """One fake GPU."""
     yield from _fake(monkeypatch, 1)
+
+
+@pytest.fixture
+def emulated_gpu(monkeypatch, unchecked):
+    """One fake GPU that runs the compiled PTX, as a user's run would reach it."""
+    yield from _fake(monkeypatch, 1, emulates=True)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from tritonexec.backends.cuda import graph as cuda_graph
 from tritonexec.backends.cuda import queue as cuda_queue
 from tritonexec.backends.triton import compilation
 from tritonexec.compiler.tuning import scheduling
+from tritonexec.plan import Binary
 from tritonexec.program import devices
 
 
@@ -21,11 +22,11 @@ class FakeCuda:
 
     device = "cuda:0"
 
-    def __init__(self, monkeypatch, gpus):
+    def __init__(self, monkeypatch, gpus, emulates=False):
         if torch.cuda.is_initialized():
             gc.collect()  # Real executors that are garbage must not meet the fake driver.
         self.machine = machine = Machine(gpus)
-        self.driver = FakeDriver(machine)
+        self.driver = FakeDriver(machine, emulates)
         self.counts = self.driver.counts
         on_host = cuda_torch.allocator
         fill_bytes = cuda_torch.fill_bytes
@@ -44,6 +45,7 @@ class FakeCuda:
             "gpu_count": lambda: gpus,
             "start": lambda: None,
             "stream_getter": lambda: lambda gpu: machine.current_stream(gpu).handle,
+            "current_stream_is_external": lambda gpu: machine.current_stream(gpu).is_external,
             "stall": lambda gpu, cycles: None,
             "device_of": machine.device_of,
             "is_pinned": lambda tensor: machine.device_of(tensor) == "cpu" and bool(machine.block_of(tensor)),
@@ -59,11 +61,18 @@ class FakeCuda:
             monkeypatch.setattr(module, "driver", self.driver)
         monkeypatch.setattr(devices, "gpu_count", lambda: gpus)
         monkeypatch.setattr(compilation, "target_of", lambda device: compilation.parse_target("sm_90"))
+        self._really_compile = compilation.try_compile_all
         for module in (compilation, scheduling):
             monkeypatch.setattr(module, "try_compile_all", self._compile_all)
 
     def _compile_all(self, codes, target):
-        return {code: self.driver.compile(code) for code in codes}
+        if not self.driver.emulates:
+            return {code: self.driver.compile(code) for code in codes}
+        results = self._really_compile(codes, target)
+        for code, result in results.items():
+            if isinstance(result, Binary):
+                self.driver.register(code, result)
+        return results
 
     def __call__(self, tensor, device=None, foreign=False):
         with torch.inference_mode():

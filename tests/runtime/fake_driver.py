@@ -1,4 +1,4 @@
-"""A strict stand-in for the CUDA driver. It takes the real binding types, and interprets the kernels.
+"""A strict stand-in for the CUDA driver. It takes the real binding types, and runs the kernels on the CPU.
 
 What the real driver refuses gets its status here. What would crash or corrupt there is a violation.
 """
@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 import torch
 from cuda.bindings import driver as real
 
+from emulator import Buffer, parameter_sizes
+from tests.emulation import run_binary
 from tests.runtime.fake_memory import merged
 from tritonexec.backends.interpreter import interpret
 from tritonexec.plan import Binary, Code
@@ -83,7 +85,8 @@ def in_context(method=None, *, unsafe=False):
 
 
 class FakeDriver:
-    def __init__(self, machine):
+    def __init__(self, machine, emulates=False):
+        self.emulates = emulates  # Whether it runs the PTX or interprets the source.
         self.machine, self.require = machine, machine.require
         self.counts = Counter()
         self.failures = {}  # By call: a function that runs once, and raises or returns a status.
@@ -120,6 +123,7 @@ class FakeDriver:
         return binary
 
     def stream(self, handle):
+        self.require(int(handle) not in self.machine.destroyed, "a stream was used after it was destroyed")
         return self.machine.streams[int(handle)] if int(handle) else self.machine.defaults[self.contexts[-1]]
 
     def new(self, table, value):
@@ -139,6 +143,9 @@ class FakeDriver:
 
     def cuInit(self, flags):
         return (OK,)
+
+    def cuDriverGetVersion(self):
+        return OK, 13020
 
     def cuDeviceGet(self, index):
         return OK, real.CUdevice(index)
@@ -165,6 +172,14 @@ class FakeDriver:
         return OK, before
 
     # Streams and events.
+
+    @in_context
+    def cuStreamCreate(self, flags):
+        return real.CUstream(self.machine.new_stream(self.contexts[-1]).handle)
+
+    @in_context
+    def cuStreamDestroy(self, handle):
+        self.machine.destroyed.add(self.stream(handle).handle)
 
     def cuStreamIsCapturing(self, handle):
         if not self.contexts:
@@ -257,6 +272,8 @@ class FakeDriver:
         )
         types = [SCALARS.get(each.type, ctypes.c_uint64) for each in module.code.parameters]
         types += [ctypes.c_uint64] * 2
+        if self.emulates:
+            types = [{4: ctypes.c_int32, 8: ctypes.c_int64}[n] for n in parameter_sizes(module.binary.ptx)]
         addresses = (ctypes.c_uint64 * len(types)).from_address(int(table))
         values = tuple(kind.from_address(address).value for kind, address in zip(types, addresses))
         return Node(self, int(function), grid, values, dependent)
@@ -294,12 +311,25 @@ class FakeDriver:
                 )
             arguments.append(value)
         before = {block: memory.clone() for block, memory in blocks.items()}
-        interpret(module.code, node.grid, arguments)
+        if self.emulates:
+            self._emulate(module, node)
+        else:
+            interpret(module.code, node.grid, arguments)
         for block, memory in blocks.items():
             machine.touch(stream, block, writes=not torch.equal(memory, before[block]))
         module.clock = merged(module.clock or {}, stream.clock)
         self.launched.append(node)
         del self.launched[:-100]
+
+    def _emulate(self, module, node):
+        def buffer(name, address):
+            block = self.machine.block_at(address)
+            content = block.bytes().numpy()[address - block.start :]
+            return Buffer(name, content, constant=block.is_constant)
+
+        names = [each.type.startswith("*") and each.name for each in module.code.parameters] + ["scratch", ""]
+        arguments = [buffer(name, x) if name and x else x for name, x in zip(names, node.values, strict=True)]
+        run_binary(module.binary, node.grid, arguments, node.dependent)
 
     # Graphs.
 

@@ -17,10 +17,10 @@ def merged(a, b):
 class Stream:
     gpu: int
     handle: int
-    clock: dict = field(
-        default_factory=dict
-    )  # For each stream, how much of its work precedes this one's end.
+    # For each stream, how much of its work precedes this one's end.
+    clock: dict = field(default_factory=dict)
     capture: list | None = None
+    is_external: bool = False
 
 
 @dataclass(eq=False)
@@ -32,6 +32,7 @@ class Block:
     owner: Stream | None  # The stream that may reuse it at once. With None, any work on it must be done.
     reads: dict = field(default_factory=dict)
     writes: dict = field(default_factory=dict)
+    is_constant: bool = True  # No queued work has written it.
 
     def bytes(self):
         return torch.empty(0, dtype=torch.uint8).set_(self.storage())
@@ -43,6 +44,7 @@ class Machine:
         self.violations = []
         self.blocks = {}
         self.streams = {}
+        self.destroyed = set()  # Handles of streams.
         self.defaults = [Stream(gpu, 0) for gpu in range(gpus)]
         self.host_clock = {}
         self.waits = 0
@@ -61,9 +63,9 @@ class Machine:
     def thread(self, name, default):
         return self._local.__dict__.setdefault(name, default)
 
-    def new_stream(self, gpu=0):
+    def new_stream(self, gpu=0, is_external=False):
         with self.lock:
-            stream = Stream(gpu, 0x1000 + len(self.streams))
+            stream = Stream(gpu, 0x1000 + len(self.streams), is_external=is_external)
             self.streams[stream.handle] = stream
         return stream
 
@@ -132,6 +134,7 @@ class Machine:
         )
         if stream is not HOST:
             (block.writes if writes else block.reads)[stream] = stream.clock[stream]
+            block.is_constant &= not writes
 
     def wait_for(self, clock):
         with self.lock:

@@ -1,5 +1,7 @@
 """Calls: what they take, what they return, and what they leave alone."""
 
+import types
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 import tritonexec as tx
 from tests.runtime.graphs import add_sub, compiled, graph, increment, same
+from tritonexec.runtime import dlpack
 
 
 class Producer:
@@ -256,3 +259,43 @@ def test_offsets_past_two_billion(device):
     x.copy_(torch.tensor([1, 2, 3]))
     tx.compile(graph(increment, x=([3], torch.int8)), device=device)(x, out=y)
     assert y.tolist() == [2, 3, 4]
+
+
+def with_stride(array, stride):
+    """A producer that describes the array's one axis with this stride."""
+
+    def export(**options):
+        capsule = array.__dlpack__()
+        dlpack._Tensor.from_address(dlpack._address_of(capsule, b"dltensor")).strides[0] = stride
+        return capsule
+
+    return types.SimpleNamespace(__dlpack__=export, __dlpack_device__=array.__dlpack_device__)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step"), [("float32", -1), ("float32", -2), ("float64", -1), ("float16", -2)]
+)
+def test_a_negative_stride_that_has_wrapped(on, dtype, step):
+    array, g = np.arange(8, dtype=dtype)[::step], tx.GraphBuilder()
+    ex = tx.compile(g.build(g.input("x", array.shape, getattr(torch, dtype)) + 1), device=on.device)
+    assert same(
+        ex(with_stride(array, array.strides[0] % 2**64 // array.itemsize)), torch.from_numpy(array + 1)
+    )
+
+
+@pytest.mark.parametrize("stride", [2**60, -(2**60), 2**50])
+def test_a_stride_that_no_memory_has(on, stride):
+    ex = compiled(on, increment, x=[4])
+    with pytest.raises(tx.BindingError, match="no memory can hold"):
+        ex(with_stride(np.ones(8, np.float32)[::2], stride))
+
+
+def test_a_wrong_size_says_how_to_let_it_vary(on):
+    ex = compiled(on, increment, x=[2, 3])
+    for action in (
+        lambda: ex(torch.ones(4, 3)),
+        lambda: ex.run(x=torch.ones(4, 3)),
+        lambda: ex.prepare((4, 3)),
+    ):
+        with pytest.raises(tx.BindingError, match="dynamic_shapes"):
+            action()

@@ -325,3 +325,38 @@ def test_poison_exposes_what_a_plan_leaves_unwritten(gpu, monkeypatch):
         x, middle, y = (buffer(role, 0, 4, device) for role in (Role.INPUT, Role.ARENA, Role.OUTPUT))
         ex = tx.Executor(Handmade([affine(fake, x, middle, count=2), affine(fake, middle, y, count=3)]))
         assert ex(ONES).isnan().tolist() == [False, False, True, True]
+
+
+def test_an_external_stream_may_be_destroyed_after_a_call(gpu):
+    def on_a_stream_that_is_then_destroyed(action):
+        with gpu.stream(gpu.machine.new_stream(is_external=True)) as stream:
+            result = action()
+        gpu.machine.destroyed.add(stream.handle)
+        return result
+
+    program, x, out = compiled(gpu, counter, x=[4]).program, gpu(ONES), gpu(ONES)
+    gpu.machine.finish()
+    ex, waits = tx.Executor(program), gpu.machine.waits
+    for action in (
+        lambda: ex.run(x=x),
+        ex.reset_state,
+        ex.run,
+        lambda: ex.get_output(0, out),
+        lambda: ex(x, out=out),
+    ):
+        on_a_stream_that_is_then_destroyed(action)
+        ex.run()
+    assert gpu.machine.waits == waits
+    on_a_stream_that_is_then_destroyed(lambda: tx.Executor(program)).synchronize()
+    on_a_stream_that_is_then_destroyed(ex.run)
+    ex.synchronize()
+    assert same(ex.state["total"], 7 * ONES)
+
+
+@pytest.mark.parametrize("switch", ["TRITONEXEC_DEPENDENT_LAUNCH", "TRITONEXEC_CUDA_GRAPHS"])
+def test_a_switch_turns_off_its_feature_alone(gpu, switch, monkeypatch):
+    monkeypatch.setenv(switch, "0")
+    ex = chained(gpu)
+    assert all(same(ex(gpu(n * ONES)), n * ONES + 3) for n in range(3))
+    assert any(node.dependent for node in gpu.driver.launched) == (switch != "TRITONEXEC_DEPENDENT_LAUNCH")
+    assert bool(gpu.counts["cuGraphLaunch"]) == (switch != "TRITONEXEC_CUDA_GRAPHS")

@@ -85,7 +85,7 @@ def test_bindings_may_disagree_until_the_run(on):
     ex.set_input(a=torch.ones(4, 3))
     with pytest.raises(tx.BindingError, match=r"'b' is n: expected 4, got 2"):
         ex.run()
-    with pytest.raises(tx.BindingError, match=r"expected float32\[4\], but float32\[2\]"):
+    with pytest.raises(tx.BindingError, match=r"expected float32\[4\], got float32\[2\]"):
         ex.run(b=torch.zeros(4, 3))
     y = on(torch.zeros(ex.output_shapes()[1]))
     ex.set_output_zero_copy(1, y)

@@ -1,4 +1,4 @@
-"""The executor's calls. `run` and `__call__` are written for their cost, which is counted in bytecodes."""
+"""The executor's calls. `run` and `__call__` are the hot path, where each bytecode shows in the latency."""
 
 from __future__ import annotations
 
@@ -225,6 +225,7 @@ class BaseExecutor:
             self._storage.join()
             for name, value in values.items():
                 cuda_torch.copy(self._storage.states[name], value)
+            self._storage.leave()
 
     def _keyed(self, key: Any, value: Any, inputs: dict[str, Any]) -> dict[Key, Any]:
         if isinstance(key, str | Integral):
@@ -249,6 +250,7 @@ class BaseExecutor:
 
     def _deliver(self, slot: Slot, out: Any) -> Any:
         if out is None:
+            self._storage.leave()
             return slot.live
         source, target = slot.given.tensor, adopt(out, "out")
         target.check_exactly(source.shape, source.dtype)
@@ -256,6 +258,7 @@ class BaseExecutor:
         if target.tensor.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():
             source = duplicate(source)
         target.assign(source)
+        self._storage.leave()
         if target.is_borrowed:
             self._storage.retire(target)
         return out

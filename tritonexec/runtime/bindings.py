@@ -187,7 +187,7 @@ class Bindings:
     def _checked_input(self, position: int, value: Any, cast: bool = False) -> BoundTensor:
         port = self._program.inputs[position]
         given = adopt(value, self._inputs.labels[position], port.type.dtype, cast)
-        given.check_type(port)
+        given.check_input(port)
         if given.tensor.shape != port.type.shape:
             solve_sizes([port], [given.tensor.shape], complete=False)
         return given

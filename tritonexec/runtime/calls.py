@@ -14,6 +14,7 @@ from tritonexec.runtime.engine import MAX_INSTANCES, Engine
 from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.names import Names
 from tritonexec.runtime.tensors import BoundTensor, adopt, duplicate, signature
+from tritonexec.utils.lru import LruCache
 
 MAX_FAST_PATHS = 2 * MAX_INSTANCES  # With `out` and without.
 
@@ -33,7 +34,7 @@ class Calls:
 
     def __init__(self, engine: Engine, inputs: Names, outputs: Names) -> None:
         self._engine, self._inputs, self._outputs = engine, inputs, outputs
-        self._fast_paths: dict[Hashable, FastPath] = {}
+        self._fast_paths: LruCache[Hashable, FastPath] = LruCache(MAX_FAST_PATHS)
         self.last: FastPath | None = None
 
     def by_position(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -57,6 +58,7 @@ class Calls:
     def find(self, given: Sequence[Any]) -> FastPath | None:
         fast_path = self._fast_paths.get(signature(given))
         if fast_path is not None and fast_path is self.last:
+            # Its guard failed on something that does not matter here, such as grad mode.
             fast_path.guard = cuda_torch.guard(given)
         self.last = fast_path
         return fast_path
@@ -94,7 +96,7 @@ class Calls:
     def _input(self, position: int, value: Any) -> BoundTensor:
         port = self._engine.program.inputs[position]
         given = adopt(value, self._inputs.labels[position], port.type.dtype)
-        given.check_type(port)
+        given.check_input(port)
         if port.mutated:
             given.check_writable()
         return given
@@ -111,10 +113,8 @@ class Calls:
         self, given: Sequence[Any], instance: Instance, allocators: Sequence[Callable[[], torch.Tensor]]
     ) -> None:
         if (key := signature(given)) is not None:
-            if len(self._fast_paths) >= MAX_FAST_PATHS:
-                del self._fast_paths[next(iter(self._fast_paths))]
             fast_path = FastPath(instance, allocators, len(given), cuda_torch.guard(given))
-            self.last = self._fast_paths[key] = fast_path
+            self.last = self._fast_paths.put(key, fast_path)
 
 
 def _on_device(given: BoundTensor, device: str) -> torch.Tensor:

@@ -1,21 +1,26 @@
 """Takes tensors from DLPack producers.
 
-`torch.from_dlpack` ends the process on a negative stride and ignores the read-only flag, so the capsule is
-read here first.
+`torch.from_dlpack` ends the process on a negative or huge stride and ignores the read-only flag, so the
+capsule is read here first.
 """
 
 from __future__ import annotations
 
 import ctypes
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from tritonexec.backends.cuda.gpu import open_gpu
+from tritonexec.runtime.layouts import span_of
 
 CUDA_DEVICE_TYPES = (2, 13)  # Device memory, and managed memory.
 LEGACY_DEFAULT_STREAM = 1  # DLPack forbids the handle 0 as ambiguous.
 READ_ONLY = 1
+MAX_BYTES = 1 << 48  # The address space of today's processors and GPUs.
 
 
 class _Tensor(ctypes.Structure):
@@ -59,12 +64,8 @@ def from_dlpack(producer: Any) -> tuple[torch.Tensor, list[int], bool]:
         described, read_only = managed.tensor, bool(managed.flags & READ_ONLY)
     else:
         described, read_only = _Tensor.from_address(_address_of(capsule, b"dltensor")), False
-    strides = described.strides
-    backwards = [axis for axis in range(described.rank) if strides[axis] < 0] if strides else []
-    _reverse(described, backwards)
-    tensor = torch.from_dlpack(capsule)
-    _reverse(described, backwards)  # The description is the producer's, and lives as long as the tensor.
-    return tensor, [axis for axis in backwards if tensor.shape[axis] > 1], read_only
+    with _forwards(described) as backwards:
+        return torch.from_dlpack(capsule), backwards, read_only
 
 
 def _export(producer: Any) -> Any:
@@ -78,8 +79,26 @@ def _export(producer: Any) -> Any:
         return producer.__dlpack__(**request)
 
 
-def _reverse(described: _Tensor, axes: list[int]) -> None:
-    for axis in axes:
-        stride = described.strides[axis]
-        described.data += max(described.shape[axis] - 1, 0) * stride * (described.bits // 8)
-        described.strides[axis] = -stride
+@contextmanager
+def _forwards(described: _Tensor) -> Iterator[list[int]]:
+    """Makes all strides positive for the block, and gives the axes that this reverses.
+
+    The description is the producer's, and lives as long as the tensor, so it is put back afterwards.
+    """
+    shape, itemsize = described.shape[: described.rank], max(described.bits // 8, 1)
+    data, given = described.data, described.strides[: described.rank] if described.strides else []
+    # An older CuPy divides a negative stride in bytes as if unsigned, so -1 arrives as 2**62 - 1.
+    strides = [ctypes.c_int64(stride * itemsize).value // itemsize for stride in given]
+    strides = [stride if size > 1 and 0 not in shape else 1 for size, stride in zip(shape, strides)]
+    span = span_of(shape, [*map(abs, strides)]) if given else math.prod(shape)
+    if min(shape, default=0) < 0 or max(span * itemsize, math.prod(filter(None, shape))) >= MAX_BYTES:
+        raise ValueError(f"no memory can hold the shape {shape} with the strides {given}")
+    try:
+        for axis, stride in enumerate(strides):
+            described.data += (shape[axis] - 1) * min(stride, 0) * itemsize
+            described.strides[axis] = abs(stride)
+        yield [axis for axis, stride in enumerate(strides) if stride < 0]
+    finally:
+        described.data = data
+        for axis, stride in enumerate(given):
+            described.strides[axis] = stride

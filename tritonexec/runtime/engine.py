@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +17,7 @@ from tritonexec.runtime.loaded import LoadedPlan
 from tritonexec.runtime.shapes import Shape, concrete, solve_sizes
 from tritonexec.runtime.storage import Storage
 from tritonexec.runtime.tensors import BoundTensor
+from tritonexec.utils.lru import LruCache
 
 MAX_PLANS = 32
 MAX_INSTANCES = 64
@@ -38,15 +38,15 @@ class Engine:
 
     def __init__(self, program: Compiled, storage: Storage) -> None:
         self.program, self.storage = program, storage
-        self._plans: OrderedDict[Plan, LoadedPlan] = OrderedDict()
-        self._instances: OrderedDict[Hashable, Instance] = OrderedDict()
+        self._plans: LruCache[Plan, LoadedPlan] = LruCache(MAX_PLANS)
+        self._instances: LruCache[Hashable, Instance] = LruCache(MAX_INSTANCES)
 
     def size(self, inputs: Sequence[torch.Tensor | Shape]) -> Sized:
         program = self.program
         shapes = [tuple(each.shape) if isinstance(each, torch.Tensor) else each for each in inputs]
         if is_family(program):
             solve_sizes(program.inputs, shapes, complete=False)
-            program = program.specialised([self._stand_in(*each) for each in enumerate(inputs)])
+            program = program.specialised([self._as_tensor(*each) for each in enumerate(inputs)])
         sizes = solve_sizes(program.inputs, shapes)
         program.check_sizes(sizes)
         results = [concrete(port.type.shape, sizes) for port in program.outputs]
@@ -68,43 +68,40 @@ class Engine:
 
     def instance(self, sized: Sized, inputs: tuple[Layout, ...], outputs: tuple[Layout, ...]) -> Instance:
         program, key = sized.program, (sized.program, *sized.input_shapes, inputs, outputs)
-        if key in self._instances:
-            self._instances.move_to_end(key)
-            return self._instances[key]
+        if (instance := self._instances.get(key)) is not None:
+            return instance
         loaded = self.load(program.plan_for(sized.sizes, inputs, outputs), program)
         if not self.storage.fits(loaded.plan.arena_sizes):
-            self._release(len(self._instances))
+            self._keep_instances(0)
             self.storage.grow(loaded.plan.arena_sizes)
-        self._release(len(self._instances) + 1 - MAX_INSTANCES)
+        self._keep_instances(MAX_INSTANCES - 1)
         dtypes = [port.type.dtype for port in (*program.inputs, *program.outputs)]
         ports = list(zip((*sized.input_shapes, *sized.output_shapes), dtypes, (*inputs, *outputs)))
-        instance = self._instances[key] = Instance(loaded, sized.sizes, ports, self.storage)
-        return instance
+        return self._instances.put(key, Instance(loaded, sized.sizes, ports, self.storage))
 
     def load(self, plan: Plan, program: Compiled) -> LoadedPlan:
-        if plan not in self._plans:
-            with self.storage.loading():
-                self._plans[plan] = LoadedPlan(plan, program, self.storage)
-            if len(self._plans) > MAX_PLANS:
-                _, oldest = self._plans.popitem(last=False)
-                for key in [key for key, instance in self._instances.items() if instance.loaded is oldest]:
-                    self._instances.pop(key).release()
-                self.storage.retire(oldest)
-        self._plans.move_to_end(plan)
-        return self._plans[plan]
+        if (loaded := self._plans.get(plan)) is not None:
+            return loaded
+        with self.storage.loading():
+            loaded = LoadedPlan(plan, program, self.storage)
+        for oldest in self._plans.shrink(MAX_PLANS - 1):
+            for key, instance in self._instances.items():
+                if instance.loaded is oldest:
+                    self._instances.pop(key)
+                    instance.release()
+            self.storage.retire(oldest)
+        return self._plans.put(plan, loaded)
 
     def close(self, *in_use: object) -> None:
         """Waits until nothing that the executor owns, or has `in_use`, is needed by queued work."""
         with contextlib.suppress(Error):  # A failed context runs nothing more.
             self.storage.wait()
 
-    def _release(self, count: int) -> None:
-        for _ in range(count):
-            oldest = next(iter(self._instances))
-            self._instances[oldest].release()
-            del self._instances[oldest]
+    def _keep_instances(self, count: int) -> None:
+        for instance in self._instances.shrink(count):
+            instance.release()
 
-    def _stand_in(self, position: int, given: torch.Tensor | Shape) -> torch.Tensor:
+    def _as_tensor(self, position: int, given: torch.Tensor | Shape) -> torch.Tensor:
         if isinstance(given, torch.Tensor):
             return given
         port = self.program.inputs[position]

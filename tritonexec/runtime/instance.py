@@ -41,7 +41,7 @@ class Instance:
             for shape, dtype, layout in ports
         ] + [extent_of(state) for state in storage.states.values()]
         self._aligned = [layout.aligned for *_, layout in ports] + [True] * len(storage.states)
-        self._lowest = 1 if all(self._aligned) else math.inf  # Any lower address gets the thorough check.
+        self._lowest = 1 if all(self._aligned) else math.inf  # Lower addresses get the full check.
         self._is_released = False
 
         values = loaded.values(sizes)
@@ -129,6 +129,7 @@ class SteppedRun:
             else:
                 stepper.run(part)
         stepper.finish()
+        storage.leave()
         if self._uses_host:
             storage.faults.check()
         return captured

@@ -16,6 +16,7 @@ from tritonexec.plan import Buffer, Launch, Plan, Role, Step
 from tritonexec.runtime.compiled import Compiled
 from tritonexec.runtime.overlap import Hazards, Owner
 from tritonexec.runtime.storage import Storage
+from tritonexec.utils.lru import LruCache
 
 MAX_CHAINS = 64  # A plan has one for each segment of GPU work and each set of empty launches in it.
 
@@ -50,8 +51,8 @@ class LoadedPlan:
         }
         # Neighbouring launches on one GPU form a segment; any other step stands alone.
         self.segments = [list(group) for _, group in itertools.groupby(range(len(plan.steps)), self._segment)]
-        self._chains: dict[tuple[int, ...], Chain] = {}
-        self._spare: dict[Chain, Replay] = {}
+        self._chains: LruCache[tuple[int, ...], Chain] = LruCache(MAX_CHAINS + len(self.segments))
+        self._spare: LruCache[Chain, Replay] = LruCache(self._chains.limit)
 
     def fixed_tensor(self, buffer: Buffer) -> torch.Tensor:
         """A weight or a fault flag."""
@@ -74,21 +75,18 @@ class LoadedPlan:
         active = tuple(at for at in segment if min(map(values.__getitem__, self.calls[at].grid)) > 0)
         if not active:
             return None
-        if active not in self._chains:
-            if len(self._chains) >= MAX_CHAINS + len(self.segments):
-                self._spare.pop(self._chains.pop(next(iter(self._chains))), None)
-            queue = self._storage.queues[self.plan.steps[active[0]].device]
-            self._chains[active] = Chain([self.calls[at] for at in active], queue, len(self.positions))
-        chain = self._chains[active]
-        if (spare := self._spare.pop(chain, None)) is None:
+        queue = self._storage.queues[self.plan.steps[active[0]].device]
+        chain = self._chains.get_or_make(
+            active, lambda: Chain([self.calls[at] for at in active], queue, len(self.positions))
+        )
+        if (spare := self._spare.pop(chain)) is None:
             return Replay(chain, values)
         spare.resize(values)
         return spare
 
     def recycle(self, replay: Replay) -> None:
         """Takes back a replay that nobody uses: patching it is cheaper than making another."""
-        if replay.chain in self._chains.values():
-            self._spare[replay.chain] = replay
+        self._spare.put(replay.chain, replay)
 
     def _segment(self, position: int) -> Hashable:
         step: Step = self.plan.steps[position]

@@ -12,6 +12,8 @@ from tritonexec.plan import Port
 
 Shape = tuple[int, ...]
 
+FIXED_SIZE_ADVICE = ". To let a size vary, compile with `dynamic_shapes`, or name it in the graph's inputs"
+
 
 def concrete(dims: Sequence[Dim], sizes: Mapping[str, int]) -> Shape:
     return tuple(dim if isinstance(dim, int) else evaluate(dim, sizes) for dim in dims)
@@ -23,7 +25,8 @@ def solve_sizes(ports: Sequence[Port], shapes: Sequence[Shape], complete: bool =
     for port, shape in zip(ports, shapes, strict=True):
         dims = port.type.shape
         if len(shape) != len(dims) or any(a != b for a, b in zip(shape, dims) if isinstance(b, int)):
-            raise BindingError(f"input {port.name!r}: expected shape {list(dims)}, got {list(shape)}")
+            advice = FIXED_SIZE_ADVICE * (len(shape) == len(dims))
+            raise BindingError(f"input {port.name!r}: expected shape {list(dims)}, got {list(shape)}{advice}")
         pending += [
             (dim, size, f"axis {axis} of input {port.name!r}")
             for axis, (dim, size) in enumerate(zip(dims, shape))

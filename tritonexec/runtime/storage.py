@@ -38,6 +38,11 @@ class Storage:
         joined = [queue.join() for queue in self.queues.values()]
         return all(joined)
 
+    def leave(self) -> None:
+        """Ends the work that `join` began."""
+        for queue in self.queues.values():
+            queue.leave()
+
     def retire(self, *things: object) -> None:
         """Lets go of `things` once the work so far is done."""
         for queue in self.queues.values():

@@ -15,6 +15,7 @@ from tritonexec.ir.types import DTYPES, dtype_name
 from tritonexec.plan import Port
 from tritonexec.runtime.dlpack import from_dlpack
 from tritonexec.runtime.layouts import extent_of, overlaps_itself, raw_array
+from tritonexec.runtime.shapes import FIXED_SIZE_ADVICE
 
 DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES}  # NumPy's names are the same.
 
@@ -34,7 +35,11 @@ class BoundTensor:
         """Whether it is another library's GPU memory, whose allocator knows nothing of torch's streams."""
         return not isinstance(self.value, torch.Tensor) and not self.lies_on("cpu")
 
-    def check_type(self, port: Port) -> None:
+    def check_input(self, port: Port) -> None:
+        is_only_sizes = (self.tensor.dtype, self.tensor.ndim) == (port.type.dtype, port.type.rank)
+        self.check_type(port, FIXED_SIZE_ADVICE * is_only_sizes)
+
+    def check_type(self, port: Port, advice: str = "") -> None:
         """Checks the dtype, the rank and the sizes that are the same in every call."""
         expected, shape = port.type.shape, self.tensor.shape
         fits = shape == expected or (
@@ -42,7 +47,7 @@ class BoundTensor:
             and all(size == dim for size, dim in zip(shape, expected) if isinstance(dim, int))
         )
         if not fits or self.tensor.dtype != port.type.dtype:
-            raise BindingError(f"{self.label}: expected {port.type}, got {describe(self.tensor)}")
+            raise BindingError(f"{self.label}: expected {port.type}, got {describe(self.tensor)}{advice}")
 
     def check_exactly(self, shape: Sequence[int], dtype: torch.dtype) -> None:
         if self.tensor.shape != tuple(shape) or self.tensor.dtype != dtype:

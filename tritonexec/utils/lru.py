@@ -26,12 +26,23 @@ class LruCache(Generic[K, V]):
                 self._values.move_to_end(key)
             return self._values.get(key)
 
+    def __len__(self) -> int:
+        return len(self._values)
+
     def put(self, key: K, value: V) -> V:
         with self._access:
             self._values[key] = value
-            while len(self._values) > self.limit:
-                self._values.popitem(last=False)
+        self.shrink(self.limit)
         return value
+
+    def pop(self, key: K) -> V | None:
+        with self._access:
+            return self._values.pop(key, None)
+
+    def shrink(self, size: int) -> list[V]:
+        """Keeps at most `size` values, and returns the others, for a caller who must clean up after them."""
+        with self._access:
+            return [self._values.popitem(last=False)[1] for _ in range(len(self._values) - size)]
 
     def get_or_make(self, key: K, make: Callable[[], V]) -> V:
         if (value := self.get(key)) is not None:

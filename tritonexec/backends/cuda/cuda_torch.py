@@ -29,6 +29,12 @@ def stream_getter() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
 
 
+def current_stream_is_external(index: int) -> bool:
+    """Whether another library made the stream. torch then uses its handle as its id."""
+    stream = torch.cuda.current_stream(index)
+    return stream.stream_id == stream.cuda_stream != 0
+
+
 def stall(index: int, cycles: int) -> None:
     """Keeps the current stream busy for a while."""
     with torch.cuda.device(index):

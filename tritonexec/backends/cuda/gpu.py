@@ -35,7 +35,7 @@ def check(result: tuple[Any, ...]) -> Any:
 
 
 def slot_value(value: float, kind: str) -> int:
-    """The eight bytes that pass `value` as a parameter of a Triton type. A kernel reads the low ones."""
+    """A kernel argument of the Triton type `kind`, as a 64-bit integer. Narrower types use its low bytes."""
     if kind == "fp64":
         return int(struct.unpack("<q", struct.pack("<d", value))[0])
     if kind == "fp32":
@@ -43,6 +43,11 @@ def slot_value(value: float, kind: str) -> int:
     if kind[0] not in "*iu":
         raise UnsupportedError(f"a kernel cannot take a scalar of type {kind}")
     return (int(value) + 2**63) % 2**64 - 2**63
+
+
+def driver_version() -> str:
+    major, rest = divmod(check(driver.cuDriverGetVersion()), 1000)
+    return f"{major}.{rest // 10}"
 
 
 @functools.cache
@@ -78,7 +83,7 @@ class Gpu:
     def current(self) -> Iterator[None]:
         """Makes driver calls valid on this thread, and harmless to captures on other streams."""
         before = int(check(driver.cuCtxGetCurrent()))
-        # A new thread keeps the first GPU's context, which torch would have given it.
+        # A thread with no context keeps GPU 0's afterwards, just as torch would leave it.
         stays = before == self.context_address or (before == 0 and self.index == 0)
         if before != self.context_address:
             check((driver.cuCtxSetCurrent if stays else driver.cuCtxPushCurrent)(self.context))

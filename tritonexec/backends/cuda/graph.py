@@ -11,6 +11,7 @@ another thread called `torch.cuda.synchronize()` meanwhile.
 from __future__ import annotations
 
 import itertools
+import os
 import struct
 from array import array
 from collections import defaultdict
@@ -24,6 +25,10 @@ from cuda.bindings import driver
 
 from tritonexec.backends.cuda.gpu import LoadedKernel, check
 from tritonexec.backends.cuda.queue import Queue
+
+# Environment variables. Setting one to 0 turns the feature off, for a user who meets a fault in it.
+DEPENDENT_LAUNCH = "TRITONEXEC_DEPENDENT_LAUNCH"
+CUDA_GRAPHS = "TRITONEXEC_CUDA_GRAPHS"
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,10 @@ class Chain:
         for position, call in enumerate(calls):
             for slot in {*call.arguments, *call.grid}:
                 self.readers[slot].append(position)
-        # Whatever precedes the chain may be writing weights, which a dependent launch reads at once.
-        self.starts_early = [call.dependent and position > 0 for position, call in enumerate(calls)]
+        self.uses_graph = os.environ.get(CUDA_GRAPHS) != "0"
+        overlaps = os.environ.get(DEPENDENT_LAUNCH) != "0"
+        # The first launch never starts early: the work before it may be writing the weights it reads at once.
+        self.starts_early = [overlaps and call.dependent and at > 0 for at, call in enumerate(calls)]
 
 
 class Replay:
@@ -63,7 +70,7 @@ class Replay:
         self._pack_pointers = struct.Struct(f"{chain.pointer_count}q").pack_into
         self._pointers = self._unknown = [-1] * chain.pointer_count
         self._current_stream = self._gpu.current_stream
-        # With one GPU a wrong context is a missing one, which makes a launch fail cleanly.
+        # With one GPU the current context is either right or missing, and a launch reports the latter.
         self._context_to_check = 0 if self._gpu.is_alone else self._gpu.context_address
         # These three are made by the first launch outside a caller's capture.
         self._executable: Any = None
@@ -102,7 +109,7 @@ class Replay:
             or (self._context_to_check and int(driver.cuCtxGetCurrent()[1]) != self._context_to_check)
             or driver.cuGraphLaunch(self._executable, queue.handle)[0]
         ):
-            return self._launch_with_care()
+            return self._launch_slowly()
         return False
 
     def launch_directly(self) -> None:
@@ -112,14 +119,18 @@ class Replay:
             for call, table, early in zip(self.chain.calls, self._tables, self.chain.starts_early):
                 call.kernel.enqueue(self._grid(call), table, stream, early)
 
-    def _launch_with_care(self) -> bool:
+    def _launch_slowly(self) -> bool:
         if not self._queue.join():
             self.launch_directly()  # A graph cannot be launched into a capture.
             return True
-        with self._gpu.current():
-            if self._executable is None:
-                self._instantiate()
-            check(driver.cuGraphLaunch(self._executable, self._queue.handle))
+        if self.chain.uses_graph:
+            with self._gpu.current():
+                if self._executable is None:
+                    self._instantiate()
+                check(driver.cuGraphLaunch(self._executable, driver.CUstream(self._current_stream())))
+        else:
+            self.launch_directly()
+        self._queue.leave()
         return False
 
     def _grid(self, call: KernelNode) -> list[int]:
@@ -127,9 +138,8 @@ class Replay:
 
     def _instantiate(self) -> None:
         chain, gpu = self.chain, self._gpu
-        graph = gpu.own(
-            self, driver.cuGraphDestroy, check(driver.cuGraphCreate(0))
-        )  # Its nodes name patches.
+        # The graph outlives its instantiation, because a patch names the node that it changes.
+        graph = gpu.own(self, driver.cuGraphDestroy, check(driver.cuGraphCreate(0)))
         nodes: list[tuple[Any, Any]] = []
         rebound = []
         for call, table, early in zip(chain.calls, self._tables, chain.starts_early):

@@ -3,41 +3,55 @@
 from __future__ import annotations
 
 from collections import deque
+from functools import cached_property
 
 from cuda.bindings import driver
 
+from tritonexec.backends.cuda import cuda_torch
 from tritonexec.backends.cuda.gpu import Event, Gpu, check
 
 
 class Queue:
-    """All work queued so far precedes the end of `stream`, because a change of stream waits for the last."""
+    """All work queued so far precedes the end of `stream`, because a change of stream waits for the last.
+
+    Another library may destroy its stream at any time, and the driver crashes on the stale handle. So such an
+    external stream never becomes `stream`: a stream of the queue's own waits for it instead.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.stream = gpu.current_stream()
-        self.handle = driver.CUstream(self.stream)
         self._handover = Event(gpu)
         self._held: deque[tuple[Event, object]] = deque()
-        self._untracked: list[object] = []  # Handed over while no event could be recorded.
+        self._untracked: list[object] = []  # To be held, once an event can be recorded for them.
+        self._external: int | None = None  # The stream of the last `join`, if it was external.
+        self._move_to(self._own_stream if self._is_on_external_stream() else gpu.current_stream())
 
     def join(self) -> bool:
-        """Puts what is next queued on the current stream behind the work so far.
+        """Puts what is next queued on the current stream behind the work so far. Call `leave` after that.
 
         Returns false if that stream is being captured: a capture cannot wait for work outside it.
         """
         stream = self.gpu.current_stream()
         if self.gpu.is_capturing(stream):
             return False
+        self._external = None
         if stream != self.stream:
-            if not self.gpu.is_capturing(self.stream):
-                self._handover.record(self.stream)
-                with self.gpu.current():
-                    check(driver.cuStreamWaitEvent(stream, self._handover.handle, 0))
-            self.stream, self.handle = stream, driver.CUstream(stream)
+            self._order(self.stream, stream)
+            if self._is_on_external_stream():
+                self._external = stream
+            else:
+                self._move_to(stream)
         return True
+
+    def leave(self) -> None:
+        """Counts what was queued since `join` among the work so far. Only external streams need this."""
+        if self._external is not None and self._external == self.gpu.current_stream():
+            self._order(self._external, self._own_stream)
+            self._move_to(self._own_stream)
 
     def hold(self, *things: object) -> None:
         """Keeps `things` alive until the work so far is done, and drops what earlier work needed."""
+        self.leave()
         self._untracked += things
         if not (self._untracked or self._held) or self.gpu.is_capturing(self.stream):
             return
@@ -57,8 +71,27 @@ class Queue:
     def wait(self) -> None:
         """Returns when the work so far is done."""
         if self.gpu.is_reachable and not self.gpu.is_capturing(self.stream):
+            self.leave()
             with self.gpu.current():
                 check(driver.cuStreamSynchronize(self.handle))
             self._held.clear()
             self._untracked.clear()
             self.gpu.collect()
+
+    @cached_property
+    def _own_stream(self) -> int:
+        with self.gpu.current():
+            handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        return int(self.gpu.own(self, driver.cuStreamDestroy, handle))
+
+    def _is_on_external_stream(self) -> bool:
+        return cuda_torch.current_stream_is_external(self.gpu.index)
+
+    def _move_to(self, stream: int) -> None:
+        self.stream, self.handle = stream, driver.CUstream(stream)
+
+    def _order(self, earlier: int, later: int) -> None:
+        if not self.gpu.is_capturing(earlier):
+            self._handover.record(earlier)
+            with self.gpu.current():
+                check(driver.cuStreamWaitEvent(later, self._handover.handle, 0))

@@ -118,7 +118,8 @@ def _compile(request: Request) -> Outcome:
         module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
-    metadata, results = {"target": target, **vars(options)}, {}
+    metadata = {"target": target, **vars(options)}
+    results: dict[str, Any] = {}
     for name, stage in stages.items():
         module = stage(module, metadata)
         results[name] = module = _without_folders(module) if name == "ptx" else module
