@@ -12,6 +12,7 @@ import torch
 from hypothesis import settings
 
 from tests.emulation import emulate
+from tritonexec.backends.triton import pipeline, sass
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -38,6 +39,27 @@ def device(request, monkeypatch):
         emulate(monkeypatch, target)
         return "cpu"
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def scanned_descriptors():
+    """The product scans only the kernels in which the fault is known. The tests scan all that use `wgmma`."""
+
+    def scan(ptx, cubin):
+        return "wgmma" in ptx and bool(sass.unwritten_descriptors(cubin))
+
+    def compile_request(request):
+        outcome = compile_plainly(request)
+        if request["name"] != "planted" and "descriptor" in (outcome if isinstance(outcome, str) else ""):
+            refused.append(request)
+        return outcome
+
+    compile_plainly, refused = pipeline._compile, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipeline, "_has_unwritten_descriptor", scan)
+        patch.setattr(pipeline, "_compile", compile_request)
+        yield
+    assert not refused
 
 
 @pytest.fixture(autouse=True)

@@ -12,11 +12,12 @@ def graph_of(function, *examples):
     return g.build(*(result if isinstance(result, tuple | list) else [result]))
 
 
-def checked_plan(function, *inputs, device, **tolerances):
+def checked_plan(function, *inputs, device, expected=None, **tolerances):
     """The plan of `function`, once it has matched eager torch."""
     executor = tx.compile(graph_of(function, *inputs), device=device)
     actual = executor(*(x.to(device) for x in inputs))
-    torch.testing.assert_close(actual, function(*inputs), check_device=False, equal_nan=True, **tolerances)
+    expected = function(*inputs) if expected is None else expected
+    torch.testing.assert_close(actual, expected, check_device=False, equal_nan=True, **tolerances)
     return executor.plan
 
 

@@ -14,8 +14,12 @@ def tensors_of(result):
     return [each.cpu() for each in leaves]
 
 
-def as_dtype(dtype, nest):
-    return pytree.tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, nest)
+def as_dtype(dtype, tree):
+    return pytree.tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
+
+
+def on_device(device, tree):
+    return pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), tree)
 
 
 def error(actual, truth):

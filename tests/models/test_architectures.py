@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from torch.export import Dim
 
 import tritonexec as tx
 from tests.models import zoo
-from tests.models.accuracy import as_dtype, assert_accurate
+from tests.models.accuracy import as_dtype, assert_accurate, on_device
 from tritonexec.frontends.torch import from_torch
 
 long = pytest.mark.long
@@ -27,6 +28,20 @@ def check(name, device, dtype=torch.float32):
 @pytest.mark.parametrize("name", zoo.REQUIRED)
 def test_main_models(device, name, dtype):
     check(name, device, dtype)
+
+
+@pytest.mark.parametrize(
+    "name", [*zoo.REQUIRED, *(pytest.param(each, marks=long) for each in [*zoo.OTHERS][::4])]
+)
+def test_as_a_user_runs_them(device, name, monkeypatch):
+    """With weights and inputs on the device, and no poisoning, so that a call is one graph replay."""
+    monkeypatch.delenv("TRITONEXEC_CHECK_MEMORY")
+    module, make_inputs = zoo.build(name)
+    ex = tx.compile(copy.deepcopy(module).to(device), on_device(device, make_inputs()), device=device)
+    calls = [make_inputs() for _ in range(3)]
+    results = [ex(**on_device(device, inputs)) for inputs in calls]
+    for result, inputs in zip(results, calls):
+        assert_accurate(result, module, **inputs)
 
 
 @long

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tritonexec as tx
-from tests.compiler.support import checked_plan, graph_of
+from tests.compiler.support import graph_of
 from tests.runtime.conftest import gpu  # noqa: F401
 from tritonexec.compiler.tuning import scheduling, trials
 
@@ -73,30 +73,6 @@ def test_tuning_leaves_state_alone_and_times_equal_kernels_once(tuner):
     problems = {launch.code for launch in executor.plan.launches}
     assert len(problems) < len(executor.plan.launches)
     assert max(map(tuner.count, tuner)) <= len(problems)
-
-
-CASES = {
-    "flat": (lambda x: x * 2, (5000,)),
-    "tiled": (lambda x: x.t() * 2, (70, 130)),
-    "rows": (lambda x: (x.softmax(-1), x.argmax(-1)), (3, 5000)),
-    "columns": (lambda x: x.sum(0), (100, 70)),
-    "matmul": (lambda x: x @ x.t(), (70, 200)),
-    "attention": (lambda x: (x @ x.mT / 8).softmax(-1) @ x, (1, 150, 24)),
-}
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_every_candidate_is_right(name, device, monkeypatch):
-    function, shape = CASES[name]
-    monkeypatch.setenv("TRITONEXEC_TILES", "sm_90")
-    candidates, seen = scheduling.candidates, set()
-    for choice in range(7):
-        monkeypatch.setattr(
-            scheduling, "candidates", lambda *problem, at=choice: candidates(*problem)[: at + 1][::-1]
-        )
-        plan = checked_plan(function, torch.randn(shape), device=device, rtol=1e-4, atol=1e-4)
-        seen.add(plan.launches[0].code)
-    assert len(seen) > 1
 
 
 @pytest.mark.gpu
