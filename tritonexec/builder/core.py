@@ -1,4 +1,4 @@
-"""Values, the builder that makes them, and the registry of the ops that are written on top of both."""
+"""Values, the builder that makes them, and the decorator that registers an op."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ import numpy
 import torch
 
 from tritonexec.builder.arguments import broadcast_shapes
+from tritonexec.builder.methods import OPS, BuilderMethods, ValueMethods
+from tritonexec.builder.methods import takes_builder as takes_builder
 from tritonexec.errors import GraphError
 from tritonexec.ir.blame import blame, node_label
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, Output, State, Stored, Update
@@ -29,11 +31,9 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-OPS: dict[str, Callable[..., Any]] = {}
-
 
 def op(function: F) -> F:
-    """Registers a composite under its name, less any trailing underscore that avoids a builtin's."""
+    """Registers a composite under its name. A trailing underscore, as in `abs_`, is dropped."""
     name = function.__name__.rstrip("_")
     starred = inspect.getfullargspec(function).varargs
 
@@ -42,10 +42,12 @@ def op(function: F) -> F:
         if starred in kwargs:  # Torch takes `x.flip(dims=(0, 1))` as well as `x.flip(0, 1)`.
             args += (kwargs.pop(starred),)
         g = builder_of(*args, *kwargs.values())
-        if g._origin is not None and not any(isinstance(each, _FOREIGN) for each in args):
+        if g._origin is not None and not any(isinstance(each, _ARRAYS) for each in args):
             return function(*args, **kwargs)
         with g.origin(name):
-            return function(*map(g._adopt, args), **{key: g._adopt(each) for key, each in kwargs.items()})
+            return function(
+                *map(g._wrap_arrays, args), **{key: g._wrap_arrays(each) for key, each in kwargs.items()}
+            )
 
     OPS[name] = composite
     return cast(F, composite)
@@ -56,12 +58,6 @@ def alias(function: Callable[..., Any], *names: str) -> None:
     OPS.update(dict.fromkeys(names, function))
 
 
-@functools.cache
-def takes_builder(function: Callable[..., Any]) -> bool:
-    """Whether an op makes a value from nothing, as `arange` does, and so is handed the builder."""
-    return next(iter(inspect.signature(function).parameters.values())).annotation == "GraphBuilder"
-
-
 def builder_of(*arguments: Any) -> GraphBuilder:
     for argument in arguments:
         for each in argument if isinstance(argument, list | tuple) else [argument]:
@@ -70,14 +66,14 @@ def builder_of(*arguments: Any) -> GraphBuilder:
     raise GraphError("an op needs at least one operand that is a value of the graph")
 
 
-_FOREIGN = (torch.Tensor, numpy.ndarray, numpy.generic)
+_ARRAYS = (torch.Tensor, numpy.ndarray, numpy.generic)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
     return (lambda x, other: OPS[name](other, x)) if reflected else (lambda *operands: OPS[name](*operands))
 
 
-class Value:
+class Value(ValueMethods):
     """A tensor in a graph under construction. It has Python's operators, and each op as a method."""
 
     __slots__ = ("builder", "node")
@@ -123,14 +119,6 @@ class Value:
         """The same value under a name of your choice, which errors and `debug_get_output` go by."""
         return self.builder._rename(self, name)
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in OPS or takes_builder(OPS[name]):
-            raise AttributeError(f"a graph's value has no op or attribute {name!r}")
-        return functools.partial(OPS[name], self)
-
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *OPS]
-
     def __bool__(self) -> bool:
         raise GraphError(f"{self} has no truth value until the graph runs; choose with `where`")
 
@@ -161,7 +149,7 @@ class Value:
     __getitem__ = _operator("getitem")
 
 
-class GraphBuilder:
+class GraphBuilder(BuilderMethods):
     """Builds a graph op by op. Each op is a method here too, as torch's functions are: `g.cat([a, b])`."""
 
     def __init__(self) -> None:
@@ -176,7 +164,7 @@ class GraphBuilder:
 
     def dim(self, name: str, min: int | None = None, max: float | None = None) -> Symbol:
         """A size that may change between calls: from 1 up, unless `min` and `max` say otherwise."""
-        require(isinstance(name, str) and name, f"{name!r} is no name for a size")
+        require(isinstance(name, str) and name, f"{name!r} is not a valid name for a size")
         known = self._symbols.get(name, Symbol(name, 1))
         lo, hi = known.lo if min is None else min, known.hi if max is None else max
         valid = type(lo) is int and (type(hi) is int or hi == math.inf) and 0 <= lo <= hi
@@ -189,12 +177,14 @@ class GraphBuilder:
 
     def input(self, name: str, shape: Sequence[Dim | str], dtype: torch.dtype = torch.float32) -> Value:
         """A string in `shape` names a size that may change between calls."""
-        require(isinstance(name, str), f"{name!r} is no name for an input")
+        require(isinstance(name, str), f"{name!r} is not a valid name for an input")
         require(name not in self._inputs, f"there are two inputs named {name!r}")
         with blame(node_label(name, "input")):
             require(isinstance(shape, list | tuple), f"{shape!r} is not a shape: give a sequence of sizes")
             require(isinstance(dtype, torch.dtype), f"{dtype!r} is not a torch dtype")
-            sizes = tuple(self.dim(size) if isinstance(size, str) else self._adopt(size) for size in shape)
+            sizes = tuple(
+                self.dim(size) if isinstance(size, str) else self._wrap_arrays(size) for size in shape
+            )
             declared = Input(name, TensorType(sizes, dtype))
             for symbol in variables_of(Symbol, *sizes):
                 self.dim(symbol.name, symbol.lo, symbol.hi)
@@ -203,7 +193,7 @@ class GraphBuilder:
 
     def constant(self, tensor: Any, name: str | None = None) -> Value:
         """A weight, which is not copied. Executors share weights by name, so the default is a digest."""
-        tensor = _where_it_lies(tensor)
+        tensor = _as_tensor(tensor)
         if name is not None:
             return self._store(Constant(name, tensor))
         name = f"constant_{_digest(tensor)}"
@@ -213,7 +203,7 @@ class GraphBuilder:
 
     def state(self, name: str, tensor: Any) -> Value:
         """A buffer that starts as `tensor`, and keeps what `update` gives it from one run to the next."""
-        return self._store(State(name, _where_it_lies(tensor)))
+        return self._store(State(name, _as_tensor(tensor)))
 
     def update(self, target: Value, value: Value) -> None:
         """Makes a state or an input hold `value` after each run. Within a run it has its old value."""
@@ -226,7 +216,7 @@ class GraphBuilder:
     @contextmanager
     def on(self, device: str | None) -> Iterator[None]:
         """Puts what is built inside on a virtual device, which `devices=` maps to a real one."""
-        require(device is None or isinstance(device, str), f"{device!r} is no name for a device")
+        require(device is None or isinstance(device, str), f"{device!r} is not a valid name for a device")
         outer, self._device = self._device, device
         try:
             yield
@@ -252,7 +242,7 @@ class GraphBuilder:
 
     @contextmanager
     def origin(self, op: str, name: str | None = None) -> Iterator[None]:
-        """Names all the nodes emitted inside, and the errors raised there. The outermost use decides."""
+        """Names all the nodes emitted inside, and the errors raised there. If nested, the outermost wins."""
         if self._origin is not None:
             yield
             return
@@ -262,16 +252,6 @@ class GraphBuilder:
                 yield
         finally:
             self._origin = None
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in OPS:
-            raise AttributeError(f"GraphBuilder has no op or attribute {name!r}")
-        if takes_builder(OPS[name]):
-            return functools.partial(OPS[name], self)
-        return lambda *args, **kwargs: OPS[name](*map(self._adopt, args), **kwargs)
-
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *OPS]
 
     def _new_origin(self, op: str, name: str | None = None) -> Origin:
         unique = wanted = name or op
@@ -287,7 +267,7 @@ class GraphBuilder:
             return Node.make(op, [], origin, self._device)
 
     def _store(self, op: Stored) -> Value:
-        require(isinstance(op.name, str), f"{op.name!r} is no name for a weight")
+        require(isinstance(op.name, str), f"{op.name!r} is not a valid name for a weight")
         require(op.name not in self._stored, f"there are two constants or states named {op.name!r}")
         self._stored[op.name] = self._source(op)
         return Value(self, self._stored[op.name])
@@ -299,16 +279,16 @@ class GraphBuilder:
             raise GraphError(f"{value} belongs to another builder")
         return value.node
 
-    def _adopt(self, argument: Any) -> Any:
-        """Tensors and arrays among an op's arguments become constants, and NumPy's numbers Python's."""
-        if isinstance(argument, list | tuple) and any(isinstance(each, _FOREIGN) for each in argument):
-            return tuple(map(self._adopt, argument))
+    def _wrap_arrays(self, argument: Any) -> Any:
+        """Turns tensors and arrays into constants, and NumPy's scalars into Python numbers."""
+        if isinstance(argument, list | tuple) and any(isinstance(each, _ARRAYS) for each in argument):
+            return tuple(map(self._wrap_arrays, argument))
         if isinstance(argument, numpy.generic):
             return argument.item()
-        return self.constant(argument) if isinstance(argument, _FOREIGN) else argument
+        return self.constant(argument) if isinstance(argument, _ARRAYS) else argument
 
     def _rename(self, value: Value, name: str) -> Value:
-        require(isinstance(name, str) and name, f"{name!r} is no name for a value")
+        require(isinstance(name, str) and name, f"{name!r} is not a valid name for a value")
         old = value.node.origin
         if name == old.name:
             return value
@@ -345,7 +325,7 @@ def broadcast_to(x: Value, shape: Index) -> Value:
     return x if x.shape == shape else x.builder.emit(Expand(shape), x)
 
 
-def _where_it_lies(data: Any) -> torch.Tensor:
+def _as_tensor(data: Any) -> torch.Tensor:
     return (data if isinstance(data, torch.Tensor) else torch.as_tensor(data, device="cpu")).detach()
 
 

@@ -111,6 +111,7 @@ def elementwise(
             result = formula(*widen(*args[:arity], dtype=dtype), *args[arity:], **kwargs)
             return cast(result, dtype) if result.dtype.is_floating_point and dtype in HALVES else result
 
+        vars(rounded)["arity"] = arity  # Tells the stubs which operands may be numbers.
         return op(rounded)
 
     return register

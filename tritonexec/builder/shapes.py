@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 
@@ -18,6 +19,8 @@ from tritonexec.ir.primitives.views import replaced
 from tritonexec.ir.symbolic.algebra import below, maximum, minimum
 from tritonexec.ir.symbolic.expr import Dim, Index
 from tritonexec.ir.symbolic.indices import loop_index, product
+
+ShapeOrDtype: TypeAlias = Dim | Sequence[Dim] | torch.dtype  # `x.view(dtype)` reinterprets the bits.
 
 
 def remap(x: Value, shape: Index, source: Callable[[Index], Sequence[Dim]]) -> Value:
@@ -71,7 +74,7 @@ def _join_bits(x: Value, wide: torch.dtype) -> Value:
 
 
 @op
-def reshape(x: Value, *shape: Dim | Sequence[Dim]) -> Value:
+def reshape(x: Value, *shape: ShapeOrDtype) -> Value:
     if shape and isinstance(shape[0], torch.dtype):
         return _bits_as(x, shape[0])
     sizes = _filled_in(to_sizes(*shape), x.numel())

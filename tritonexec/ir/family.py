@@ -133,7 +133,9 @@ def sizes_of(types: Iterable[TensorType], shapes: Shapes) -> dict[str, int]:
 
 def _size_choices(name: str, given: Any) -> Sequence[Any]:
     choices = given if isinstance(given, range) else list(given) if isinstance(given, Iterable) else [given]
-    if not choices or not all(isinstance(each, Integral) and each >= 0 for each in (choices[0], choices[-1])):
+    if not choices or not all(
+        isinstance(each, Integral) and int(each) >= 0 for each in (choices[0], choices[-1])
+    ):
         raise Error(f"the size {name} takes integers from 0 up, got {given!r}")
     return choices
 

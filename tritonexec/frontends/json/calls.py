@@ -12,7 +12,7 @@ from inspect import Parameter
 from typing import Any
 
 from tritonexec.builder import OPS, GraphBuilder, Value
-from tritonexec.builder.core import takes_builder
+from tritonexec.builder.methods import takes_builder
 from tritonexec.errors import GraphError
 from tritonexec.ir.blame import blame
 from tritonexec.ir.json.expressions import Scope, read_size

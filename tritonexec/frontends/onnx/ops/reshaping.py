@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from tritonexec.builder import Value
+from tritonexec.builder import OPS, Value
 from tritonexec.builder.shapes import remap
 from tritonexec.builder.slicing import slice_bounds
 from tritonexec.frontends.onnx.lowering import OperatorCall, axes_of, axis_of, choice, lower_all, lowers
@@ -218,7 +218,7 @@ def pad(
 @lowers("Trilu")
 def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     diagonal = 0 if k is None else k.reshape(())
-    return x.triu(diagonal) if upper else x.tril(diagonal)
+    return OPS["triu" if upper else "tril"](x, diagonal)
 
 
 @lowers("DepthToSpace")

@@ -6,7 +6,9 @@ between two elements, its last bit decides which is read.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -141,7 +143,7 @@ def resize(
         ratios = (np.float32(exact(b)) / np.float32(exact(a)) for a, b in zip(old, new))
         factor = (min if policy == "not_larger" else max)(ratios)
         factors = [float(factor)] * len(axes)
-        new = tuple(int(float(factor * np.float32(size)) + 0.5) for size in old)
+        new = tuple(int(float(factor * np.float32(exact(size))) + 0.5) for size in old)
     regions = (
         list(zip(roi, roi[len(axes) :])) if roi and transformation == _CROP else [(0.0, 1.0)] * len(axes)
     )
@@ -168,9 +170,11 @@ def upsample(x: Value, scales: list[float], *, mode: str = "nearest") -> Value:
 def _coordinates(resized: dict[int, _Axis], transformation: str) -> dict[int, Value]:
     """onnxruntime copies a tensor whose shape does not change, whatever its scales are."""
     coordinates = {axis: _COORDINATES[transformation](each) for axis, each in resized.items()}
-    if any(below(each.new, each.old) or below(each.old, each.new) for each in resized.values()):
+    if not resized or any(
+        below(each.new, each.old) or below(each.old, each.new) for each in resized.values()
+    ):
         return coordinates
-    changed = sum(abs(each.number(each.new - each.old)) for each in resized.values()) > 0
+    changed = functools.reduce(operator.or_, (a.number(a.new - a.old) != 0 for a in resized.values()))
     return {axis: at.where(changed, resized[axis].index) for axis, at in coordinates.items()}
 
 

@@ -88,4 +88,4 @@ def one_hot(call: OperatorCall, indices: Value, depth: Dim, values: Value, *, ax
     indices = indices.to(torch.int64).unsqueeze(axis)
     if call.opset >= 11:
         indices = (indices + depth).where(indices < 0, indices)
-    return values[1].where(indices == along(call.g.arange(*as_shape([depth])), axis, rank), values[0])
+    return values[1].where(indices == along(call.g.arange(as_shape([depth])[0]), axis, rank), values[0])
