@@ -62,11 +62,11 @@ class CallSignature:
         return tuple(outputs) if self._returns_plain_tuple else self.result.build(iter(outputs))
 
     def check_sizes(self, sizes: Mapping[str, int]) -> None:
-        """Refuses sizes, each within its range, for which the source would have been traced otherwise."""
+        """Refuses sizes that are in range, but at which the source would have given another trace."""
         for guard in self.guards:
             if not guards.holds(guard, sizes):
                 found = ", ".join(f"{name} = {sizes.get(name)}" for name in sorted(guards.names_in(guard)))
-                raise BindingError(f"the traced graph holds only where {guards.spell(guard)}, but {found}")
+                raise BindingError(f"the traced graph holds only where {guards.spell(guard)}, got {found}")
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -84,7 +84,7 @@ class CallSignature:
                 tuple(guards.from_json(guard) for guard in data["guards"]),
             )
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-            raise GraphError(f"the calling convention is malformed: {error!r}") from None
+            raise GraphError(f"the call signature is malformed: {error!r}") from None
 
     @cached_property
     def _returns_plain_tuple(self) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
+from tritonexec.utils.compat import pytree
 
 MAX_DEPTH = 32
 
@@ -184,7 +184,7 @@ def _imported_class(name: str, kind: str) -> type | None:
     if not isinstance(found, type):
         return None
     if kind == "record":
-        is_safe = not issubclass(found, Mapping) or found in _pytree.SUPPORTED_NODES
+        is_safe = not issubclass(found, Mapping) or found in pytree.SUPPORTED_NODES
         return found if dataclasses.is_dataclass(found) and is_safe else None
     return found if (kind in _SEQUENCES and issubclass(found, tuple)) or found is OrderedDict else None
 

@@ -1,21 +1,39 @@
-"""Every private name of torch that tritonexec uses, so that a new release breaks one file at most."""
+"""Every private name of torch that tritonexec uses and every patch, so a new release breaks one file at most.
+
+Patches are made under `TRACE_LOCK`, and take effect only in the thread that makes them.
+"""
 
 from __future__ import annotations
 
+import builtins
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
+from torch import nn
 from torch._C._dynamo.guards import TensorGuards
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode, should_allow_numbers_as_tensors
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 pytree = _pytree
+
+# Torch's tracer and its dispatch modes keep their state in globals, so one thread at a time may use them.
+TRACE_LOCK = threading.RLock()
+
+# The dicts in which a module keeps what its users see as attributes.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+# A recurrent layer's second list of its parameters, which it refreshes by itself.
+RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -68,3 +86,221 @@ def cuda_sleep(cycles: int) -> None:
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A test, in one C call, that as many distinct tensors have these types, devices, shapes and strides."""
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def uncompiled(source: Any) -> Any:
+    """The module that `torch.compile` wrapped, or else `source` itself."""
+    return getattr(source, "_orig_mod", source)
+
+
+def stored_guards(program: Any) -> Sequence[str]:
+    """The guards of an exported program, as Python text."""
+    return getattr(program, "_guards_code", ())
+
+
+def record_lines_of(function: Callable[..., Any]) -> None:
+    """Without this, a trace records only the lines of methods named `forward`."""
+    if register := getattr(torch.fx.proxy, "_register_stack_trace_anchor", None):
+        register(function)
+
+
+def seemingly_on(
+    devices: Iterable[torch.device], tensors: Iterable[torch.Tensor]
+) -> tuple[torch.Tensor, ...]:
+    """Fake tensors that seem to be on `devices`, from `meta` ones."""
+    mode = FakeTensorMode()
+    return tuple(FakeTensor(mode, tensor, device) for tensor, device in zip(tensors, devices))
+
+
+# Patches.
+
+
+def _patch(owner: Any, name: str, value: Any) -> AbstractContextManager[Any]:
+    from unittest import mock
+
+    return mock.patch.object(owner, name, value, create=True)
+
+
+def _by_thread(here: Callable[..., Any], elsewhere: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that is `here` in the current thread, and `elsewhere` in all others."""
+    thread = threading.get_ident()
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo reads the branches of `torch.cond`, and cannot follow `get_ident`.
+        is_here = torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
+        return (here if is_here else elsewhere)(*args, **kwargs)
+
+    return choose
+
+
+def _patch_here(owner: Any, name: str, replacement: Callable[..., Any]) -> AbstractContextManager[Any]:
+    return _patch(owner, name, _by_thread(replacement, getattr(owner, name)))
+
+
+def _caller() -> FrameType:
+    """The frame that called a patched function."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    return frame
+
+
+def intercept_data(
+    applies: Callable[[FrameType], bool], read: Callable[..., Any], assign: Callable[..., None]
+) -> AbstractContextManager[Any]:
+    """Replaces `Tensor.data`, for the callers that `applies` picks."""
+    original = vars(torch._C.TensorBase)["data"]
+
+    def either(ours: Callable[..., Any], torchs: Callable[..., Any]) -> Callable[..., Any]:
+        return _by_thread(lambda *args: (ours if applies(_caller()) else torchs)(*args), torchs)
+
+    getter, setter = either(read, original.__get__), either(assign, original.__set__)
+    return _patch(torch.Tensor, "data", property(getter, setter))
+
+
+def observe_fake_ops(observe: Callable[[OpOverload, Any, Any, Any], None]) -> AbstractContextManager[Any]:
+    """Reports each op that fake mode runs, with its arguments, keywords and result, but not its inner ops."""
+    original, depth = FakeTensorMode.dispatch, 0
+
+    def dispatch(mode: FakeTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        nonlocal depth
+        depth += 1
+        try:
+            result = original(mode, op, types, args, kwargs or {})
+            if depth == 1:
+                observe(op, args, kwargs or {}, result)
+            return result
+        finally:
+            depth -= 1
+
+    return _patch_here(FakeTensorMode, "dispatch", dispatch)
+
+
+def fake_all_arithmetic() -> AbstractContextManager[Any]:
+    """Fake mode computes arithmetic on real tensors and numbers for real. This stops it.
+
+    Otherwise `self.count += 1` would change the user's module, and `(self.count - 1).item()` be baked in.
+    """
+    original = FakeTensorMode.dispatch
+
+    def dispatch(mode: FakeTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def faked(x: torch.Tensor) -> torch.Tensor:
+            return x if mode.is_our_fake(x) else mode.from_tensor(x, static_shapes=True)
+
+        if mode.allow_non_fake_inputs and should_allow_numbers_as_tensors(op):
+            args, kwargs = pytree.tree_map_only(torch.Tensor, faked, (args, kwargs))
+        return original(mode, op, types, args, kwargs or {})
+
+    return _patch_here(FakeTensorMode, "dispatch", dispatch)
+
+
+def observe_size_tests(observe: Callable[[Any, bool, FrameType], None]) -> AbstractContextManager[Any]:
+    """Reports each branch on a symbolic size: its sympy condition, its outcome, and the frame it is in."""
+    decide = torch.SymBool.__bool__
+
+    def observed(condition: torch.SymBool) -> bool:
+        outcome, frame = decide(condition), _caller()
+        if frame.f_back and frame.f_code is torch.SymInt.__bool__.__code__:  # As in `if n % 4`.
+            frame = frame.f_back
+        observe(condition.node.expr, outcome, frame)
+        return outcome
+
+    return _patch_here(torch.SymBool, "__bool__", observed)
+
+
+def skip_frames_in(*files: str) -> AbstractContextManager[Any]:
+    """Torch reads the user's line to tell an `assert` on data from a branch. It is in none of these files."""
+    from torch.fx.experimental import symbolic_shapes
+
+    skipped = symbolic_shapes.uninteresting_files() | {__file__, *files}
+    return _patch_here(symbolic_shapes, "uninteresting_files", lambda: skipped)
+
+
+@contextmanager
+def watch_threads() -> Iterator[Callable[[], bool]]:
+    """Yields a test of whether this has been the only thread, from the start until now."""
+    start, others = threading.Thread.start, threading.enumerate()[1:]
+
+    def noted(thread: threading.Thread) -> None:
+        others.append(thread)
+        start(thread)
+
+    with _patch_here(threading.Thread, "start", noted):
+        yield lambda: not others
+
+
+def load_trees_with(load: Callable[[str], Any]) -> AbstractContextManager[Any]:
+    """Replaces how `torch.export.load` reads the nesting of arguments and results."""
+    from torch._export.serde import serialize
+
+    return _patch_here(serialize, "treespec_loads", load)
+
+
+@contextmanager
+def confined_export(modules: Iterable[nn.Module]) -> Iterator[Callable[[], AbstractContextManager[Any]]]:
+    """Keeps to this thread what `torch.export` of `modules` would change for the whole process.
+
+    The switches for cuDNN and oneDNN cannot be set for one thread. They are left on, and this yields a
+    context manager that turns them off, for the few ops that need it.
+    """
+    from torch.export import _trace
+    from torch.fx import _symbolic_trace
+
+    backends_off, override_builtins = _trace._ignore_backend_decomps, _trace._override_builtin_ops
+    patch_method = _symbolic_trace._Patcher.patch_method
+
+    def patch_method_here(patcher: Any, cls: type, name: str, new: Any, deduplicate: bool = True) -> None:
+        patch_method(patcher, cls, name, _by_thread(new, getattr(cls, name)), deduplicate)
+
+    @contextmanager
+    def override_builtins_here() -> Iterator[None]:
+        places = (builtins, "max"), (builtins, "min"), (math, "pow")
+        originals = [(owner, name, getattr(owner, name)) for owner, name in places]
+        with override_builtins(), ExitStack() as stack:
+            for owner, name, original in originals:
+                stack.enter_context(_patch(owner, name, _by_thread(getattr(owner, name), original)))
+            yield
+
+    with ExitStack() as stack:
+        for each in (
+            _patch_here(_trace, "_ignore_backend_decomps", nullcontext),
+            _patch_here(_trace, "_override_builtin_ops", override_builtins_here),
+            _patch_here(_symbolic_trace._Patcher, "patch_method", patch_method_here),
+            # On a failure, export prints all that it has traced.
+            _patch(_trace, "print", _by_thread(lambda *args, **kwargs: None, print)),
+            _real_weights_elsewhere(modules),
+            _false_elsewhere(torch.compiler.is_compiling),
+            _false_elsewhere(torch.compiler.is_exporting),
+            _false_elsewhere(_symbolic_trace.is_fx_tracing),
+            _false_elsewhere(_symbolic_trace.is_fx_symbolic_tracing),
+        ):
+            stack.enter_context(each)
+        yield backends_off
+
+
+def _real_weights_elsewhere(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:
+    """Export puts fake weights into the modules, which other threads may be running meanwhile."""
+    original = nn.Module.__getattr__
+    weights = {id(each): {**each._parameters, **each._buffers} for top in modules for each in top.modules()}
+
+    def real(module: nn.Module, name: str) -> Any:
+        value = original(module, name)
+        return weights.get(id(module), {}).get(name, value) if isinstance(value, FakeTensor) else value
+
+    return _patch(nn.Module, "__getattr__", _by_thread(original, real))
+
+
+@contextmanager
+def _false_elsewhere(test: Any) -> Iterator[None]:
+    """Replaces the code of a function such as `is_compiling`, since callers and Dynamo hold the function."""
+    original, thread = FunctionType(test.__code__, test.__globals__), threading.get_ident()
+
+    def confined(*, answer: Callable[[], bool]) -> bool:
+        return answer()
+
+    test.__kwdefaults__ = {"answer": lambda: threading.get_ident() == thread and original()}
+    test.__code__ = confined.__code__
+    try:
+        yield
+    finally:
+        test.__code__, test.__kwdefaults__ = original.__code__, None

@@ -35,3 +35,19 @@ def test_a_slice_at_a_position_is_read_and_written(device):
 def test_a_position_may_count_from_the_end(device):
     example, *calls = ((torch.randn(3, 9), torch.tensor(at)) for at in (4, 8, -1, -9))
     check_calls(tx.compile(read, example, device=device), read, calls, device)
+
+
+def test_a_tensor_of_rank_0_is_an_index(device):
+    def write(cache, key, position):
+        cache[position] = key
+        cache[None, ..., position] += 1
+        cache[position, 1:, position] = 7
+        cache[[0, 2], position] = key[:2]
+        return cache[:, position], cache[position, position, position]
+
+    example, *calls = ((torch.randn(3, 4, 5), torch.randn(4, 5), torch.tensor(at)) for at in (0, 2, -1))
+    ex = tx.compile(write, example, device=device)
+    check_calls(ex, write, calls, device)
+    with pytest.raises(tx.Error, match="range"):
+        ex(*on(device, (*example[:2], torch.tensor(3))))
+        ex.synchronize()

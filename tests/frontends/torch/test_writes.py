@@ -90,7 +90,8 @@ class Counter(nn.Module):
 def test_written_buffers_become_state_and_the_module_is_untouched(device):
     module = Counter()
     attributes, history = dict(vars(module)), module.history
-    ex, eager = check(module, 3, device=device, calls=3)
+    with pytest.warns(UserWarning, match="'calls', 'history'"):
+        ex, eager = check(module, 3, device=device, calls=3)
     assert_same(
         dict(sorted(ex.state.items())), {name: getattr(eager, name) for name in ("last", "plain", "steps")}
     )
@@ -160,7 +161,7 @@ def test_an_assigned_attribute_is_state_if_it_keeps_its_type(device):
     with pytest.raises(tx.UnsupportedError, match="state keeps its type"):
         tx.compile(growing, (torch.ones(2),), device=device)
     assert type(growing.seen) is torch.Tensor and growing.seen.shape == (2,)
-    with pytest.warns(UserWarning, match="stores tensors in seen"):
+    with pytest.raises(tx.UnsupportedError, match="keeps tensors in 'seen'"):
         tx.compile(Assigns(sum, None), (torch.ones(2),), device=device)
 
 

@@ -13,6 +13,7 @@ from tritonexec.frontends.torch.exported import describe, read_pt2
 from tritonexec.frontends.torch.importer import import_graph
 from tritonexec.frontends.torch.tracing import trace
 from tritonexec.ir.graph import Graph
+from tritonexec.utils.compat import TRACE_LOCK
 
 __all__ = ["from_torch", "load_pt2"]
 
@@ -21,12 +22,13 @@ def from_torch(
     source: Any, example_inputs: Any = None, dynamic_shapes: Any = None, device_names: Collection[str] = ()
 ) -> Graph:
     """Nodes inside a submodule whose qualified name is in `device_names` get that virtual device."""
-    if not isinstance(source, ExportedProgram):
-        return import_graph(trace(source, example_inputs, dynamic_shapes), device_names)
-    if dynamic_shapes is not None:
-        raise GraphError("an exported program's shapes are settled: give dynamic_shapes to torch.export")
-    return import_graph(describe(source), device_names)
+    is_exported = isinstance(source, ExportedProgram)
+    if is_exported and dynamic_shapes is not None:
+        raise GraphError("an exported program already has its shapes: give dynamic_shapes to torch.export")
+    with TRACE_LOCK:
+        exported = describe(source) if is_exported else trace(source, example_inputs, dynamic_shapes)
+        return import_graph(exported, device_names)
 
 
 def load_pt2(path: str | os.PathLike[str], device_names: Collection[str] = ()) -> Graph:
-    return import_graph(describe(read_pt2(path)), device_names)
+    return from_torch(read_pt2(path), device_names=device_names)

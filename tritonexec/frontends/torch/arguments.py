@@ -21,17 +21,17 @@ Axes = dict[int, Dim]  # The dynamic axes of one tensor.
 @dataclass(frozen=True)
 class Arguments:
     parameters: tuple[tuple[str, TreeSpec], ...]
-    positional: int  # The rest are passed by name.
-    examples: tuple[Any, ...]  # The tensors among them.
-    gathered: Mapping[str, tuple[str, ...]]  # The parameters that `*args` and `**kwargs` stand for.
+    positional: int  # How many are passed by position. The rest are passed by name.
+    examples: tuple[Any, ...]  # The tensors in the arguments, flattened.
+    variadic: Mapping[str, tuple[str, ...]]  # The parameters that `*args` and `**kwargs` stand for.
 
     @staticmethod
     def bind(source: Callable[..., Any], example_inputs: Any) -> Arguments:
         args, kwargs = _split(example_inputs)
-        values, gathered = _by_name(source, args, kwargs)
+        values, variadic = _by_name(source, args, kwargs)
         examples: list[Any] = []
         parameters = tuple((name, TreeSpec.of(value, examples)) for name, value in values.items())
-        return Arguments(parameters, len(args), tuple(examples), gathered)
+        return Arguments(parameters, len(args), tuple(examples), variadic)
 
     @property
     def names(self) -> list[str]:
@@ -49,10 +49,10 @@ class Arguments:
     def _specs_by_name(self, specs: Any) -> dict[str, Any]:
         names = [name for name, _ in self.parameters]
         if isinstance(specs, tuple | list):
-            outer = {member: group for group, members in self.gathered.items() for member in members}
+            outer = {member: group for group, members in self.variadic.items() for member in members}
             groups = list(dict.fromkeys(outer.get(name, name) for name in names))
             is_grouped = len(specs) == len(groups) and all(
-                _is_group(spec, self.gathered[group])
+                _is_group(spec, self.variadic[group])
                 for group, spec in zip(groups, specs)
                 if group not in names
             )
@@ -60,13 +60,13 @@ class Arguments:
                 raise GraphError(f"dynamic_shapes has {len(specs)} entries for the arguments {names}")
             specs = dict(zip(groups if is_grouped else names, specs))
         if not isinstance(specs, Mapping | None):
-            raise GraphError(f"dynamic_shapes must be a dict, a tuple or a list, not {type(specs).__name__}")
+            raise GraphError(f"dynamic_shapes must be a dict, a tuple or a list, got {type(specs).__name__}")
         by_name: dict[str, Any] = {}
         for name, spec in (specs or {}).items():
             if name in names:
                 by_name[name] = spec
-            elif name in self.gathered and _is_group(spec, self.gathered[name]):
-                by_name |= spec if isinstance(spec, Mapping) else dict(zip(self.gathered[name], spec or ()))
+            elif name in self.variadic and _is_group(spec, self.variadic[name]):
+                by_name |= spec if isinstance(spec, Mapping) else dict(zip(self.variadic[name], spec or ()))
             else:
                 raise GraphError(
                     f"the entry {name!r} of dynamic_shapes matches none of the arguments {names}"
@@ -87,8 +87,8 @@ def distinct(names: Iterable[str]) -> list[str]:
     return list(taken)
 
 
-def stand_in(example: Any, name: str, device: torch.device) -> torch.Tensor:
-    """A dense tensor of the example's type that aliases nothing. Tracing reads none of its values."""
+def stand_in(example: Any, name: str) -> torch.Tensor:
+    """A dense tensor of the example's type that aliases nothing, and has no memory."""
     try:
         if isinstance(example, np.ndarray):
             dtype = vars(torch)[example.dtype.name]
@@ -102,7 +102,7 @@ def stand_in(example: Any, name: str, device: torch.device) -> torch.Tensor:
         raise UnsupportedError(f"input {name!r}: the dtype {example.dtype} is not supported") from None
     except UnsupportedError as error:
         raise UnsupportedError(f"input {name!r}: {error}") from None
-    return torch.empty(tuple(example.shape), dtype=dtype, device=device)
+    return torch.empty(tuple(example.shape), dtype=dtype, device="meta")
 
 
 def _split(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -134,18 +134,18 @@ def _by_name(
             f"the example inputs do not fit the parameters {list(signature.parameters)}: {error}"
         ) from None
     values: dict[str, Any] = {}
-    gathered = {}
+    variadic = {}
     for name, value in bound.items():
         kind = signature.parameters[name].kind
         if kind == inspect.Parameter.VAR_POSITIONAL:
             fresh = distinct([*bound, *(f"{name}_{i}" for i in range(len(value)))])[len(bound) :]
             value = dict(zip(fresh, value))
         if kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD):
-            gathered[name] = tuple(value)
+            variadic[name] = tuple(value)
             values |= value
         else:
             values[name] = value
-    return values, gathered
+    return values, variadic
 
 
 def _is_group(spec: Any, members: Sequence[str]) -> bool:

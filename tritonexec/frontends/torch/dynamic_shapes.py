@@ -12,7 +12,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from tritonexec.builder import OPS, GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
@@ -21,6 +20,7 @@ from tritonexec.frontends.torch.arguments import Axes, distinct
 from tritonexec.ir.symbolic import algebra, guards
 from tritonexec.ir.symbolic.expr import Dim, Symbol
 from tritonexec.ir.symbolic.guards import Formula
+from tritonexec.utils.compat import is_data_dependent
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -73,11 +73,6 @@ def shape_env_of(values: Iterable[Any]) -> Any:
 def was_traced_here(shape_env: Any) -> bool:
     """After a load from a file, the guards of `shape_env` are the loader's, and not the program's."""
     return bool(shape_env and shape_env.var_to_sources)
-
-
-def is_data_dependent(expression: Any) -> bool:
-    kinds = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
-    return any(symbol_is_type(symbol, kinds) for symbol in expression.free_symbols)
 
 
 def _symbols(size: Any) -> list[Any]:

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-import threading
 import zipfile
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
-from torch.utils import _pytree as pytree
 
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import distinct
@@ -22,8 +19,8 @@ from tritonexec.frontends.torch.dynamic_shapes import SizeNames, declared_names,
 from tritonexec.frontends.torch.formulas import parse_guard
 from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.trees import TreeSpec
-
-EXPORT_LOCK = threading.RLock()  # Tracing and loading both patch torch, for all threads, while they run.
+from tritonexec.utils import compat
+from tritonexec.utils.compat import pytree
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Exported:
     tensor_names: Mapping[Hashable, str] = field(default_factory=dict)  # By `identity`.
     module_names: Mapping[str, str] | None = None  # The user's names for the children of the root.
     held_twice: frozenset[Hashable] = frozenset()  # The tensors that several attributes hold.
-    listed: frozenset[Hashable] = frozenset()  # Those whose values `tolist` baked into the trace.
+    read_by_tolist: frozenset[Hashable] = frozenset()  # The tensors whose values are baked into the trace.
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
@@ -55,7 +52,7 @@ def without_vmap(exported: Exported) -> Exported:
     ):
         return exported
     try:
-        with EXPORT_LOCK:
+        with compat.confined_export([]):
             return replace(exported, program=exported.program.run_decompositions({}))
     except Exception as error:
         raise UnsupportedError(f"torch cannot batch the function under vmap: {error}") from error
@@ -66,7 +63,9 @@ def describe(program: ExportedProgram) -> Exported:
     given = [spec.arg for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT]
     for each in given:
         if not isinstance(each, TensorArgument | ConstantArgument):
-            raise UnsupportedError(f"the input {each.name!r} is neither a tensor nor a constant")
+            raise UnsupportedError(
+                f"the input {each.name!r} is neither a tensor nor a constant: make it a tensor"
+            )
     values = [each.value if isinstance(each, ConstantArgument) else torch.empty(0) for each in given]
     args, kwargs = pytree.tree_unflatten(values, program.call_spec.in_spec)
     declared = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
@@ -79,23 +78,26 @@ def describe(program: ExportedProgram) -> Exported:
     result = pytree.tree_unflatten(examples, program.call_spec.out_spec)
 
     inputs = [node.meta.get("val") for node in user_inputs(program)]
-    parameters = tuple((name, _nest(value)) for name, value in arguments.items())
+    parameters = tuple((name, _tree_spec(value)) for name, value in arguments.items())
     guards = () if was_traced_here(shape_env_of(inputs)) else _stored_guards(program, arguments, inputs)
-    return Exported(program, CallSignature(parameters, _nest(result), guards), declared_names(inputs))
+    return Exported(program, CallSignature(parameters, _tree_spec(result), guards), declared_names(inputs))
 
 
 def _example(result: Any) -> Any:
     return result.meta["val"] if isinstance(result, torch.fx.Node) else result
 
 
-def _nest(value: Any) -> TreeSpec:
+def _tree_spec(value: Any) -> TreeSpec:
     leaves: list[Any] = []
     tree = TreeSpec.of(value, leaves)
     expected = [
         x for x in pytree.tree_leaves(value) if isinstance(x, (torch.Tensor, *torch.types.py_sym_types))
     ]
     if list(map(id, leaves)) != list(map(id, expected)):
-        raise UnsupportedError("the program takes or returns a class that flattens in a way of its own")
+        raise UnsupportedError(
+            "the program takes or returns a class with its own pytree flattening: export it with plain "
+            "tuples, lists or dicts"
+        )
     return tree
 
 
@@ -108,7 +110,7 @@ def _stored_guards(program: ExportedProgram, arguments: dict[str, Any], inputs: 
         tensors[path] = tensors["flat_args", position] = value
         if index.isdigit():
             tensors.setdefault((gathered, int(index), *path[1:]), value)
-    return tuple(parse_guard(text, tensors) for text in getattr(program, "_guards_code", ()))
+    return tuple(parse_guard(text, tensors) for text in compat.stored_guards(program))
 
 
 def _step(key: Any) -> Any:
@@ -116,21 +118,19 @@ def _step(key: Any) -> Any:
 
 
 def read_pt2(path: str | os.PathLike[str]) -> ExportedProgram:
-    from torch._export.serde import serialize
-
     name = os.fspath(path)
     try:
         with open(name, "rb") as file:
             if not zipfile.is_zipfile(file):
                 raise ValueError("it is not a whole zip archive, as torch.export.save writes")
             file.seek(0)
-            with EXPORT_LOCK, mock.patch.object(serialize, "treespec_loads", _load_structure):
+            with compat.TRACE_LOCK, compat.load_trees_with(_load_structure):
                 return torch.export.load(file)
     except Exception as error:
         raise GraphError(f"cannot read {name!r} as an exported program: {error}") from error
 
 
-def _load_structure(text: str) -> pytree.TreeSpec:
+def _load_structure(text: str) -> Any:
     """Torch refuses classes whose library is not imported. Those with named fields become dicts here."""
     protocol, root = json.loads(text)
     waiting = [root]
@@ -141,9 +141,8 @@ def _load_structure(text: str) -> pytree.TreeSpec:
             node.update(type="builtins.tuple", context="null")
         elif node["type"] and node["type"] not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
             keys = json.loads(node["context"])
-            keys = (
-                keys[0] if keys and isinstance(keys[0], list) else keys
-            )  # A dataclass lists its Nones apart.
+            # A dataclass has two lists: its fields with values, and those that are None.
+            keys = keys[0] if keys and isinstance(keys[0], list) else keys
             has_keys = isinstance(keys, list) and len(keys) == len(node["children_spec"])
             node.update(
                 type=f"builtins.{'dict' if has_keys else 'tuple'}",

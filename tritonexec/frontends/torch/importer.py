@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
 from tritonexec.builder import GraphBuilder, Value
@@ -18,12 +17,15 @@ from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
 from tritonexec.frontends.torch.arguments import distinct, input_names
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, Sizes
 from tritonexec.frontends.torch.exported import Exported, user_inputs, without_vmap
+from tritonexec.frontends.torch.layouts import changes_layout, layout_error
 from tritonexec.frontends.torch.lowering import AtenLowering
 from tritonexec.frontends.torch.owners import identity, may_overlap
 from tritonexec.frontends.torch.walking import Walker
 from tritonexec.ir.graph import Constant, Graph, Node, Output, State, Update, topological, with_inputs
 from tritonexec.ir.trees import TreeSpec
+from tritonexec.utils.compat import OpOverload, schema_of, storage_id
 from tritonexec.utils.host import on_host
+from tritonexec.utils.reporting import listed
 
 
 @on_host()
@@ -51,10 +53,16 @@ class _Importer:
         for node, spec in zip(module.graph.find_nodes(op="placeholder"), signature.input_specs):
             fake = node.meta.get("val")
             if spec.kind != InputKind.USER_INPUT:
-                arguments.append(self._weight(spec, node))
+                argument, given = self._weight(spec, node), self._tensor(spec)
             else:
-                arguments.append(self._source(next(unused), fake, True) if torch.is_tensor(fake) else fake)
-            self.by_name[spec.target or node.name] = arguments[-1]
+                argument, given = (
+                    self._source(next(unused), fake, True) if torch.is_tensor(fake) else fake,
+                    fake,
+                )
+            if isinstance(argument, Alias) and changes_layout(node, given):
+                raise layout_error(repr(argument.read().node.origin.name))
+            arguments.append(argument)
+            self.by_name[spec.target or node.name] = argument
 
         walker = Walker(
             AtenLowering(self.sizes, _writes_in_place(module)), self.exported.module_names, device_names
@@ -70,12 +78,13 @@ class _Importer:
             values = walker.lowering.assertions.attached(values)
         outputs = [Output(name, each.node) for name, each in zip(names, values)]
         extra = returned[len(names) :]
-        assignments = [*walker.assignments, *self._of_one_place(extra)]
+        assignments = [*walker.assignments, *self._assignments(extra)]
         assignments += [
             (self.by_name[spec.target], each)
             for each, spec in results
             if spec.kind.name.endswith("_MUTATION")
         ]
+        self._refuse_ties(assignments)
         graph = Graph(
             tuple(each.node for each in inputs),
             tuple(outputs),
@@ -83,20 +92,41 @@ class _Importer:
             dataclasses.replace(self.exported.calling, guards=tuple(self.sizes.guards)),
         )
         _refuse_overlapping_state(graph)
-        _refuse_baked_state(graph, self.exported.listed)
+        _refuse_baked_state(graph, self.exported.read_by_tolist)
         return _with_state(graph)
 
-    def _of_one_place(self, pairs: Sequence[Alias]) -> Iterator[tuple[Alias, Alias]]:
-        """Assigning to an attribute leaves alone the others that hold the same tensor, so it is no update."""
+    def _assignments(self, pairs: Sequence[Alias]) -> Iterator[tuple[Alias, Alias]]:
+        """The pairs that update state. Assigning to one of several holders of a tensor does not."""
         returned = self.program.graph.output_node().args[0]
         nodes = returned[len(returned) - len(pairs) :: 2]
         for node, old, new in zip(nodes, pairs[::2], pairs[1::2]):
+            if old is new:
+                continue
             op = self.sources[old.storage].node.op if old.storage in self.sources else None
             if not isinstance(op, Constant) or identity(op.tensor) not in self.exported.held_twice:
                 yield old, new
             elif len(node.users) > 1 or returned.count(node) > 1:
                 raise UnsupportedError(
                     f"the source assigns to one of several attributes that hold {op.name!r}: give it a clone"
+                )
+
+    def _refuse_ties(self, assignments: Sequence[Any]) -> None:
+        """After `self.b = self.a`, eager torch would see a write to either in both. States share nothing."""
+        moves = {old.storage: new.storage for old, new in assignments if isinstance(new, Alias)}
+        written = [
+            storage for storage, source in self.sources.items() if storage.value.node is not source.node
+        ]
+        for storage in written:  # What moves into a written place is written by a later call.
+            if moves.get(storage) in self.sources and moves[storage] not in written:
+                written.append(moves[storage])
+        sharing: dict[AliasGroup, list[str]] = {}
+        for storage, source in self.sources.items():
+            sharing.setdefault(moves.get(storage, storage), []).append(source.node.origin.name)
+        for storage in written:
+            if len(names := sharing[moves.get(storage, storage)]) > 1:
+                raise UnsupportedError(
+                    f"after a call {listed(sorted(names))} share storage, which the source writes in "
+                    "place. A compiled graph cannot follow that: assign a clone"
                 )
 
     def _updates(self, assignments: Sequence[Any], outputs: Sequence[Output]) -> tuple[Update, ...]:
@@ -125,23 +155,30 @@ class _Importer:
     def _weight(self, spec: InputSpec, node: fx.Node) -> Alias | None:
         if not node.users and not _is_functional_target(self.program, spec):
             return None
-        tensor = self.program.state_dict.get(spec.target, self.program.constants.get(spec.target))
+        tensor = self._tensor(spec)
         if not isinstance(tensor, torch.Tensor):
             raise UnsupportedError(f"{spec.arg.name!r} is a {spec.kind.name.lower()}, and not a tensor")
         if tensor.layout != torch.strided or tensor.is_quantized or hasattr(tensor, "__tensor_flatten__"):
-            raise UnsupportedError(f"the weight {spec.target!r} is not a plain, dense tensor")
+            raise UnsupportedError(
+                f"the weight {spec.target!r} is sparse, quantised or a tensor subclass: make it a plain tensor"
+            )
         key = identity(tensor)
         if key not in self.weights:
             name = self._name(tensor, str(spec.target))
             if tensor.is_meta:
-                raise GraphError(f"the weight {name!r} is on the meta device, and so has no values")
+                raise GraphError(
+                    f"the weight {name!r} is on the meta device, and so has no values: load them first"
+                )
             self.weights[key] = self._source(self.g.constant(tensor, name), node.meta["val"], False)
             if spec.kind == InputKind.CONSTANT_TENSOR:
                 self.attributes.add(self.weights[key].storage)
         return self.weights[key]
 
+    def _tensor(self, spec: InputSpec) -> Any:
+        return self.program.state_dict.get(spec.target, self.program.constants.get(spec.target))
+
     def _name(self, tensor: torch.Tensor, target: str) -> str | None:
-        """Executors share weights by name, so one that torch has only numbered is left to its digest."""
+        """Weights are shared by name, so one that torch has only numbered gets None, and then a digest."""
         if self.exported.module_names is None:
             return None if "lifted_tensor_" in target or "_tensor_constant" in target else target
         return self.exported.tensor_names.get(identity(tensor))
@@ -157,16 +194,18 @@ class _Importer:
 def _refuse_overlapping_state(graph: Graph) -> None:
     by_storage: dict[int, list[Constant]] = {}
     for op in {node.op: None for node in graph.nodes if isinstance(node.op, Constant)}:
-        by_storage.setdefault(op.tensor.untyped_storage()._cdata, []).append(op)
+        by_storage.setdefault(storage_id(op.tensor), []).append(op)
     for op in (update.target.op for update in graph.updates if isinstance(update.target.op, Constant)):
-        for other in by_storage[op.tensor.untyped_storage()._cdata]:
+        for other in by_storage[storage_id(op.tensor)]:
             if other is not op and may_overlap(op.tensor, other.tensor):
-                raise UnsupportedError(f"{op.name!r} is written, and shares storage with {other.name!r}")
+                raise UnsupportedError(
+                    f"{op.name!r} is written, and shares storage with {other.name!r}: clone one"
+                )
 
 
-def _refuse_baked_state(graph: Graph, listed: Collection[Hashable]) -> None:
+def _refuse_baked_state(graph: Graph, read_by_tolist: Collection[Hashable]) -> None:
     for op in (update.target.op for update in graph.updates):
-        if isinstance(op, Constant) and identity(op.tensor) in listed:
+        if isinstance(op, Constant) and identity(op.tensor) in read_by_tolist:
             raise UnsupportedError(f"{op.name!r} is written, but `tolist` fixed its values: make it a buffer")
 
 
@@ -177,7 +216,7 @@ def _is_functional_target(program: Any, spec: InputSpec) -> bool:
 def _writes_in_place(module: fx.GraphModule) -> bool:
     graphs = (each.graph.nodes for each in module.modules() if isinstance(each, fx.GraphModule))
     targets = {node.target for node in itertools.chain.from_iterable(graphs)}
-    return any(isinstance(op, OpOverload) and op._schema.is_mutable for op in targets)
+    return any(isinstance(op, OpOverload) and schema_of(op).is_mutable for op in targets)
 
 
 def _output_names(result: TreeSpec) -> list[str]:

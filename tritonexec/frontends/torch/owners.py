@@ -1,30 +1,33 @@
-"""The modules and tensors that a source reaches, and their protection from what tracing does to them."""
+"""The modules and tensors that a source reaches, and their names."""
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 import inspect
-import sys
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
-# Past this many objects a search has left the model for the rest of the program. What it then misses
-# still compiles, without its names.
-_SEARCH_LIMIT = 10_000
+from tritonexec.frontends.torch.holders import attributes_of, closure_variable, holder_of
+from tritonexec.utils.compat import FakeTensor, storage_id
+
+# A search that meets this many objects outside the modules has strayed into the rest of the program.
+SEARCH_LIMIT = 10_000
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same elements of the same storage, as tied weights are."""
-    storage = tensor.untyped_storage()._cdata
-    return storage, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+    return storage_id(tensor), tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def has_identity(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and not isinstance(tensor, FakeTensor) and not nn.parameter.is_lazy(tensor)
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -38,7 +41,7 @@ def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 @dataclass(frozen=True)
 class Owners:
     modules: dict[str, nn.Module]  # The outermost ones. A lone module has the empty name.
-    tensors: dict[str, torch.Tensor]  # Theirs and loose ones, each with a name of its own.
+    tensors: dict[str, torch.Tensor]  # Those in the modules and those outside, by distinct names.
 
     @staticmethod
     def of(source: Any) -> Owners:
@@ -57,73 +60,13 @@ class Owners:
                 tensors.setdefault(name, each)
         return Owners(modules, tensors)
 
-    @contextlib.contextmanager
-    def preserved(self) -> Iterator[Snapshot]:
-        """Undoes what tracing does to attributes. Fake tensors take its other writes, save to scalars."""
-        scalars = [(x, x.detach().clone()) for x in self.tensors.values() if x.numel() == 1 and not x.is_meta]
-        snapshot = Snapshot(self)
-        try:
-            yield snapshot
-        finally:
-            snapshot.restore()
-            for tensor, value in scalars:
-                if not torch.equal(tensor.data, value):
-                    tensor.data.copy_(value)
-
-
-class Snapshot:
-    """What the modules' attributes are bound to, down through their lists, dicts and objects."""
-
-    def __init__(self, owners: Owners) -> None:
-        held = [item for prefix, module in owners.modules.items() for item in _attributes(module, prefix)]
-        tables = [(name, vars(each) if _is_record(each) else each) for name, each in held]
-        self._tables = [(name, x, x.copy()) for name, x in tables if isinstance(x, dict | list | set | deque)]
-
-    def held_twice(self) -> frozenset[Hashable]:
-        """The `identity` of each tensor that is in several places."""
-        held = (x for _, _, saved in self._tables for x in _contents(saved) if torch.is_tensor(x))
-        counts = Counter(identity(x) for x in held if x.layout == torch.strided)
-        return frozenset(key for key, count in counts.items() if count > 1)
-
-    def assignments(self) -> Iterator[tuple[str, Any, torch.Tensor]]:
-        """Each place that has been given a tensor since: its name, what it held, and the tensor."""
-        for name, table, saved in self._tables:
-            before = saved if isinstance(saved, dict) else dict(enumerate(saved))
-            for key, new in table.items() if isinstance(table, dict) else enumerate(table):
-                if torch.is_tensor(new) and new is not before.get(key):
-                    yield (
-                        f"{name.removesuffix('_buffers').strip('.')}.{key}".lstrip("."),
-                        before.get(key),
-                        new,
-                    )
-
-    def restore(self) -> None:
-        for _, table, saved in self._tables:
-            if list(map(id, _contents(table))) != list(map(id, _contents(saved))):
-                table.clear()
-                table.update(saved) if isinstance(table, dict | set) else table.extend(saved)
-
-
-def _contents(table: Any) -> list[Any]:
-    return [*table, *table.values()] if isinstance(table, dict) else list(table)
-
-
-def _is_record(value: Any) -> bool:
-    """Whether the attributes of `value` belong to the model, unlike those of a class or a logger."""
-    if isinstance(value, nn.Module | SimpleNamespace):
-        return True
-    is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
-    return hasattr(value, "__dict__") and not (is_standard or isinstance(value, type | torch.Tensor))
-
 
 def _members(name: str, value: Any) -> list[tuple[str, Any]]:
-    if _is_record(value):
-        items = list(vars(value).items())
-    elif isinstance(value, dict):
-        items = list(value.items())
-    else:
-        items = list(enumerate(value)) if isinstance(value, list | tuple | deque) else []
-    is_plain = int | float | str | None
+    holder = (
+        None if isinstance(value, type | set | torch.Tensor) else attributes_of(value) or holder_of(value)
+    )
+    items = holder.read().items() if holder else ()
+    is_plain = int | float | str | bytes | None
     return [(f"{name}.{key}".lstrip("."), each) for key, each in items if not isinstance(each, is_plain)]
 
 
@@ -144,7 +87,7 @@ def _reachable(source: Any) -> Iterator[tuple[str, Any]]:
     """The modules and tensors that a callable refers to, by way of closures, globals and attributes."""
     waiting: deque[tuple[str, Any]] = deque([("", source)])
     seen, names, home = {id(source): source}, set(), None
-    while waiting and len(seen) < _SEARCH_LIMIT:
+    while waiting and len(seen) < SEARCH_LIMIT:
         name, value = waiting.popleft()
         members: list[tuple[str, Any]] = []
         if isinstance(value, nn.Module | torch.Tensor):
@@ -168,8 +111,7 @@ def _reachable(source: Any) -> Iterator[tuple[str, Any]]:
 def _variables(function: Any) -> list[tuple[str, Any]]:
     codes, found = [function.__code__], []
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            found.append((name, cell.cell_contents))
+        found += [(name, value) for value in closure_variable(cell).read().values()]
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
         loaded = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]

@@ -3,45 +3,75 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import os
 import re
-import sys
 import sysconfig
 import traceback
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch import nn
-from torch.export import Dim
-from torch.fx.experimental import symbolic_shapes
+from torch.export import Dim, ExportedProgram
 
 from tritonexec.errors import Error, GraphError, UnsupportedError
-from tritonexec.frontends.torch.arguments import Arguments, Axes, stand_in
-from tritonexec.frontends.torch.blind_spots import watched
-from tritonexec.frontends.torch.definitions import lstm, max_pool1d
-from tritonexec.frontends.torch.dynamic_shapes import given_names, is_data_dependent, shape_env_of
-from tritonexec.frontends.torch.exported import EXPORT_LOCK, Exported, user_inputs
+from tritonexec.frontends.torch import overrides
+from tritonexec.frontends.torch.arguments import Arguments, Axes, distinct, stand_in
+from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER, watched
+from tritonexec.frontends.torch.dynamic_shapes import given_names, shape_env_of
+from tritonexec.frontends.torch.exported import Exported, user_inputs
 from tritonexec.frontends.torch.formulas import of_sympy
-from tritonexec.frontends.torch.owners import Owners, Snapshot, identity
+from tritonexec.frontends.torch.layouts import layout_error, layout_of
+from tritonexec.frontends.torch.owners import Owners, has_identity, identity
+from tritonexec.frontends.torch.side_effects import Outcome, Verdict, second_call
+from tritonexec.frontends.torch.snapshot import INSTALLED_FOLDERS, Snapshot
 from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.symbolic.guards import Formula
 from tritonexec.ir.trees import TreeSpec
+from tritonexec.utils import compat
+from tritonexec.utils.reporting import PACKAGE_FOLDER, warn
 
-OWN_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+OWN_FOLDERS = (TORCH_FOLDER, PACKAGE_FOLDER)
 _LAYERS_FOLDER = os.path.dirname(nn.__file__) + os.sep
-_LIBRARY_FOLDERS = (*OWN_FOLDERS, sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+_LIBRARY_FOLDERS = (*OWN_FOLDERS, *INSTALLED_FOLDERS, sysconfig.get_path("stdlib"))
+
+Tensors = Sequence[torch.Tensor]
+
+
+def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
+    source = compat.uncompiled(source)
+    if not callable(source) or isinstance(source, type):
+        raise GraphError(f"expected a function or an instance of a module, got {source!r}")
+    arguments = Arguments.bind(source, example_inputs)
+    axes = arguments.dynamic_axes(dynamic_shapes)
+    _check_examples(arguments, axes)
+    compat.record_lines_of(source)
+    owners = Owners.of(source)
+    _check_weights(owners)
+    with compat.confined_export(owners.modules.values()) as backends_off:
+        tracer = _Tracer(source, arguments, axes, owners, overrides.Overrides(backends_off))
+        with _branches() as guards:
+            program, outcome = tracer.trace()
+        verdict = tracer.judge(outcome)
+    verdict.report()
+    return Exported(
+        program,
+        CallSignature(arguments.parameters, outcome.tree, tuple(guards)),
+        given_names([node.meta["val"] for node in user_inputs(program)], axes),
+        _tensor_names(owners, tracer.before),
+        {f"owner{position}": name for position, name in enumerate(owners.modules)},
+        tracer.before.held_twice(),
+        frozenset(tracer.overrides.read_by_tolist),
+    )
 
 
 class _Flat(nn.Module):
     """Hides the source's signature and classes from torch.export, which then sees only tensors."""
 
-    def __init__(self, run: Callable[..., Any], modules: Sequence[nn.Module]) -> None:
+    def __init__(self, run: Callable[[Tensors], Any], modules: Sequence[nn.Module]) -> None:
         super().__init__()
         self.run = run
         for position, module in enumerate(modules):
@@ -51,83 +81,122 @@ class _Flat(nn.Module):
         return self.run(tensors)
 
 
-class _Call:
-    """One call of the source, with what was seen of it."""
+class _Abandoned(BaseException):
+    """Leaves an export whose graph is not needed."""
 
-    def __init__(self, source: Callable[..., Any], arguments: Arguments, owners: Owners) -> None:
-        self.source, self.arguments, self.owners = source, arguments, owners
-        self.forgotten: list[str] = []
-        self.listed: set[Hashable] = set()
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+class _Tracer:
+    """Traces one source, and leaves it as it was."""
+
+    def __init__(
+        self,
+        source: Any,
+        arguments: Arguments,
+        axes: Sequence[Axes],
+        owners: Owners,
+        mode: overrides.Overrides,
+    ) -> None:
+        self.source, self.arguments, self.axes, self.owners = source, arguments, axes, owners
+        self.overrides = mode
+        self.before = self._snapshot({})
+
+    def trace(self) -> tuple[ExportedProgram, Outcome]:
+        """The program returns the source's results, and then the old and new tensor of each assignment."""
+        outcomes = []
+
+        def run(tensors: Tensors) -> tuple[Any, ...]:
+            with contextlib.ExitStack() as undo, watched():
+                outcomes.append(outcome := self._call(tensors, undo))
+            _forget_stride_guards(tensors)
+            assignments = [(change.old, change.new) for change in outcome.changes if change.is_assignment]
+            return (*outcome.results, *itertools.chain(*assignments))
+
+        return self._export(run), outcomes[-1]
+
+    def judge(self, outcome: Outcome) -> Verdict:
+        if not outcome.lost or not all(change.is_undone for change in outcome.lost):
+            return Verdict(values=[change.name for change in outcome.lost])
+        verdicts = []
+
+        def run(tensors: Tensors) -> None:
+            with contextlib.ExitStack() as undo, watched():
+                verdicts.append(second_call(lambda inputs: self._call(inputs, undo), tensors))
+            raise _Abandoned
+
+        with contextlib.suppress(_Abandoned):
+            self._export(run)
+        return verdicts[-1]
+
+    def _export(self, run: Callable[[Tensors], Any]) -> ExportedProgram:
+        names, examples = self.arguments.names, self.arguments.examples
+        tensors = compat.seemingly_on(_devices(self.owners, examples), map(stand_in, examples, names))
+        flat = _Flat(run, list(self.owners.modules.values()))
+        shapes = (tuple(self.axes),) if any(self.axes) else None
+        with (
+            _preserved(self.before),
+            _explained(names),
+            compat.skip_frames_in(overrides.__file__),
+            torch.no_grad(),
+        ):
+            return torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
+
+    def _call(self, tensors: Tensors, undo: contextlib.ExitStack) -> Outcome:
+        """Calls the source. Its changes stay until `undo` is closed."""
         leaves, count = iter(tensors), self.arguments.positional
         values = {name: tree.build(leaves) for name, tree in self.arguments.parameters}
-        before = {name: _fingerprint(value) for name, value in values.items()}
-        items, snapshot = list(values.items()), Snapshot(self.owners)
-        with watched(self.listed):
+        held, layouts = (
+            {name: _tensor_ids(value) for name, value in values.items()},
+            list(map(layout_of, tensors)),
+        )
+        items, snapshot = list(values.items()), self._snapshot(values)
+        with compat.watch_threads() as is_only_thread, self.overrides:
+            undo.callback(lambda: snapshot.restore(is_only_thread()))
             result = self.source(*(value for _, value in items[:count]), **dict(items[count:]))
         for name, value in items:
-            if before[name] and _fingerprint(value) != before[name]:
+            if held[name] and _tensor_ids(value) != held[name]:
                 raise UnsupportedError(
                     f"the source puts other tensors into its argument {name!r}, which a compiled graph "
                     "cannot do: write into the tensors that are there, or return the new ones"
                 )
+        for name, tensor, layout in zip(self.arguments.names, tensors, layouts):
+            if layout_of(tensor) != layout:
+                raise layout_error(repr(name))
         results: list[Any] = []
-        self.result = TreeSpec.of(result, results)
-        for name, old, new in list(snapshot.assignments()):
-            if not torch.is_tensor(old):
-                self.forgotten.append(name)
-            elif not isinstance(old, nn.Parameter):  # Recurrent layers keep a second list of theirs.
-                results += [old, new]
-        snapshot.restore()
-        _forget_stride_guards(tensors)
-        return tuple(results)
+        tree, inputs = TreeSpec.of(result, results), set(map(id, tensors))
+        reached = [x for _, x in snapshot.tensors if x.layout == torch.strided and id(x) not in inputs]
+        return Outcome(tree, results, snapshot.changes(is_only_thread()), reached)
+
+    def _snapshot(self, arguments: dict[str, Any]) -> Snapshot:
+        return Snapshot([*self.owners.modules.items(), *arguments.items()], [("", self.source)])
 
 
-def _fingerprint(value: Any) -> list[int]:
+def _tensor_ids(value: Any) -> list[int]:
     leaves: list[Any] = []
     TreeSpec.of(value, leaves)
     return list(map(id, leaves))
 
 
-def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
-    source = getattr(source, "_orig_mod", source)  # What torch.compile wrapped.
-    if not callable(source) or isinstance(source, type):
-        raise GraphError(f"{source!r} is not a function or an instance of a module")
-    arguments = Arguments.bind(source, example_inputs)
-    names, axes = arguments.names, arguments.dynamic_axes(dynamic_shapes)
-    _check_examples(arguments, axes)
-    if note_lines_of := getattr(torch.fx.proxy, "_register_stack_trace_anchor", None):
-        note_lines_of(source)  # Otherwise only the lines of methods named `forward` are recorded.
-    with EXPORT_LOCK:
-        owners = Owners.of(source)
-        _check_weights(owners)
-        devices = _devices(owners, arguments.examples)
-        tensors = tuple(map(stand_in, arguments.examples, names, devices))
-        with owners.preserved() as before, _branches() as guards, _explained(names), torch.no_grad():
-            call = _Call(source, arguments, owners)
-            flat = _Flat(call.__call__, list(owners.modules.values()))
-            shapes = (tuple(axes),) if any(axes) else None
-            with (
-                mock.patch.object(torch._VF, "lstm", lstm),
-                mock.patch.object(torch, "max_pool1d", max_pool1d),
-            ):
-                program = torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
-    if call.forgotten:
-        warnings.warn(
-            f"the source stores tensors in {', '.join(call.forgotten[:3])}, which the compiled graph forgets "
-            "after each call. To keep one as state, make it a buffer that has its shape from the start",
-            stacklevel=2,
-        )
-    return Exported(
-        program,
-        CallSignature(arguments.parameters, call.result, tuple(guards)),
-        given_names([node.meta["val"] for node in user_inputs(program)], axes),
-        {identity(x): name for name, x in reversed(owners.tensors.items()) if x.layout == torch.strided},
-        {f"owner{position}": name for position, name in enumerate(owners.modules)},
-        before.held_twice(),
-        frozenset(call.listed),
-    )
+def _tensor_names(owners: Owners, snapshot: Snapshot) -> dict[Hashable, str]:
+    """By `identity`. A tensor with several names gets the first, and those from the modules come first."""
+    named: dict[Hashable, str] = {}
+    for name, tensor in [*owners.tensors.items(), *snapshot.tensors]:
+        if has_identity(tensor):
+            named.setdefault(identity(tensor), name)
+    return dict(zip(named, distinct(named.values())))
+
+
+@contextlib.contextmanager
+def _preserved(before: Snapshot) -> Iterator[None]:
+    """Undoes what export itself does: it replaces the modules' containers, and really writes to scalars."""
+    real = [x for _, x in before.tensors if has_identity(x) and not x.is_meta]
+    scalars = [(x, x.detach().clone()) for x in real if x.numel() == 1]
+    try:
+        yield
+    finally:
+        before.restore(is_only_thread=False)
+        for tensor, value in scalars:
+            if not torch.equal(tensor.data, value):
+                tensor.data.copy_(value)
 
 
 def _check_examples(arguments: Arguments, axes: Sequence[Axes]) -> None:
@@ -140,7 +209,7 @@ def _check_examples(arguments: Arguments, axes: Sequence[Axes]) -> None:
                 )
                 if isinstance(dim, Dim) or dim.type != Dim.AUTO.type:
                     raise GraphError(problem)
-                warnings.warn(f"a dimension will not be dynamic: {problem}", stacklevel=2)
+                warn(f"a dimension will not be dynamic: {problem}")
 
 
 def _check_weights(owners: Owners) -> None:
@@ -166,29 +235,17 @@ def _branches() -> Iterator[list[Formula]]:
     accepts 1 all the same. Libraries that support export are written for that; other code may not be.
     """
     guards: list[Formula] = []
-    decide = torch.SymBool.__bool__
 
-    def recording(condition: torch.SymBool) -> bool:
-        outcome = decide(condition)
-        frame = sys._getframe(1)
-        if frame.f_code is torch.SymInt.__bool__.__code__:  # As in `if n % 4`.
-            frame = sys._getframe(2)
+    def note(condition: Any, outcome: bool, frame: FrameType) -> None:
         file = frame.f_code.co_filename
         if file.startswith(OWN_FOLDERS) and not file.startswith(_LAYERS_FOLDER):
-            return outcome
-        expression = condition.node.expr
-        if expression.free_symbols and not is_data_dependent(expression):
-            held = expression if outcome else ~expression
+            return
+        if condition.free_symbols and not compat.is_data_dependent(condition):
+            held = condition if outcome else ~condition
             if not file.startswith(_LIBRARY_FOLDERS) or _rules_out_a_size(held):
                 guards.append(of_sympy(held))
-        return outcome
 
-    # Torch looks at the first frame outside these files to tell an `assert` on data from a branch on it.
-    skipped = symbolic_shapes.uninteresting_files() | {__file__}
-    with (
-        mock.patch.object(torch.SymBool, "__bool__", recording),
-        mock.patch.object(symbolic_shapes, "uninteresting_files", lambda: skipped),
-    ):
+    with compat.observe_size_tests(note):
         yield guards
 
 
@@ -211,12 +268,8 @@ def _forget_stride_guards(tensors: Sequence[torch.Tensor]) -> None:
 @contextlib.contextmanager
 def _explained(names: Sequence[str]) -> Iterator[None]:
     """Turns torch.export's failures into errors that speak of the user's inputs and code."""
-    chatter = io.StringIO()  # On a failure, torch prints all that it has traced.
     try:
-        with contextlib.redirect_stderr(chatter):
-            yield
-        if chatter.getvalue():
-            print(chatter.getvalue(), end="", file=sys.stderr)
+        yield
     except (Error, MemoryError):
         raise
     except Exception as error:
@@ -224,17 +277,21 @@ def _explained(names: Sequence[str]) -> Iterator[None]:
         text = re.sub(r"(?:L|inputs)\['tensors'\]\[(\d+)\]", lambda found: names[int(found[1])], text)
         text = re.sub(r"For more information, run with \S+", "", text)
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [
+        users = [
             f for f in frames if not f.filename.startswith(OWN_FOLDERS) and "contextlib" not in f.filename
         ]
-        where = f"\n  at {theirs[-1].filename}:{theirs[-1].lineno}: {theirs[-1].line}" if theirs else ""
+        where = f"\n  at {users[-1].filename}:{users[-1].lineno}: {users[-1].line}" if users else ""
         if re.search("DataDependent|DynamicOutputShape", type(error).__name__):
             raise UnsupportedError(
                 "the source takes a branch or a shape from the values in a tensor, which a compiled graph "
                 f"cannot do; use torch.where or torch.cond{where}"
             ) from error
+        if "metadata mutating ops" in text:
+            raise layout_error("a tensor that it keeps", where) from error
         if "Constraints violated" in text or "ConstraintViolation" in type(error).__name__:
             raise GraphError(f"the source does not hold for all of dynamic_shapes. {text}") from error
         raise GraphError(
-            f"torch.export cannot trace the source: {type(error).__name__}: {text}{where}"
+            f"torch.export cannot trace the source: {type(error).__name__}: {text}{where}\n"
+            "If it runs in eager torch on these inputs, rewrite that line, or use "
+            'torch.compile(model, backend="tritonexec"), which runs such code between its graphs'
         ) from error

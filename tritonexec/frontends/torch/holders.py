@@ -1,0 +1,163 @@
+"""One way to read and write whatever holds Python values: containers, objects, classes and variables."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import operator
+import pickle
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CellType, MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from tritonexec.utils.compat import RNN_CACHES
+
+Contents = dict[Any, Any]
+
+WHOLE = ""  # The only key of a holder that has no parts to name.
+_MAX_ARRAY_BYTES = 64 << 20  # A larger NumPy array is taken to be read-only, to save copying it.
+_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
+
+
+@dataclass(frozen=True)
+class Holder:
+    read: Callable[[], Contents]
+    write: Callable[[Contents], object] | None = None  # None where a change cannot be undone.
+
+
+def holder_of(value: Any) -> Holder | None:
+    """For the items or the attributes of `value`, or the state that it hides."""
+    if isinstance(value, dict):
+        return Holder(lambda: dict(dict.items(value)), functools.partial(_refill_dict, value))
+    if isinstance(value, tuple):
+        return Holder(lambda: dict(enumerate(value)))
+    if isinstance(value, list | deque | set | bytearray):
+        return Holder(lambda: dict(enumerate(value.copy())), functools.partial(_refill, value))
+    if isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MAX_ARRAY_BYTES:
+        return None if value.dtype.hasobject else _array(value)
+    if isinstance(value, np.random.Generator):
+        return holder_of(value.bit_generator)
+    if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+        return _random_generator(value)
+    if isinstance(value, Iterator) and not hasattr(value, "__dict__"):
+        return Holder(lambda: {WHOLE: _progress(value)})
+    return None
+
+
+def attributes_of(value: Any) -> Holder | None:
+    """For an object of the user's or of a model library. Loggers, locks and torch's own objects have none."""
+    if isinstance(value, type):
+        return None if is_infrastructure(value.__module__) else _class(value)
+    if is_infrastructure(type(value).__module__) and not isinstance(value, nn.Module | SimpleNamespace):
+        return None
+    slots = {
+        name: slot
+        for cls in type(value).__mro__
+        if "__slots__" in vars(cls)
+        for name, slot in vars(cls).items()
+        if isinstance(slot, MemberDescriptorType)
+    }
+    table = getattr(value, "__dict__", {})
+
+    def read() -> Contents:
+        return dict(table) | {name: getattr(value, name) for name in slots if hasattr(value, name)}
+
+    def write(contents: Contents) -> None:
+        _refill_dict(table, {name: each for name, each in contents.items() if name not in slots})
+        for name, slot in slots.items():
+            with contextlib.suppress(AttributeError):
+                slot.__set__(value, contents[name]) if name in contents else slot.__delete__(value)
+
+    return Holder(read, write)
+
+
+def is_infrastructure(module: str | None) -> bool:
+    """Whether the Python module of this name belongs to Python, NumPy, torch or the compiler."""
+    package = str(module).partition(".")[0]
+    return package in sys.stdlib_module_names or package in ("numpy", "torch", "triton", "tritonexec")
+
+
+def is_bookkeeping(key: Any) -> bool:
+    """Whether Python or torch sets this attribute for its own use."""
+    return isinstance(key, str) and (key in RNN_CACHES or (key.startswith("__") and key.endswith("__")))
+
+
+def global_variable(table: dict[str, Any], name: str) -> Holder:
+    return Holder(
+        lambda: {WHOLE: table[name]} if name in table else {},
+        lambda contents: table.update({name: contents[WHOLE]}) if contents else table.pop(name, None),
+    )
+
+
+def closure_variable(cell: CellType) -> Holder:
+    def read() -> Contents:
+        try:
+            return {WHOLE: cell.cell_contents}
+        except ValueError:  # The variable has no value yet.
+            return {}
+
+    def write(contents: Contents) -> None:
+        if contents:
+            cell.cell_contents = contents[WHOLE]
+        else:
+            del cell.cell_contents
+
+    return Holder(read, write)
+
+
+def _class(cls: type) -> Holder:
+    def read() -> Contents:
+        return {name: each for name, each in vars(cls).items() if not is_bookkeeping(name)}
+
+    def write(contents: Contents) -> None:
+        for name in read().keys() - contents.keys():
+            delattr(cls, name)
+        for name, each in contents.items():
+            if name not in vars(cls) or vars(cls)[name] is not each:
+                setattr(cls, name, each)
+
+    return Holder(read, write)
+
+
+def _array(array: np.ndarray) -> Holder:
+    return Holder(
+        lambda: {WHOLE: array.tobytes()},
+        lambda contents: np.copyto(array, np.frombuffer(contents[WHOLE], array.dtype).reshape(array.shape)),
+    )
+
+
+def _random_generator(generator: Any) -> Holder:
+    return Holder(
+        lambda: {WHOLE: pickle.dumps(generator.__getstate__())},
+        lambda contents: generator.__setstate__(pickle.loads(contents[WHOLE])),
+    )
+
+
+def _progress(iterator: Any) -> str:
+    """Text that changes as a built-in iterator or a generator advances."""
+    line = getattr(getattr(iterator, "gi_frame", None), "f_lasti", None)
+    parts = [each for each in gc.get_referents(iterator) if isinstance(each, int | float | Iterator)]
+    inner = [operator.length_hint(each) if isinstance(each, Iterator) else each for each in parts]
+    return repr((iterator, operator.length_hint(iterator), line, inner))
+
+
+def _refill_dict(table: dict[Any, Any], contents: Contents) -> None:
+    """Never empties the dict on the way, since another thread may be reading it."""
+    for key in table.keys() - contents.keys():
+        del table[key]
+    for key, each in contents.items():
+        if key not in table or table[key] is not each:
+            table[key] = each
+
+
+def _refill(container: Any, contents: Contents) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(contents.values())

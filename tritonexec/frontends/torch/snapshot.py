@@ -1,0 +1,240 @@
+"""Everything that a source can reach, recorded before a call, to find and undo what the call changed."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import site
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from tritonexec.frontends.torch import holders
+from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC
+from tritonexec.frontends.torch.holders import WHOLE, Contents, Holder
+from tritonexec.frontends.torch.owners import SEARCH_LIMIT, has_identity, identity
+from tritonexec.utils.compat import MODULE_TABLES, FakeTensor
+
+INSTALLED_FOLDERS = (*site.getsitepackages(), site.getusersitepackages())
+_PLAIN = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+_DEFINITIONS = (FunctionType, type, ModuleType)
+_LRU_CACHE = type(functools.cache(len))
+
+
+@dataclass(frozen=True)
+class Change:
+    """A place that holds something else than it did. What was or is missing shows as None."""
+
+    name: str
+    old: Any
+    new: Any
+    is_undone: bool = True  # Whether `Snapshot.restore` puts the old value back.
+
+    @property
+    def is_assignment(self) -> bool:
+        """Whether one tensor takes the place of another."""
+        return self.is_undone and torch.is_tensor(self.old) and torch.is_tensor(self.new)
+
+
+@dataclass(frozen=True)
+class _Record:
+    name: str
+    holder: Holder
+    saved: Contents
+    is_private: bool  # Reached by attributes and items alone, and so no part of the rest of the program.
+
+
+class Snapshot:
+    """Records `private` objects (modules and arguments), and all that they and `shared` ones lead to.
+
+    That includes closures, classes, and the globals that their code names.
+    """
+
+    def __init__(self, private: Iterable[tuple[str, Any]], shared: Iterable[tuple[str, Any]] = ()) -> None:
+        self.tensors: list[tuple[str, torch.Tensor]] = []
+        self._records: dict[Hashable, _Record] = {}
+        self._references: Counter[int] = Counter()  # How many places hold each object, by its id.
+        self._memoised: list[tuple[Any, int]] = []  # Each `lru_cache`, and its count of misses.
+        self._seen: dict[int, Any] = {}
+        self._waiting = {True: deque(private), False: deque(shared)}  # By whether they are private.
+        while self._waiting[True]:
+            self._visit(*self._waiting[True].popleft(), is_private=True)
+        limit = len(self._records) + SEARCH_LIMIT
+        while self._waiting[False] and len(self._records) < limit:
+            self._visit(*self._waiting[False].popleft(), is_private=False)
+
+    def held_twice(self) -> frozenset[Hashable]:
+        """The `identity` of each real tensor that is in several places."""
+        counts: Counter[Hashable] = Counter()
+        for _, tensor in self.tensors:
+            if has_identity(tensor):
+                counts[identity(tensor)] += self._references[id(tensor)]
+        return frozenset(key for key, count in counts.items() if count > 1)
+
+    def changes(self, is_only_thread: bool) -> list[Change]:
+        changes: list[Change] = []
+        for record, now in self._changed():
+            is_undone = _may_undo(record, now, is_only_thread)
+            changes += self._differences(record.name, record.saved, now, is_undone)
+        return changes
+
+    def restore(self, is_only_thread: bool) -> None:
+        for record, now in self._changed():
+            if record.holder.write and _may_undo(record, now, is_only_thread):
+                record.holder.write(record.saved)
+        for function, misses in self._memoised:
+            if function.cache_info().misses != misses:  # It may have kept a fake tensor.
+                function.cache_clear()
+
+    def _visit(self, name: str, value: Any, is_private: bool) -> None:
+        if id(value) in self._seen:
+            return
+        if is_private and _wrapped_by(value) is not None:
+            self._waiting[False].append((name, value))
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            self.tensors.append((name, value))
+        elif (wrapped := _wrapped_by(value)) is not None:
+            self._waiting[False] += [(name, each) for each in wrapped]
+            self._visit_code(name, value)
+        else:
+            self._record((id(value), "items"), name, holders.holder_of(value), is_private)
+            self._record((id(value), "attributes"), name, holders.attributes_of(value), is_private)
+            if not holders.is_infrastructure(type(value).__module__):
+                self._waiting[False].append(("", type(value)))
+
+    def _visit_code(self, name: str, value: Any) -> None:
+        if isinstance(value, type):
+            self._record(id(value), value.__name__, holders.attributes_of(value))
+        elif isinstance(value, _LRU_CACHE) and not _is_installed(
+            getattr(value.__wrapped__, "__code__", None)
+        ):
+            self._memoised.append((value, value.cache_info().misses))
+        elif isinstance(value, FunctionType):
+            code = value.__code__
+            for variable, cell in zip(code.co_freevars, value.__closure__ or ()):
+                self._record(id(cell), variable, holders.closure_variable(cell))
+            if not holders.is_infrastructure(value.__module__):
+                self._record(id(value), value.__name__, holders.holder_of(vars(value)))
+                defaults = zip(code.co_varnames[: code.co_argcount][::-1], (value.__defaults__ or ())[::-1])
+                self._waiting[False] += [*defaults, *(value.__kwdefaults__ or {}).items()]
+                self._visit_globals("", value.__globals__, code, set())
+
+    def _visit_globals(self, prefix: str, table: dict[str, Any], code: CodeType, entered: set[int]) -> None:
+        """Records what `code` may name in a Python module, and in the modules that it names there."""
+        entered.add(id(table))
+        is_library = str(table.get("__file__")).startswith(INSTALLED_FOLDERS)
+        for name in _names_in(code):
+            value = table.get(name)
+            if isinstance(value, ModuleType):
+                if id(vars(value)) not in entered and not _is_installed(code):
+                    self._visit_globals(f"{prefix}{name}.", vars(value), code, entered)
+            elif prefix and (is_library or holders.is_infrastructure(table["__name__"])):
+                if isinstance(
+                    value, MethodType | BuiltinMethodType
+                ):  # As `random.random` is, of a generator.
+                    self._waiting[False].append((prefix + name, value.__self__))
+            elif not (is_library and (name not in table or isinstance(value, _DEFINITIONS))):
+                self._record((id(table), name), prefix + name, holders.global_variable(table, name))
+
+    def _record(self, key: Hashable, name: str, holder: Holder | None, is_private: bool = False) -> None:
+        if holder is None or key in self._records:
+            return
+        self._records[key] = record = _Record(name, holder, holder.read(), is_private)
+        for part, value in record.saved.items():
+            if not isinstance(value, _PLAIN) and not holders.is_bookkeeping(part):
+                self._references[id(value)] += 1
+                self._waiting[is_private].append((_joined(name, part), value))
+
+    def _changed(self) -> Iterator[tuple[_Record, Contents]]:
+        for record in self._records.values():
+            saved, now = record.saved, record.holder.read()
+            if saved.keys() != now.keys() or not all(_is_same(saved[key], now[key]) for key in now):
+                yield record, now
+
+    def _differences(self, name: str, before: Contents, now: Contents, is_undone: bool) -> Iterator[Change]:
+        if len(before) != len(now) and all(type(key) is int for key in (*before, *now)):
+            yield Change(name, list(before.values()), list(now.values()), is_undone)
+            return
+        for key in before | now:
+            old, new, place = before.get(key), now.get(key), _joined(name, key)
+            if holders.is_bookkeeping(key) or (key in before and key in now and _is_same(old, new)):
+                continue
+            if parts := self._parts(old, new):
+                for saved, holder in parts:
+                    yield from self._differences(place, saved, holder.read(), is_undone)
+            else:
+                yield Change(place, old, new, is_undone)
+
+    def _parts(self, old: Any, new: Any) -> list[tuple[Contents, Holder]]:
+        """What to compare where a container was replaced by its like, as in `self.state = (h, c)`."""
+        if type(old) is not type(new) or self._references[id(old)] > 1 or isinstance(old, Iterator):
+            return []
+        kinds = ("items", holders.holder_of(new)), ("attributes", holders.attributes_of(new))
+        found = ((self._records.get((id(old), kind)), holder) for kind, holder in kinds)
+        return [(record.saved, holder) for record, holder in found if record and holder]
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """The tensors and the symbolic numbers that `value` is or holds."""
+    found, seen = [value], {id(value)}
+    for each in found:
+        if not isinstance(each, (torch.Tensor, *_PLAIN, *_DEFINITIONS)):
+            for holder in filter(None, (holders.holder_of(each), holders.attributes_of(each))):
+                parts = {id(part): part for part in holder.read().values() if id(part) not in seen}
+                seen |= parts.keys()
+                found += parts.values()
+    return [each for each in found if isinstance(each, (torch.Tensor, *SYMBOLIC))]
+
+
+def _may_undo(record: _Record, now: Contents, is_only_thread: bool) -> bool:
+    """A change outside the modules may be another thread's work, unless it holds a value of the trace."""
+    if record.holder.write is None:
+        return False
+    if record.is_private or is_only_thread:
+        return True
+    new = [each for key, each in now.items() if each is not record.saved.get(key)]
+    return any(isinstance(each, (FakeTensor, *SYMBOLIC)) for each in leaves_of(new))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and isinstance(old, (*_PLAIN, MethodType)) and old == new)
+
+
+def _wrapped_by(value: Any) -> list[Any] | None:
+    """What a piece of code leads to, besides its variables. None for data."""
+    if isinstance(value, type):
+        special = [each for name, each in vars(value).items() if holders.is_bookkeeping(name)]
+        methods = [each for each in special if isinstance(each, FunctionType)]
+        return [] if holders.is_infrastructure(value.__module__) else [*value.__bases__, *methods]
+    if isinstance(value, MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, BuiltinMethodType):
+        return [value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, (staticmethod, classmethod, _LRU_CACHE)):
+        return [value.__wrapped__]
+    return [] if isinstance(value, FunctionType | ModuleType) else None
+
+
+def _is_installed(code: CodeType | None) -> bool:
+    return code is None or code.co_filename.startswith(INSTALLED_FOLDERS)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """The globals and the attributes that `code` names, in its inner functions too."""
+    inner = [name for each in code.co_consts if inspect.iscode(each) for name in _names_in(each)]
+    return [*code.co_names, *inner]
+
+
+def _joined(name: str, key: Any) -> str:
+    is_unnamed = isinstance(key, str) and key in (WHOLE, *MODULE_TABLES)
+    return name if is_unnamed else f"{name}.{key}".lstrip(".")
