@@ -10,10 +10,11 @@ bound to its own input, so each step is one replay. The tokens are checked again
 import argparse
 import inspect
 import sys
+import warnings
 
 import torch
 from torch.export import Dim
-from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache, StaticLayer
 
 import tritonexec as tx
 
@@ -29,6 +30,12 @@ class NextToken(torch.nn.Module):
         heads = config.num_attention_heads
         size = getattr(config, "head_dim", None) or config.hidden_size // heads
         self.model, self.cache = model, StaticCache(config=config, max_cache_len=context)
+        # A sliding layer counts its length in Python, which a graph cannot follow. A full one counts in a
+        # tensor, and the model's mask still hides what lies outside the window.
+        self.cache.layers = [
+            StaticLayer(context) if getattr(layer, "is_sliding", False) else layer
+            for layer in self.cache.layers
+        ]
         self.cache.early_initialization(
             1, getattr(config, "num_key_value_heads", heads), size, model.dtype, model.device
         )
@@ -45,8 +52,11 @@ class Generator:
     def __init__(self, model, context, device=None):
         step, self.context = NextToken(model, context).eval(), context
         example, length = torch.zeros(1, 2, dtype=torch.int64), Dim("length", min=1, max=context - 1)
-        self.decode = tx.compile(step, (example[:, :1],), device=device)
-        self.prefill = tx.compile(step, (example,), dynamic_shapes=({1: length},), share=self.decode)
+        with warnings.catch_warnings():
+            # Any other state that the graph would not keep means wrong tokens.
+            warnings.filterwarnings("error", "the source changes the Python state")
+            self.decode = tx.compile(step, (example[:, :1],), device=device)
+            self.prefill = tx.compile(step, (example,), dynamic_shapes=({1: length},), share=self.decode)
 
     def __call__(self, prompt, count, stop=()):
         """Yields up to `count` tokens that follow `prompt`, a tensor of shape `[1, length]`."""

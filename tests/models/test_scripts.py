@@ -7,7 +7,9 @@ from graphs import generate, sentence_embeddings
 from tests.models import zoo
 
 
-@pytest.mark.parametrize("name", ["llama", pytest.param("gpt2", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name", ["llama", *(pytest.param(name, marks=pytest.mark.long) for name in ("gpt2", "mistral"))]
+)
 def test_prefill_and_decode_share_a_cache(device, name):
     model, _ = zoo.build(name)
     for weight in model.parameters():  # Large enough for the context to decide each token.
