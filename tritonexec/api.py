@@ -29,6 +29,7 @@ from tritonexec.program.examples import example_sizes
 from tritonexec.program.preparation import prepare
 from tritonexec.program.program import Program, SizeChoices
 from tritonexec.utils.host import is_host
+from tritonexec.utils.reporting import only_our_errors
 
 if TYPE_CHECKING:
     from tritonexec.executor import Executor
@@ -39,6 +40,7 @@ MAX_UNASKED_PLANS = 24
 PathLike = str | os.PathLike[str]
 
 
+@only_our_errors("compiling")
 def compile(
     source: Any,
     example_inputs: Any = None,
@@ -83,6 +85,7 @@ def compile(
     return Executor(program, share)
 
 
+@only_our_errors("building")
 def build(
     source: Any,
     example_inputs: Any = None,

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tritonexec.errors import BindingError
 from tritonexec.frontends.params import open_params
+from tritonexec.ir.graph import Stored
 from tritonexec.runtime.base_executor import BaseExecutor
 from tritonexec.runtime.bindings import Slot
 from tritonexec.runtime.tensors import adopt, to_numpy
+from tritonexec.utils.reporting import listed, warn
 
 if TYPE_CHECKING:
     from tritonexec.program.program import Program
@@ -34,13 +36,19 @@ class Executor(BaseExecutor):
     def load_params(self, params: Params) -> None:
         """Sets inputs from a TVM params blob, a dict, or the path of a blob or a safetensors file.
 
-        Names that the graph does not have are skipped.
+        Other names are skipped: with a warning if they are weights of the program, or if none is an input.
         """
         values = open_params(params)
-        with self._lock:
-            self._bindings.set_inputs(
-                {name: values[name] for name in self._known(values)}, are_parameters=True
+        inputs: dict[Any, Any] = {name: values[name] for name in self._known(values)}
+        graphs = self.program.prepared.source, self.program.graph
+        stored = {node.op.name for graph in graphs for node in graph.nodes if isinstance(node.op, Stored)}
+        if skipped := [name for name in values if name not in inputs and (name in stored or not inputs)]:
+            warn(
+                f"load_params sets only inputs, so it skips {listed(skipped)}. The weights and the initial "
+                "state are fixed at compile time: to change them, load them into the model and compile again"
             )
+        with self._lock:
+            self._bindings.set_inputs(inputs, are_parameters=True)
 
     def share_params(self, other: Executor, params: Params | Iterable[str]) -> None:
         """Uses `other`'s storage for the inputs that `params` names."""

@@ -115,7 +115,7 @@ def test_sizes_that_an_op_cannot_take_are_refused(device):
     assert_close(ex(x[:6]), (x[:6].view(3, 2).sum(1), x[:6] + torch.arange(6, device=device)))
     with pytest.raises(tx.BindingError, match=r"'pairs'.*n = 5"):
         ex(x[:5])
-    with pytest.raises(tx.BindingError, match=r"'positions'.*n <= 8, but n = 10"):
+    with pytest.raises(tx.BindingError, match=r"'positions'.*n <= 8, got n = 10"):
         ex(x)
 
 

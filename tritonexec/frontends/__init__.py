@@ -14,8 +14,10 @@ from tritonexec.ir.graph import Graph
 from tritonexec.utils.container import is_container
 from tritonexec.utils.files import looks_like_json, read_bytes, read_json
 from tritonexec.utils.host import on_host
+from tritonexec.utils.reporting import only_our_errors
 
 
+@only_our_errors("reading the graph")
 def load_graph(
     path: str | os.PathLike[str], custom_ops: Mapping[str, Any] | Iterable[Any] | None = None
 ) -> Graph | GraphFamily:
@@ -36,8 +38,8 @@ def to_graph(
         raise GraphError("a GraphBuilder is not a graph yet: call its build(), with the outputs")
     if not callable(source) and type(source).__name__ != "ExportedProgram":
         raise GraphError(
-            "a source is a Graph, a function, a module, an ExportedProgram, an ONNX model, "
-            f"or the path of a .json, .onnx or .pt2 file; not {type(source).__name__}"
+            "expected a Graph, a function, a module, an ExportedProgram, an ONNX model, "
+            f"or the path of a .json, .onnx or .pt2 file; got {type(source).__name__}"
         )
     from tritonexec.frontends.torch import from_torch
 
@@ -47,7 +49,7 @@ def to_graph(
 @on_host()
 def _load(path: Any, custom_ops: Any, device_names: Collection[str]) -> Graph | GraphFamily:
     if not isinstance(path, str | os.PathLike):
-        raise GraphError(f"expected the path of a graph file, and got a {type(path).__name__}")
+        raise GraphError(f"expected the path of a graph file, got a {type(path).__name__}")
     kind = _kind_of(Path(path))
     if kind == ".onnx":
         return _from_onnx(path)

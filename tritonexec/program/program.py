@@ -20,6 +20,7 @@ from tritonexec.program.buckets import Variant, buckets_among, samples_around, v
 from tritonexec.program.preparation import Prepared, place, prepare
 from tritonexec.utils.host import on_host
 from tritonexec.utils.lru import LruCache
+from tritonexec.utils.reporting import only_our_errors
 
 MAX_PLANS = 64
 MAX_SPECIALISATIONS = 32
@@ -125,6 +126,7 @@ class Program:
         for each in possible:
             self._dense_plan(each)
 
+    @only_our_errors("compiling")
     @on_host()
     def specialised(self, tensors: Sequence[torch.Tensor]) -> Program:
         """The program for a call on `tensors`, where the graph itself depends on them."""
@@ -168,6 +170,7 @@ class Program:
         variant = variant_for(self.symbols, sizes, inputs, outputs)
         return self.variants.get_or_make(variant, lambda: self._compile(variant))
 
+    @only_our_errors("compiling")
     @on_host()
     def _compile(self, variant: Variant) -> Plan:
         from tritonexec.compiler import compile_plan

@@ -10,10 +10,16 @@ from dataclasses import dataclass
 
 from tritonexec.errors import BindingError
 from tritonexec.ir.graph import Graph, Node
-from tritonexec.ir.primitives import Pad, Reshape, Slice, TopK
+from tritonexec.ir.primitives import Pad, Reduce, Reshape, Slice, TopK
+from tritonexec.ir.primitives.reductions import ARITHMETIC
 from tritonexec.ir.symbolic import guards
 from tritonexec.ir.symbolic.algebra import at_most
 from tritonexec.ir.symbolic.expr import Dim
+
+# The source ops that have no result over no elements. Others reduce the same way, and do have one: `any`,
+# a softmax, and ONNX's `ReduceMax`.
+_NEED_AN_ELEMENT = {"amax", "amin", "aminmax", "max", "min", "argmax", "argmin", "ArgMax", "ArgMin"}
+_NEED_AN_ELEMENT |= {"linalg_vector_norm", "linalg_norm", "norm"}  # Those of infinite order.
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class SizeRule:
             found = ", ".join(
                 f"{name} = {sizes.get(name)}" for name in sorted(guards.names_in(self.condition))
             )
-            raise BindingError(f"{self.node} needs {guards.spell(self.condition)}, but {found}")
+            raise BindingError(f"{self.node} needs {guards.spell(self.condition)}, got {found}")
 
 
 def size_rules(graph: Graph) -> tuple[SizeRule, ...]:
@@ -44,6 +50,9 @@ def _conditions(node: Node) -> Iterator[guards.Formula]:
         yield from _ordered(0, size)
     if isinstance(op, Reshape) and node.type.numel != node.inputs[0].type.numel:
         yield ("==", guards.of_dim(node.inputs[0].type.numel), guards.of_dim(node.type.numel))
+    elif isinstance(op, Reduce) and op.kind not in ARITHMETIC and node.origin.op in _NEED_AN_ELEMENT:
+        for axis in op.axes:
+            yield from _ordered(1, node.inputs[0].type.shape[axis])
     elif isinstance(op, TopK):
         yield from _ordered(op.k, node.inputs[0].type.shape[-1])
     elif isinstance(op, Slice) and op.length != 0:
