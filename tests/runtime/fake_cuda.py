@@ -5,6 +5,7 @@ import gc
 
 import torch
 
+import tritonexec.api  # noqa: F401  (Imported under the patches, it would keep them.)
 from tests.runtime.fake_driver import FakeDriver
 from tests.runtime.fake_memory import Machine
 from tritonexec.backends.cuda import cuda_torch

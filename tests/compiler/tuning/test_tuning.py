@@ -81,3 +81,12 @@ def test_tuning_on_a_real_gpu(monkeypatch, tmp_path):
     executor = tx.compile(graph_of(lambda x, w: x @ w, X, W), device="cuda:0", tune=True)
     assert torch.equal(executor(X, W).cpu(), X @ W)
     assert list(tmp_path.glob("winners-*"))
+
+
+def test_deeply_nested_indices_are_scheduled_for_a_gpu():
+    def shuffles(x):
+        for step in range(30):
+            x = x.t().reshape((6, 35) if step % 2 else (10, 21)) + 1
+        return x
+
+    assert len(tx.build(graph_of(shuffles, torch.zeros(14, 15))).plan.launches) == 1

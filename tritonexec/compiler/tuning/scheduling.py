@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tritonexec.backends.triton.compilation import try_compile_all
@@ -23,13 +23,16 @@ class Problem:
     pointers: tuple[Pointer, ...]
     target: Target | None  # Whose tiles to use; None for the interpreter's.
     dependent: bool
+    _generated: dict[Tiles, Generated] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def candidates(self) -> list[Tiles]:
         return candidates(self.kernel, self.pointers, self.target)
 
     def generate(self, tiles: Tiles) -> Generated:
-        return generate(self.kernel, self.pointers, tiles, self.dependent)
+        if tiles not in self._generated:
+            self._generated[tiles] = generate(self.kernel, self.pointers, tiles, self.dependent)
+        return self._generated[tiles]
 
 
 @dataclass(frozen=True)

@@ -24,4 +24,6 @@ def _key(problem: Problem, target: Target) -> str:
     import triton  # Late, since a deployment that compiles nothing need not have it.
 
     loops = [(var.extent, var.hi) for var in problem.kernel.loops]
-    return repr((triton.__version__, target, loops, problem))
+    # The source stands for the kernel, whose own `repr` grows exponentially with nested divisions.
+    code = problem.generate(problem.candidates[0]).code
+    return repr((triton.__version__, target, loops, code))
