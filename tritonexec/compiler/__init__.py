@@ -1,126 +1,59 @@
-"""Puts the stages in order, from a placed graph to a plan."""
+"""From a graph to a plan. These are all the stages, in order:
+
+Once for a program:
+    passes      `optimise` folds, simplifies, recovers attention and prepares weights.
+                `place` puts each node on a real device.
+Once for each bucket of sizes, and layout of the caller's tensors:
+    legalise    Rewrites what no kernel template runs well into what one does.
+    fusion      Groups nodes into kernels, as `kernel.py` describes them.
+    codegen     Gives each kernel its candidate tiles, and Triton source for any of them.
+    tuning      Chooses among those, by heuristics or by timing.
+    memory      Packs the intermediates into one arena for each device.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import math
+import itertools
 from collections.abc import Sequence
 
-import torch
-
-from tritonexec.backends.triton.compilation import compile_all, parse_target
-from tritonexec.compiler import tuning
-from tritonexec.compiler.codegen import Pointer
+from tritonexec.backends.targets import parse_target
+from tritonexec.compiler import passes
+from tritonexec.compiler.dump import dump
 from tritonexec.compiler.fusion import fuse
-from tritonexec.compiler.fusion.tasks import KernelTask, OpaqueTask, Task
 from tritonexec.compiler.legalise import legalise
 from tritonexec.compiler.memory import make_plan
-from tritonexec.compiler.passes import simplify
-from tritonexec.compiler.tuning.scheduling import Problem, Schedule, interpreted
+from tritonexec.compiler.passes import placement
+from tritonexec.compiler.steps import make_steps
 from tritonexec.ir.graph import Graph
-from tritonexec.ir.symbolic.expr import upper
-from tritonexec.ir.symbolic.indices import dense_strides
-from tritonexec.ir.types import TensorType
 from tritonexec.options import Options
-from tritonexec.plan import Buffer, Launch, Layout, Plan, Role, Step
+from tritonexec.plan import Layout, Plan
+
+
+def optimise(graph: Graph, options: Options) -> Graph:
+    serial = itertools.count(1)
+
+    def observe(name: str, result: Graph) -> None:
+        dump(result, f"{next(serial):02}_{name}", options)
+
+    dump(graph, "00_source", options)
+    return passes.optimise(graph, options.precision, observe)
+
+
+def place(optimised: Graph, options: Options) -> Graph:
+    placed = placement.place(optimised, options)
+    dump(placed, "99_placed", options)
+    return placed
 
 
 def compile_plan(graph: Graph, options: Options, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Plan:
     """`graph` is optimised and placed, and its symbols are narrowed to one bucket."""
     # The interpreter gets the kernels that an H100 would, so that tests on a CPU say something about a GPU.
     target = next(iter(options.targets.values()), None) or options.tiles_for or parse_target("sm_90")
-    fused = fuse(legalise(simplify(graph), target), inputs, outputs)
-    problems = {
-        position: _problem(task, options, in_chain=len(fused.tasks) > 1)
-        for position, task in enumerate(fused.tasks)
-        if isinstance(task, KernelTask)
-    }
-    schedules: dict[tuple[str, Problem], Schedule] = {}
-    for device in dict.fromkeys(task.device for task in fused.tasks):
-        own = {
-            each: fused.tasks[i].buffers for i, each in problems.items() if fused.tasks[i].device == device
-        }
-        on_gpu = device in options.targets
-        chosen = (
-            tuning.schedule(own, device, options) if on_gpu else {each: interpreted(each) for each in own}
-        )
-        schedules |= {(device, problem): schedule for problem, schedule in chosen.items()}
-    steps = [
-        _launch(task, schedules[task.device, problems[position]])
-        if isinstance(task, KernelTask)
-        else _step(task)
-        for position, task in enumerate(fused.tasks)
-    ]
-    steps = [_with_scratch(step, position) for position, step in enumerate(_with_binaries(steps, options))]
+    bucket = "".join(f"_{each.name}_to_{each.hi}" for each in graph.symbols)[:50]
+
+    legalised = legalise(passes.simplify(graph), target)
+    dump(legalised, f"plan{bucket}_1_legalised", options)
+    fused = fuse(legalised, inputs, outputs)
+    dump(fused, f"plan{bucket}_2_fused", options)
+    steps = make_steps(fused.tasks, options)
     return make_plan(steps, fused.inputs, fused.outputs, fused.constants, fused.faults)
-
-
-def _problem(task: KernelTask, options: Options, in_chain: bool) -> Problem:
-    target = options.targets.get(task.device)
-    pointers = tuple(
-        Pointer(each.type.dtype, each.aligned, each.role is Role.CONSTANT) for each in task.buffers
-    )
-    dependent = in_chain and target is not None and target.has_dependent_launch
-    return Problem(task.kernel, pointers, target or options.tiles_for, dependent)
-
-
-def _launch(task: KernelTask, schedule: Schedule) -> Launch:
-    return Launch(
-        device=task.device,
-        reads=task.reads,
-        writes=task.writes,
-        origins=task.origins,
-        code=schedule.generated.code,
-        arguments=(*task.buffers, *schedule.generated.sizes),
-        grid=(schedule.generated.programs, 1, 1),
-        binary=schedule.binary,
-        bytes_moved=task.bytes_moved,
-        in_place=task.in_place,
-    )
-
-
-def _step(task: Task) -> Step:
-    assert isinstance(task, OpaqueTask)
-    # The op sees each buffer in the shape that it asked for; the plan knows it by its own.
-    seen = [
-        dataclasses.replace(buffer, type=wanted, strides=dense_strides(wanted.shape))
-        if wanted != buffer.type
-        else buffer
-        for buffer, wanted in zip(task.buffers, task.types)
-    ]
-    step = task.op.step(
-        tuple(seen[: task.operand_count]), tuple(seen[task.operand_count :]), task.device, task.origins
-    )
-    if not isinstance(step, Launch):
-        return step
-    own = dict(zip(seen, task.buffers))
-    return dataclasses.replace(
-        step,
-        reads=tuple(own[each] for each in step.reads),
-        writes=tuple(own[each] for each in step.writes),
-        arguments=tuple(own[each] if isinstance(each, Buffer) else each for each in step.arguments),
-        in_place=frozenset((own[read], own[written]) for read, written in step.in_place),
-    )
-
-
-def _with_binaries(steps: list[Step], options: Options) -> list[Step]:
-    """Compiles the users' own kernels."""
-    steps = list(steps)
-    for device, target in options.targets.items():
-        bare = {
-            i: s for i, s in enumerate(steps) if isinstance(s, Launch) and s.device == device and not s.binary
-        }
-        binaries = compile_all([launch.code for launch in bare.values()], target)
-        for position, launch in bare.items():
-            steps[position] = dataclasses.replace(launch, binary=binaries[launch.code])
-    return steps
-
-
-def _with_scratch(step: Step, position: int) -> Step:
-    if not isinstance(step, Launch) or step.binary is None or not step.binary.scratch_bytes:
-        return step
-    size = step.binary.scratch_bytes * math.prod(map(upper, step.grid))
-    scratch = Buffer(
-        Role.ARENA, -1 - position, TensorType((size,), torch.uint8), (1,), step.device, name="scratch"
-    )
-    return dataclasses.replace(step, scratch=scratch, writes=(*step.writes, scratch))
