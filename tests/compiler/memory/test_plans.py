@@ -83,7 +83,7 @@ def test_faulty_steps_are_refused(steps, problem):
 
 
 def test_a_buffer_must_lie_within_its_arena():
-    with pytest.raises(HazardError, match="no proper place"):
+    with pytest.raises(HazardError, match="outside its arena"):
         check_hazards(dataclasses.replace(plan_of(step([], [buffer(0)])), arena_sizes={"cpu": 128}))
 
 

@@ -7,8 +7,7 @@ import tritonexec as tx
 from tests.runtime.conftest import Real
 from tests.runtime.graphs import compiled, graph, same
 from tests.tools.profiling.graphs import cache_of_two, mlp
-from tritonexec import compiler
-from tritonexec.compiler import passes
+from tritonexec.compiler import passes, steps
 from tritonexec.ir.graph import with_inputs
 from tritonexec.ir.primitives import FUNCTIONS, Pointwise
 
@@ -49,7 +48,7 @@ def test_a_wrong_op_is_named_inside_its_kernel(on, monkeypatch, spelling):
 
 def test_a_fault_in_this_plan_alone_is_found(device, monkeypatch):
     """Compiling the ops again would not show it, so it is the executor's own kernels that are checked."""
-    launch = compiler._launch
+    launch = steps._launch
 
     def without_the_last_program(task, schedule):
         step = launch(task, schedule)
@@ -57,7 +56,7 @@ def test_a_fault_in_this_plan_alone_is_found(device, monkeypatch):
         return dataclasses.replace(step, grid=(step.grid[0] - is_target, 1, 1))
 
     with monkeypatch.context() as patch:
-        patch.setattr(compiler, "_launch", without_the_last_program)
+        patch.setattr(steps, "_launch", without_the_last_program)
         ex = compiled(Real(device), lambda g, x: mlp(g, x)["y"] @ x[:4], x=[8, 16])
     assert ex.check(x=X).op == "gram"
 

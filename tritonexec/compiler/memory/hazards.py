@@ -1,4 +1,4 @@
-"""Checks a packed plan by playing it through, with no help from the lifetimes that it was packed by."""
+"""Checks a packed plan by simulating its steps, independently of the lifetimes that packing used."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class HazardError(Error):
 
 
 def check_hazards(plan: Plan) -> None:
-    """Every read must find what was written for it, still whole once the step's own writes are done."""
+    """Every buffer that a step uses must be intact, even after that step's own writes."""
     arenas = {device: _Arena() for device in plan.arena_sizes}
     written: set[Buffer] = set()
     for position, step in enumerate(plan.steps):
@@ -28,7 +28,7 @@ def check_hazards(plan: Plan) -> None:
                 start = plan.offsets[buffer]
                 stop = start + buffer.capacity
                 if start < 0 or start % ALIGNMENT or stop > plan.arena_sizes[buffer.device]:
-                    raise _hazard(position, buffer, "has no proper place in its arena")
+                    raise _hazard(position, buffer, "is misaligned or lies outside its arena")
                 if buffer not in written:
                     arenas[buffer.device].overwrite(start, stop, buffer)
             written.add(buffer)
@@ -42,7 +42,7 @@ def check_hazards(plan: Plan) -> None:
 
 
 class _Arena:
-    """The buffers whose bytes nothing else has been written over."""
+    """Tracks which buffers are intact: written, and not overwritten since."""
 
     def __init__(self) -> None:
         self.intact: set[Buffer] = set()

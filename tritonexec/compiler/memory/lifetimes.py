@@ -1,7 +1,7 @@
 """When each intermediate needs its storage.
 
-Devices run side by side, but each takes its own steps in plan order, and a copy is ordered against both of
-its devices. So for the buffers of any one arena, plan order is the order in time.
+Devices run concurrently, but each runs its own steps in plan order, and a copy synchronises both of its
+devices. So the steps that touch any one arena run in plan order.
 """
 
 from __future__ import annotations

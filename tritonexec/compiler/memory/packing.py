@@ -1,7 +1,7 @@
 """Packs blocks with known lifetimes into as few bytes as it can.
 
-Each block in turn takes the lowest gap that is free for its whole life. Largest first is usually perfect.
-Where it is not, other orders are tried, and then the blocks that stuck out are moved to the front.
+Each block in turn takes the lowest gap that is free for its whole life. Largest first is usually optimal.
+If not, other orders are tried, and then each is retried with the blocks that ended up too high placed first.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-GOOD_ENOUGH = 1.02  # Times the peak of live bytes, below which no packing can go.
-PLACEMENT_BUDGET = 20_000  # Blocks placed over all repairs, so that long plans get few of them.
+GOOD_ENOUGH = 1.02  # The search stops within this factor of the lower bound, the peak of live bytes.
+PLACEMENT_BUDGET = 20_000  # The most blocks placed over all retries, so a long plan is retried less.
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ def height(blocks: Sequence[Block], offsets: Sequence[int]) -> int:
 
 def _attempts(blocks: Sequence[Block], goal: float) -> Iterator[list[int]]:
     orders = [sorted(range(len(blocks)), key=lambda i: rank(blocks[i])) for rank in _ORDERS]
-    repairs = min(PLACEMENT_BUDGET // (len(orders) * len(blocks) + 1), 8)
-    for _ in range(1 + repairs):
+    retries = min(PLACEMENT_BUDGET // (len(orders) * len(blocks) + 1), 8)
+    for _ in range(1 + retries):
         for order in orders:
             offsets = _first_fit(blocks, order)
             yield offsets

@@ -1,4 +1,4 @@
-"""Says where a run's time and memory go. Everything is timed on a dry run, so nothing advances."""
+"""Says where a run's time and memory go. Everything is timed on a dry run, so no state changes."""
 
 from tritonexec.tools.profiling.benchmarking import BenchmarkResult, Repeats, benchmark
 from tritonexec.tools.profiling.measuring import profile

@@ -17,7 +17,7 @@ from tritonexec.program.devices import real_device
 from tritonexec.runtime.base_executor import BaseExecutor
 from tritonexec.runtime.dry_run import dry_run_of, host_time
 
-Timer = Callable[[int], float]  # From a count of runs to their seconds.
+Timer = Callable[[int], float]  # Makes this many runs, and returns the seconds that they took.
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class BenchmarkResult:
 
 @dataclass(frozen=True)
 class Repeats:
+    """How often to run, and when to pause."""
+
     repeat: int
     number: int
     min_repeat_ms: float
@@ -66,9 +68,9 @@ class Repeats:
         for name, value in vars(self).items():
             if name.endswith("_ms"):
                 if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-                    raise Error(f"{name} must be a number from 0 up, but got {value!r}")
+                    raise Error(f"{name} must be a finite number of at least 0, but got {value!r}")
             elif not isinstance(value, Integral) or int(value) < 1:
-                raise Error(f"{name} must be an integer from 1 up, but got {value!r}")
+                raise Error(f"{name} must be a positive integer, but got {value!r}")
 
     def measure(self, timer: Timer) -> BenchmarkResult:
         timer(1)
@@ -109,9 +111,9 @@ def _rewinding(timer: Timer, rewind: Callable[[], None]) -> Timer:
 
 
 def _round_trips(executor: BaseExecutor) -> Timer:
-    """Uploads, runs and downloads on a clone, by the host's clock. Loaded parameters stay on the device."""
+    """Times upload, run and download on a clone, on the host. Loaded parameters stay on the device."""
     shapes = executor.output_shapes()
-    twin, slots = executor.clone(), executor._bindings.slots
+    clone, slots = executor.clone(), executor._bindings.slots
 
     def on_host(like: torch.Tensor) -> torch.Tensor:
         if cuda_torch.device_of(like) == "cpu":
@@ -126,20 +128,20 @@ def _round_trips(executor: BaseExecutor) -> Timer:
 
     def upload() -> None:
         for position, tensor in uploads.items():
-            twin.set_input(position, tensor)
+            clone.set_input(position, tensor)
 
     upload()
-    downloads = [on_host(twin.get_output(position)) for position in range(len(shapes))]
+    downloads = [on_host(clone.get_output(position)) for position in range(len(shapes))]
 
     def round_trip() -> None:
         upload()
-        twin.run()
+        clone.run()
         for position, tensor in enumerate(downloads):
-            twin.get_output(position, tensor)
-        twin.synchronize()
+            clone.get_output(position, tensor)
+        clone.synchronize()
 
     def rewind() -> None:
-        twin._set_state(executor.state)
-        twin.synchronize()
+        clone._set_state(executor.state)
+        clone.synchronize()
 
     return _rewinding(lambda _: host_time(round_trip), rewind)

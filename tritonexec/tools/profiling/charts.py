@@ -12,15 +12,15 @@ from tritonexec.tools.profiling.rows import Kind, Row, sized
 from tritonexec.tools.profiling.text import bytes_text, time_text
 
 TRACK, AXIS, ARENA_HEIGHT = 44, 22, 170  # Pixels.
-FAMILIES = ("matmul", "attention", "reduction", "pointwise", "kernel", "copy", "host")
+CATEGORIES = ("matmul", "attention", "reduction", "pointwise", "kernel", "copy", "host")
 
 
-def family(row: Row) -> str:
-    """What colours a row. A generated kernel's name begins with its template."""
+def category(row: Row) -> str:
+    """The category that gives a row its colour. A generated kernel's name begins with its template."""
     if not isinstance(row.step, Launch):
         return row.kind.value
     template = row.name.partition("_")[0]
-    return template if template in FAMILIES else row.kind.value
+    return template if template in CATEGORIES else row.kind.value
 
 
 def timeline(rows: Sequence[Row]) -> Markup:
@@ -35,7 +35,7 @@ def timeline(rows: Sequence[Row]) -> Markup:
             width=_percent(row.duration / total),
             y=devices.index(row.device) * TRACK + 4,
             height=TRACK - 8,
-            class_=f"mark {family(row)}",
+            class_=f"mark {category(row)}",
             data_row=number,
         )
         for number, row in enumerate(rows)
@@ -48,7 +48,7 @@ def timeline(rows: Sequence[Row]) -> Markup:
 
 
 def arena(rows: Sequence[Row], plan: Plan, sizes: Mapping[str, int], device: str) -> Markup:
-    """Each intermediate as a block: across, the steps it lives through; upwards, its bytes in the arena."""
+    """Draws each intermediate as a block, with its lifetime along x and its bytes in the arena along y."""
     steps = [number for number, row in enumerate(rows) if row.step]
     size = plan.arena_sizes[device]
     blocks = []
@@ -64,7 +64,7 @@ def arena(rows: Sequence[Row], plan: Plan, sizes: Mapping[str, int], device: str
             width=_percent((life.stop - life.start) / len(steps)),
             y=ARENA_HEIGHT * (1 - (offset + buffer.capacity) / size),
             height=max(ARENA_HEIGHT * buffer.capacity / size, 2.0),
-            class_=f"mark {family(rows[writer])}",
+            class_=f"mark {category(rows[writer])}",
             data_row=writer,
         )
         blocks.append(block)

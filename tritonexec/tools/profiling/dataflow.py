@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tritonexec.plan import Buffer, Role
-from tritonexec.tools.profiling.charts import family
+from tritonexec.tools.profiling.charts import category
 from tritonexec.tools.profiling.markup import Markup, tag
 from tritonexec.tools.profiling.rows import Row, sized
 from tritonexec.tools.profiling.text import listed, printable, shortened, time_text
 
 WIDTH, HEIGHT, GAP, SPACING, LANE, MARGIN = 400, 42, 24, 10, 7, 10  # Pixels.
-CHARACTER = 6.9  # The width of one.
-ABREAST = 2
+CHARACTER_WIDTH = 6.9
+BOXES_PER_LEVEL = 2
 MAX_LANES = 12  # Further edges share lanes.
 
 
@@ -62,7 +62,7 @@ def fused_graph(rows: Sequence[Row], sizes: Mapping[str, int]) -> Markup:
 
 def _boxes(rows: Sequence[Row], sizes: Mapping[str, int]) -> list[Box]:
     boxes: list[Box] = []
-    holders: dict[tuple[Role, int | str], Box] = {}
+    writers: dict[tuple[Role, int | str], Box] = {}
 
     def port(buffer: Buffer, *sources: Box) -> Box:
         boxes.append(Box(f"{buffer.role.value} {buffer.name}", [str(sized(buffer.type, sizes))], [*sources]))
@@ -72,24 +72,28 @@ def _boxes(rows: Sequence[Row], sizes: Mapping[str, int]) -> list[Box]:
         if row.step is None:
             continue
         for buffer in row.step.reads:
-            if buffer.role in (Role.INPUT, Role.STATE) and (buffer.role, buffer.key) not in holders:
-                holders[buffer.role, buffer.key] = port(buffer)
-        sources = (holders[b.role, b.key] for b in row.step.reads if (b.role, b.key) in holders)
+            if buffer.role in (Role.INPUT, Role.STATE) and (buffer.role, buffer.key) not in writers:
+                writers[buffer.role, buffer.key] = port(buffer)
+        sources = (writers[b.role, b.key] for b in row.step.reads if (b.role, b.key) in writers)
         box = Box(row.name, [origin.name for origin in row.origins], [*dict.fromkeys(sources)], number)
         boxes.append(box)
         for buffer in row.step.writes:
             if buffer.role is not Role.FAULT:
-                holders[buffer.role, buffer.key] = box
+                writers[buffer.role, buffer.key] = box
             if buffer.role in (Role.OUTPUT, Role.STATE, Role.INPUT):
                 port(buffer, box)
     return boxes
 
 
 def _levels(boxes: Sequence[Box]) -> list[list[Box]]:
-    """Neighbours in the run stand abreast if neither feeds the other."""
+    """Consecutive boxes are drawn side by side if neither reads the other."""
     levels: list[list[Box]] = []
     for box in boxes:
-        if not levels or len(levels[-1]) == ABREAST or any(each in levels[-1] for each in box.sources):
+        if (
+            not levels
+            or len(levels[-1]) == BOXES_PER_LEVEL
+            or any(each in levels[-1] for each in box.sources)
+        ):
             levels.append([])
         box.level = len(levels) - 1
         levels[-1].append(box)
@@ -127,7 +131,7 @@ def _edge(source: Box, target: Box, lane: float) -> Markup:
 
 
 def _box(box: Box, rows: Sequence[Row]) -> Markup:
-    room = int((box.width - 24) / CHARACTER)
+    room = int((box.width - 24) / CHARACTER_WIDTH)
     duration = "" if box.row is None else time_text(rows[box.row].duration)
     return tag(
         "g",
@@ -137,6 +141,6 @@ def _box(box: Box, rows: Sequence[Row]) -> Markup:
         tag("text", duration, x=box.width - 10, y=17, text_anchor="end"),
         tag("text", listed([*map(printable, box.details)], room), x=12, y=33),
         transform=f"translate({box.x:g} {box.y})",
-        class_="port" if box.row is None else f"box {family(rows[box.row])}",
+        class_="port" if box.row is None else f"box {category(rows[box.row])}",
         data_row=box.row,
     )

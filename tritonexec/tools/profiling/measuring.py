@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tritonexec.program.program import Program
 
 MAX_ROUNDS = 9
-PATIENCE = 0.25  # Seconds, after which no other round begins.
+TIME_LIMIT = 0.25  # Seconds, after which no further round begins.
 
 
 def profile(executor: BaseExecutor, program: Program) -> Report:
@@ -24,7 +24,7 @@ def profile(executor: BaseExecutor, program: Program) -> Report:
     rounds: list[list[float]] = []
     with dry_run_of(executor) as dry_run:
         dry_run.run()
-        deadline = time.perf_counter() + PATIENCE
+        deadline = time.perf_counter() + TIME_LIMIT
         while not rounds or (len(rounds) < MAX_ROUNDS and time.perf_counter() < deadline):
             dry_run.rewind()
             runs.append(dry_run.time_runs(1))

@@ -7,7 +7,7 @@ from importlib import resources
 
 from tritonexec.plan import Buffer, Launch, Plan, Role
 from tritonexec.runtime.shapes import concrete
-from tritonexec.tools.profiling.charts import FAMILIES, arena, family, timeline
+from tritonexec.tools.profiling.charts import CATEGORIES, arena, category, timeline
 from tritonexec.tools.profiling.dataflow import fused_graph
 from tritonexec.tools.profiling.markup import Content, Markup, highlighted, tag
 from tritonexec.tools.profiling.rows import Kind, Row, sized
@@ -30,8 +30,8 @@ Sizes = Mapping[str, int]
 def page(rows: Sequence[Row], plan: Plan, sizes: Sizes, hardware: Mapping[str, str], run: float) -> str:
     total = sum(row.duration for row in rows)
     sources = {source: number for number, source in enumerate(dict.fromkeys(x.source for x in plan.launches))}
-    present = {family(row) for row in rows}
-    legend = [tag("span", name, class_=f"key {name}") for name in FAMILIES if name in present]
+    present = {category(row) for row in rows}
+    legend = [tag("span", name, class_=f"key {name}") for name in CATEGORIES if name in present]
     arenas = [
         _card(f"Arena on {device}", "offset against lifetime", arena(rows, plan, sizes, device))
         for device, size in plan.arena_sizes.items()
@@ -106,7 +106,7 @@ def _table(rows: Sequence[Row], total: float) -> Markup:
             tag("td", share, data_key=-row.duration, style=f"--share:{100 * row.duration / longest:.0f}%"),
             tag("td", bytes_text(row.bytes_moved), data_key=-row.bytes_moved),
             tag("td", rate_text(row.bytes_moved, row.duration), data_key=-rate),
-            class_=family(row),
+            class_=category(row),
             data_row=number,
             data_words=" ".join([row.name, row.device, *(f"{x.name} {x.op}" for x in row.origins)]),
         )
@@ -142,7 +142,7 @@ def _details(number: int, row: Row, total: float, sizes: Sizes, sources: Mapping
         facts["Launch"] = ", ".join(settings + [f"{name}={value}" for name, value in step.code.constants])
     return tag(
         "article",
-        tag("h2", tag("span", row.name, class_=f"key {family(row)}"), tag("small", row.device)),
+        tag("h2", tag("span", row.name, class_=f"key {category(row)}"), tag("small", row.device)),
         tag("dl", [(tag("dt", name), tag("dd", fact)) for name, fact in facts.items()]),
         id=f"details-{number}",
         data_source=sources[step.source] if isinstance(step, Launch) else None,

@@ -31,7 +31,7 @@ COLUMNS = {
     "Bandwidth (GB/s)": ".4g",
     "Source Ops": None,
 }
-LIST_WIDTH = 60  # Of the lists in a table's cells.
+LIST_WIDTH = 60  # The most characters that a list takes in a table's cell.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,8 +41,8 @@ class Report:
     _rows: tuple[Row, ...]
     _plan: Plan
     _sizes: Mapping[str, int]
-    _hardware: Mapping[str, str]  # What does the work of each device.
-    _run: float  # The microseconds of an uninterrupted run.
+    _hardware: Mapping[str, str]  # For each device: its GPU, torch, or the interpreter.
+    _run_us: float  # The microseconds of an uninterrupted run.
     _rounds: int
 
     @cached_property
@@ -72,7 +72,7 @@ class Report:
         if col_sums:
             calls.append({"Name": "Sum", **self._figures(self._rows)})
         calls += [{"Name": "Total", "Device": name, **total} for name, total in self.device_metrics.items()]
-        calls.append({"Name": "Whole run", "Duration (us)": self._run})
+        calls.append({"Name": "Whole run", "Duration (us)": self._run_us})
         return _aligned([list(COLUMNS), *([_cell(call, column) for column in COLUMNS] for call in calls)])
 
     def csv(self) -> str:
@@ -80,7 +80,7 @@ class Report:
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(COLUMNS)
-        writer.writerows([_inert(call[column]) for column in COLUMNS] for call in self.calls)
+        writer.writerows([_formula_escaped(call[column]) for column in COLUMNS] for call in self.calls)
         return text.getvalue()
 
     def json(self) -> str:
@@ -91,7 +91,7 @@ class Report:
             "rounds": self._rounds,
         }
         data = {"version": JSON_VERSION, "calls": self.calls, "device_metrics": self.device_metrics}
-        return json.dumps(data | {"run_us": self._run, "configuration": configuration}, indent=1)
+        return json.dumps(data | {"run_us": self._run_us, "configuration": configuration}, indent=1)
 
     def chrome_trace(self) -> str:
         """The steps end to end, on a track for each device, for Perfetto or `chrome://tracing`."""
@@ -102,7 +102,7 @@ class Report:
             for device, track in tracks.items()
         ]
         for row, call in zip(self._rows, self.calls):
-            # Whole nanoseconds, as viewers keep them: rounded apart, neighbours could seem to overlap.
+            # Viewers keep whole nanoseconds. Rounding a start and a duration apart could overlap neighbours.
             start, end = round(row.start * 1000), round((row.start + row.duration) * 1000)
             span = {"ph": "X", "dur": (end - start) / 1000}
             events.append(
@@ -116,7 +116,7 @@ class Report:
         """One self-contained page: the timeline, the arena, the fused graph and each kernel's source."""
         from tritonexec.tools.profiling.page import page
 
-        return page(self._rows, self._plan, self._sizes, self._hardware, self._run)
+        return page(self._rows, self._plan, self._sizes, self._hardware, self._run_us)
 
     def __str__(self) -> str:
         return self.table()
@@ -164,7 +164,7 @@ def _aligned(lines: list[list[str]]) -> str:
     )
 
 
-def _inert(value: Any) -> Any:
+def _formula_escaped(value: Any) -> Any:
     if not isinstance(value, str | list):
         return value
     text = printable(value if isinstance(value, str) else ", ".join(value))

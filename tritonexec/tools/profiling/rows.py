@@ -39,7 +39,7 @@ class Row:
 
 
 def rows_of(source: Graph, steps: Sequence[Step], seconds: Sequence[float], sizes: Sizes) -> list[Row]:
-    """In the order of the run. A free reshape stands before the first step that reads through it."""
+    """In the order of the run. A free reshape comes before the first step that reads through it."""
     starts = [0.0, *itertools.accumulate(each * 1e6 for each in seconds)]
     placed = [
         (position, Row(Kind.RESHAPE, f"{origin.op} (free)", HOST, (origin,), types, starts[position]))

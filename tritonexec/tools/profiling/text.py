@@ -1,4 +1,4 @@
-"""Spells names and figures for people."""
+"""Formats names and figures for display."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control characters and lone surrogates spelt as escapes."""
+    """`text` on one line, with control characters and lone surrogates escaped."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
