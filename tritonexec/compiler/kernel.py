@@ -1,4 +1,4 @@
-"""The one description that every kernel has: a loop domain, a scalar body, and indexed stores.
+"""A kernel before it is source code: a loop domain, a scalar body, and indexed stores.
 
 The body is in single-assignment form, and an instruction refers to earlier ones by position. Buffers are
 numbered slots and nothing in it is named after the model, so equal layers give equal kernels.
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import TypeAlias
 
 import torch
@@ -45,7 +46,7 @@ class Instruction:
 
 
 def guards_among(tests: Iterable[Condition | bool]) -> Guards:
-    """The tests that are left to run time."""
+    """The tests that must be made at run time, since their outcome is not known."""
     return tuple(test for test in tests if isinstance(test, Condition))
 
 
@@ -71,7 +72,7 @@ class Position(Instruction):
 
 @dataclass(frozen=True)
 class Load(Instruction):
-    """Gives 0 where a guard fails. Its operands are the lookups that its address needs."""
+    """Reads one element, or gives 0 where a guard fails. Its operands are the lookups in its address."""
 
     slot: int
     offset: Dim
@@ -105,9 +106,9 @@ class Choose(Instruction):
 
 @dataclass(frozen=True)
 class Lookup(Instruction):
-    """Makes a value the index variable `var`. Out of range, `var` is 0 and the flag in `slot` is set.
+    """Binds the index variable `var` to its operand, and gives whether that is in range.
 
-    Its own value is whether the index was in range.
+    If it is not, `var` is 0 and the fault flag in `slot` is set.
     """
 
     var: Var
@@ -121,16 +122,18 @@ class Lookup(Instruction):
 
 @dataclass(frozen=True)
 class Checked(Instruction):
-    """The first operand, once the lookups among the others have run, whether it reads them or not."""
+    """The first operand. The others are lookups that must check their index even if no load uses it."""
 
 
 @dataclass(frozen=True)
 class Aggregate(Instruction):
-    """Spans the kernel's inner variables, so its template writes the loop."""
+    """Combines values along the kernel's inner variables. The template writes that loop."""
 
 
 @dataclass(frozen=True)
 class Accumulate(Aggregate):
+    """A reduction."""
+
     kind: str
 
 
@@ -173,7 +176,7 @@ class Kernel:
     body: tuple[Instruction, ...]
     stores: tuple[Store, ...]
     source_ops: tuple[str, ...] = ("copy",)
-    main_ops: tuple[str, ...] = ("copy",)  # Those that are more than views, if any are.
+    main_ops: tuple[str, ...] = ("copy",)  # For its name: the source ops less views, unless all are views.
 
     @property
     def loops(self) -> tuple[Var, ...]:
@@ -189,7 +192,7 @@ class Kernel:
         return {each.slot for each in self.stores} | {each.slot for each in flags}
 
     def behind(self, refs: Iterable[Ref], known: Container[Hashable] = ()) -> list[Ref]:
-        """These instructions and all that they need, in order, short of those that are `known`."""
+        """These instructions and all that they depend on, in order. The search stops at `known` ones."""
         found: set[Ref] = set()
         pending = list(refs)
         while pending:
@@ -201,14 +204,25 @@ class Kernel:
     def expressions_behind(self, refs: Iterable[Ref]) -> list[Dim]:
         return [x for ref in self.behind(refs) for x in self.body[ref].expressions]
 
-    def in_place_slots(self) -> list[tuple[int, int]]:
-        """Pairs (read, written) that may share memory: an element is read only to compute itself."""
+    @cached_property
+    def overwriters(self) -> dict[int, set[int]]:
+        """For a slot that is read, the written slots that may share its memory.
+
+        That is safe where each element is read only to compute the element that replaces it.
+        """
         if self.template is not Template.POINTWISE and len(self.stores) > 1:
-            return []
-        offsets: dict[int, set[Dim]] = {}
-        for load in self.loads:
-            offsets.setdefault(load.slot, set()).add(load.offset)
+            return {}
         # An address that ignores an axis, like a counter's beside a large output, is read by every program.
         axes = {var for var in self.axes if var.extent != 1}
-        plain = [store for store in self.stores if not store.lookups and axes <= variables(store.offset)]
-        return [(slot, store.slot) for store in plain for slot in offsets if offsets[slot] == {store.offset}]
+        written: dict[Dim, set[int]] = {}
+        for store in self.stores:
+            if not store.lookups and axes <= variables(store.offset):
+                written.setdefault(store.offset, set()).add(store.slot)
+        read: dict[int, set[Dim]] = {}
+        for load in self.loads:
+            read.setdefault(load.slot, set()).add(load.offset)
+        return {slot: written.get(offset, set()) for slot, (offset, *others) in read.items() if not others}
+
+    def in_place_slots(self) -> list[tuple[int, int]]:
+        """Pairs (read, written) that may share memory."""
+        return [(read, written) for read, slots in self.overwriters.items() for written in slots]

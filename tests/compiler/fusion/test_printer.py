@@ -2,7 +2,7 @@ import re
 
 import torch
 
-from tests.compiler.fusion.support import fused
+from tests.compiler.fusion.support import cat, f32, fused
 from tests.compiler.support import shaped
 
 
@@ -11,7 +11,7 @@ def text_of(function, *examples):
 
 
 def test_a_kernel_reads_as_loops_buffers_and_instructions():
-    assert text_of(lambda x: x.exp().sum(1), shaped(4, 100, dtype=torch.float32)).splitlines() == [
+    assert text_of(lambda x: x.exp().sum(1), f32(4, 100)).splitlines() == [
         "reduction(i0 < 4; r < 100) @cuda:0",
         "    input0: float32[4, 100], strides [100, 1]",
         "    output0: float32[4], strides [1]",
@@ -24,7 +24,7 @@ def test_a_kernel_reads_as_loops_buffers_and_instructions():
 
 def test_guards_and_lookups_are_shown():
     def function(x, rows):
-        return x.builder.cat([x.index_select(0, rows), x], 0)
+        return cat([x.index_select(0, rows), x])
 
     text = text_of(function, shaped(5), shaped(3, dtype=torch.int64))
     assert "0 <= (j0 := %0) < 5 if i0 < 3" in text and "input0[i0 - 3] if i0 >= 3" in text

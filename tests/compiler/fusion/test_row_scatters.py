@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 import tritonexec as tx
-from tests.compiler.support import checked_plan
+from tests.compiler.fusion.support import cat, f32, fused, instructions, templates
+from tests.compiler.support import checked_plan, shaped
 from tests.frontends.torch.checks import check_calls, on
+from tritonexec.compiler.kernel import Accumulate
 from tritonexec.plan import Role
 
 pytestmark = pytest.mark.core
@@ -47,6 +49,26 @@ class Step(nn.Module):
             each = each.view(1, self.heads, 1, -1)
             cache.index_copy_(2, position, each * angles.cos() + PARTNERS[partner](each) * angles.sin())
         return query
+
+
+@pytest.mark.parametrize(
+    ("updates", "kernels", "sums"),
+    [
+        (lambda sums: sums * 2, ["reduction"], 1),
+        (lambda sums: sums + cat([sums[4:], sums[:4]]), ["reduction"], 2),
+        (lambda sums: sums + sums.flip(0), ["reduction", "pointwise"], 1),
+    ],
+    ids=["its own row", "a row a fixed distance away", "any other row"],
+)
+def test_which_scatters_a_reduction_writes_itself(updates, kernels, sums):
+    def function(x, cache, index):
+        return cache.index_copy(0, index, updates(x.sum(1)))
+
+    result = fused(function, f32(8, 100), f32(20), shaped(8, dtype=torch.int64))
+    without_copies = [
+        name for name, task in zip(templates(result), result.tasks) if len(task.kernel.body) > 1
+    ]
+    assert (without_copies, len(instructions(result, Accumulate))) == (kernels, sums)
 
 
 def checked(step, device):

@@ -31,6 +31,8 @@ from tritonexec.utils.host import is_host
 
 @dataclass(frozen=True)
 class Fused:
+    """A graph as tasks, in the order that they run. `faults` has the message of each fault flag."""
+
     tasks: list[Task]
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
@@ -56,8 +58,8 @@ class _Assembly:
     def __init__(self, graph: Graph, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> None:
         self.graph, self.grouping = graph, Grouping(graph)
         self.serial = itertools.count()
-        self.flags: dict[Node, Buffer] = {}
-        self.dense_copies: dict[Node, Buffer] = {}  # Of the operands of opaque steps.
+        self.flags: dict[Node, Buffer] = {}  # Where each gather and scatter reports a bad index.
+        self.dense_copies: dict[Node, Buffer] = {}  # Opaque steps need dense operands.
         self.memory = {
             node: _buffer(Role.INPUT, position, node, layout)
             for position, (node, layout) in enumerate(zip(graph.inputs, inputs, strict=True))
@@ -67,7 +69,7 @@ class _Assembly:
                 role = Role.STATE if isinstance(node.op, State) else Role.CONSTANT
                 self.memory[node] = _buffer(role, node.op.name, node, Layout(), node.op.name)
         self.has_gpu = not all(is_host(node.device or "cpu") for node in graph.nodes)
-        self.computed = {node.origin for node in self.memory}
+        self.computed = {node.origin for node in self.memory}  # The source ops whose work is done.
         self.outputs = tuple(
             _buffer(Role.OUTPUT, position, output.node, layout, output.name)
             for position, (output, layout) in enumerate(zip(graph.outputs, outputs, strict=True))
@@ -84,7 +86,7 @@ class _Assembly:
         tasks += [
             self._move(node, source or self.memory[node], target) for node, source, target in final_moves
         ]
-        tasks = [self._surviving(task) if isinstance(task, Move) else task for task in coalesce(tasks)]
+        tasks = [self._lower_move(task) if isinstance(task, Move) else task for task in coalesce(tasks)]
         read = {buffer for task in tasks for buffer in task.buffers}
         constants = {self.memory[n]: n.op.tensor for n in self.graph.nodes if isinstance(n.op, Constant)}
         return Fused(
@@ -114,7 +116,7 @@ class _Assembly:
                     moves.append((base, None, buffer))
                 elif buffer.role is Role.OUTPUT:
                     self.grouping.sink(node, buffer)
-                else:  # Others may still read the old value, so the new one waits in a temporary.
+                else:  # Later kernels may still read the old value, so the new one waits in a temporary.
                     moves.append((node, temporary := self._temporary(node, buffer.strides), buffer))
                     self.grouping.sink(node, temporary)
         return sorted(moves, key=lambda move: move[2].role is not Role.OUTPUT)
@@ -141,8 +143,8 @@ class _Assembly:
     def _move(node: Node, source: Buffer, target: Buffer) -> Move:
         return Move((source, target), target.device, (node.origin,))
 
-    def _surviving(self, move: Move) -> Task:
-        """Beside a GPU, the host copies with torch rather than in the interpreter."""
+    def _lower_move(self, move: Move) -> Task:
+        """A move becomes a copy kernel. On the host of a plan that has a GPU, torch copies instead."""
         source, target = move.buffers
         if self.has_gpu and is_host(move.device) and source.type == target.type:
             types = source.type, target.type
@@ -150,8 +152,9 @@ class _Assembly:
         return _copy_kernel(move)
 
     def _origins(self, nodes: Collection[Node]) -> tuple[Origin, ...]:
-        """The source ops of a kernel, less those whose work is done and of which only a view is left."""
-        fills: set[Node] = set()  # Equal ones are merged, so their origin may be any op's.
+        """The source ops that a kernel is credited with: not those it only reads through a view."""
+        # Equal constant fills have been merged, so a fill's origin may be an unrelated op.
+        fills: set[Node] = set()
         for node in nodes:
             if isinstance(node.op, Full) or (node.inputs and fills.issuperset(node.inputs)):
                 fills.add(node)
@@ -170,15 +173,9 @@ class _Assembly:
             operands.append(self.dense_copies.get(node) or self._temporary(node))
             if node not in self.dense_copies and node.type.numel != 0:
                 tasks.append(self._move(node, self.memory[under_reshapes(node)], operands[-1]))
+        device, name = first.device, first.origin.name
         results = [
-            Buffer(
-                Role.ARENA,
-                next(self.serial),
-                each,
-                dense_strides(each.shape),
-                first.device,
-                name=first.origin.name,
-            )
+            Buffer(Role.ARENA, next(self.serial), each, dense_strides(each.shape), device, name=name)
             for each in first.op.result_types(*(node.type for node in first.inputs))
         ]
         for node in group.anchors:
@@ -198,20 +195,20 @@ class _Assembly:
         ]
         if group.template is Template.POINTWISE:
             lay_out_roots(group, [node for node, _ in group.sinks + fresh] + scatters)
-        by_rows = self.grouping.row_scatters.get(group)
+        row_scatters = self.grouping.row_scatters.get(group)
 
-        def places(node: Node) -> list[tuple[Index, Guards]]:
-            if by_rows:
-                return by_rows.places(node, group)
+        def elements(node: Node) -> list[tuple[Index, Guards]]:
+            if row_scatters:
+                return row_scatters.elements(node, group)
             return [locate(node.inputs[1] if node in scatters else node, group)]
 
-        # Those loops have variables of their own, and may want a member at two rows.
-        loops = replace(group, axes=by_rows.axes, members={}) if by_rows else group
+        # Row scatters bring their own loop variables, and may compute a member at two rows.
+        loops = replace(group, axes=row_scatters.axes, members={}) if row_scatters else group
         lowering = BodyBuilder(loops, self.memory, self._flag)
         stores = [
-            lowering.store(node, buffer, *place)
+            lowering.store(node, buffer, *element)
             for node, buffer in group.sinks + fresh
-            for place in places(node)
+            for element in elements(node)
         ]
         tasks: list[Task] = []
         for node in scatters:
@@ -219,7 +216,7 @@ class _Assembly:
             may_be_reused = base.role is Role.ARENA or base in self.updated
             written[node] = self._temporary(node, base.strides if may_be_reused else None)
             tasks.append(self._move(node, base, written[node]))
-            stores += [lowering.scatter(node, written[node], *place) for place in places(node)]
+            stores += [lowering.scatter(node, written[node], *element) for element in elements(node)]
         self.memory |= {
             node: buffer for node, buffer in (written | dict(fresh)).items() if node not in self.memory
         }

@@ -37,7 +37,7 @@ class _Timeline:
                 self.uses[buffer].add(time)
 
     def reuse_source(self, time: int, source: Buffer, target: Buffer) -> None:
-        """Lets the target's users work on the source, if that is dead, or if neither changes any more."""
+        """Replaces the target with the source, if the source is dead or if neither is written again."""
         if target.role is not Role.ARENA:
             return
         dead = source.role is Role.ARENA and max(self.uses[source]) == time
@@ -47,7 +47,7 @@ class _Timeline:
             self._rename(target, source)
 
     def write_to_target(self, time: int, source: Buffer, target: Buffer) -> None:
-        """Lets the source be computed in the target, if the target's old value is not read from then on."""
+        """Computes the source directly in the target, if nothing needs the target's old value by then."""
         if source.role is not Role.ARENA:
             return
         start, end = min(self.uses[source]), max(self.uses[source])
@@ -55,11 +55,11 @@ class _Timeline:
         overwrites_safely = (
             target not in first.buffers
             or (isinstance(first, Move) and first.buffers == (target, source))
-            or (isinstance(first, KernelTask) and (target, source) in first.in_place)
+            or (isinstance(first, KernelTask) and source in first.may_overwrite(target))
         )
         untouched = not any(start < each < time for each in self.uses[target])
-        settled = not self._written(source, time, end) and not self._written(target, time, end)
-        if overwrites_safely and untouched and settled:
+        unchanged = not self._written(source, time, end) and not self._written(target, time, end)
+        if overwrites_safely and untouched and unchanged:
             self._rename(source, target)
 
     def _written(self, buffer: Buffer, after: int, until: int) -> bool:

@@ -1,9 +1,16 @@
-"""How much code it takes to compute a value inline, and the limits that keep a kernel compilable."""
+"""How much code it takes to compute a value inline, and the limits that keep a kernel compilable.
+
+A kernel has one copy of an op for each index at which the op is read. Indices are not known yet, so a copy
+is told apart by its path: a hash of the views between the op and the value whose cost this is.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import TypeAlias
 
 from tritonexec.ir.graph import Node
 from tritonexec.ir.primitives import Concat, Expand, Gather, Pad, Pointwise, Remap, Reshape, View
@@ -11,19 +18,25 @@ from tritonexec.ir.primitives.pointwise import Cast
 from tritonexec.ir.symbolic.expr import Dim, Index
 from tritonexec.ir.symbolic.indices import product
 
-MAX_STEPS = 1024  # Triton's compile time grows faster than the length of a kernel.
+MAX_OPS = 1024  # Triton's compile time grows faster than the length of a kernel.
 MAX_LOADS = 160  # With the stores, this keeps the parameters within CUDA's 4 KB.
-MAX_FOLDS = (
-    32  # Each roll, and each merge of permuted or sliced axes, can nest its divisions one level deeper.
-)
+# Each roll, and each reshape that merges permuted or sliced axes, nests an index's divisions once more.
+MAX_DIVISION_DEPTH = 32
+# The limits of `FusionCost.compounds`. A bicubic or trilinear resampling stays within them.
+MAX_FAN_OUTS = 7
+MAX_FAN_OUTS_WITH_MANY_COPIES = 3
+MANY_COPIES = 8  # Of the average op.
+
+Path: TypeAlias = int
+Copies: TypeAlias = frozenset[tuple[Node, Path]]
 
 
 @dataclass(frozen=True)
 class FusionCost:
-    steps: frozenset[Node] = frozenset()
-    loads: frozenset[tuple[Node, int]] = frozenset()  # A stored value, and a hash of the views it is read by.
-    folds: int = 0
-    scrambled: bool = False  # Whether the next reshape is a fold.
+    ops: Copies = frozenset()
+    loads: Copies = frozenset()
+    division_depth: int = 0
+    permuted: bool = False  # Whether the elements are read out of order, so that merging axes takes division.
 
     @staticmethod
     def of_stored(node: Node) -> FusionCost:
@@ -34,48 +47,73 @@ class FusionCost:
         if len(parts) == 1:
             return parts[0]
         return FusionCost(
-            frozenset().union(*(part.steps for part in parts)),
+            frozenset().union(*(part.ops for part in parts)),
             frozenset().union(*(part.loads for part in parts)),
-            max((part.folds for part in parts), default=0),
-            any(part.scrambled for part in parts),
+            max((part.division_depth for part in parts), default=0),
+            any(part.permuted for part in parts),
         )
 
     @staticmethod
     def of(node: Node, operands: Sequence[FusionCost]) -> FusionCost:
-        op = node.op
-        if isinstance(op, View | Pad | Concat | Gather):
-            operands = [part.seen_through(node, position) for position, part in enumerate(operands)]
-        total = FusionCost.union(operands)
-        if isinstance(op, View) or not node.inputs:
+        total = FusionCost.union([part._as_operand(node, position) for position, part in enumerate(operands)])
+        if isinstance(node.op, View) or not node.inputs:
             return total
-        scrambled = total.scrambled or not isinstance(op, Pointwise | Cast)
-        return FusionCost(total.steps | {node}, total.loads, total.folds, scrambled)
+        permuted = total.permuted or not isinstance(node.op, Pointwise | Cast)
+        return FusionCost(total.ops | {(node, 0)}, total.loads, total.division_depth, permuted)
 
-    def seen_through(self, node: Node, position: int) -> FusionCost:
-        op = node.op
-        if isinstance(op, Reshape):  # It reads the same elements in the same order.
-            if _boundaries(node.inputs[0].type.shape) <= _boundaries(op.shape):  # Splits take no division.
-                return self
-            return FusionCost(self.steps, self.loads, self.folds + self.scrambled, False)
-        view = hash((op, position, node if isinstance(op, Gather) else None))
-        loads = frozenset((source, hash((path, view))) for source, path in self.loads)
-        scrambles = self.scrambled or not isinstance(op, Expand)
-        return FusionCost(
-            self.steps, loads, self.folds + isinstance(op, Remap), scrambles and bool(loads or self.steps)
+    def _as_operand(self, user: Node, position: int) -> FusionCost:
+        op = user.op
+        if isinstance(op, Reshape):
+            only_splits = _boundaries(user.inputs[0].type.shape) <= _boundaries(op.shape)
+            depth = self.division_depth + self.permuted
+            return self if only_splits else replace(self, division_depth=depth, permuted=False)
+        if (view := view_hash(user, position)) is None:
+            return self
+        ops, loads = (
+            frozenset([(node, hash((path, view))) for node, path in copies])
+            for copies in (self.ops, self.loads)
         )
+        permuted = (self.permuted or not isinstance(op, Expand)) and bool(loads or ops)
+        return FusionCost(ops, loads, self.division_depth + isinstance(op, Remap), permuted)
 
     @property
     def sources(self) -> set[Node]:
+        """The stored values that it loads."""
         return {source for source, _ in self.loads}
 
     @property
-    def size(self) -> float:
-        """As a share of the limit. Reading one value through several views repeats the steps between."""
-        repeats = len(self.loads) / len(self.sources) if self.loads else 1
+    def fullness(self) -> float:
+        """The largest share that it takes of any of a kernel's limits."""
         return max(
-            len(self.steps) * repeats**0.5 / MAX_STEPS, len(self.loads) / MAX_LOADS, self.folds / MAX_FOLDS
+            len(self.ops) / MAX_OPS, len(self.loads) / MAX_LOADS, self.division_depth / MAX_DIVISION_DEPTH
         )
+
+    @property
+    def is_excessive(self) -> bool:
+        return self.fullness > 1 or self.compounds
+
+    @property
+    def compounds(self) -> bool:
+        """Whether the code is growing faster than the graph.
+
+        One fan-out, such as a pooling's, repeats all the ops behind it equally often. In a chain of them,
+        such as a recurrence whose every step is kept, each op further back is repeated more often. So the
+        number of different copy counts measures the length of that chain.
+        """
+        copies = Counter(map(itemgetter(0), self.ops))
+        has_many = len(self.ops) > MANY_COPIES * len(copies)
+        fan_outs = len(set(copies.values()) - {1})
+        return fan_outs > (MAX_FAN_OUTS_WITH_MANY_COPIES if has_many else MAX_FAN_OUTS)
+
+
+def view_hash(user: Node, position: int) -> int | None:
+    """Identifies how `user` indexes one of its operands. None if it reads the elements in their own order."""
+    op = user.op
+    if isinstance(op, Reshape) or not isinstance(op, View | Pad | Concat | Gather):
+        return None
+    return hash((op, position, user if isinstance(op, Gather) else None))
 
 
 def _boundaries(shape: Index) -> set[Dim]:
+    """The element counts at which one axis ends and the next begins."""
     return {product(shape[:end]) for end in range(len(shape) + 1)}

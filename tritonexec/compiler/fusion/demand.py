@@ -17,17 +17,18 @@ MAX_PROLOGUE = 1 << 14  # The longest row that every program of a GEMV normalise
 
 
 def stored_values(grouping: Grouping) -> dict[Group, list[Node]]:
-    """For each group that has to run, the values it stores besides its sinks. Works from the last back."""
+    """For each group that has to run, from the last to the first, the values that it must store."""
+    # For each group, its values that later groups read, and those readers.
     wanted: dict[Group, dict[Node, set[Group]]] = defaultdict(lambda: defaultdict(set))
-    sunk = {node for group in grouping.groups for node, _ in group.sinks}
-    # A scatter writes into its base, so that is never recomputed.
+    with_sinks = {node for group in grouping.groups for node, _ in group.sinks}
+    # A scatter writes into a copy of its base, so a base is always stored.
     bases = {node.inputs[0] for node in grouping.graph.nodes if isinstance(node.op, Scatter)}
     stored: dict[Group, list[Node]] = {}
     for group in reversed(grouping.groups):
         scatters = [
             root for root in group.roots if isinstance(root.op, Scatter) and grouping.home[root] is group
         ]
-        starts = [
+        pending = [
             *wanted[group],
             *(node for node, _ in group.sinks),
             *(x for each in scatters for x in each.inputs),
@@ -35,45 +36,45 @@ def stored_values(grouping: Grouping) -> dict[Group, list[Node]]:
         readers = {reader for each in wanted[group].values() for reader in each}
         if group.template is None:
             stored[group] = []
-        elif starts and (bases & wanted[group].keys() or not _is_prologue(group, readers)):
+        elif pending and (bases & wanted[group].keys() or not _is_prologue(group, readers)):
             stored[group] = _without_derivable(
-                grouping, group, wanted[group].keys() | sunk.intersection(group.members)
+                grouping, group, wanted[group].keys() | with_sinks.intersection(group.members)
             )
             readers = {group}
         seen: set[Node] = set()
-        while starts:
-            node = starts.pop()
+        while pending:
+            node = pending.pop()
             if node in seen or is_fixed(node):
                 continue
             seen.add(node)
             home = grouping.home.get(node)
-            worth_storing = node in grouping.barriers or node in sunk or not is_transparent(node)
+            worth_storing = node in grouping.materialised or node in with_sinks or not is_transparent(node)
             if home is not None and home.position < group.position and worth_storing:
                 wanted[home][node] |= readers
             else:
-                starts += node.inputs
+                pending += node.inputs
     return stored
 
 
 def _is_prologue(group: Group, readers: Collection[Group]) -> bool:
-    """Whether a one-row reduction, such as the norm before a GEMV, is best redone by those who read it."""
+    """Whether the readers of a one-row reduction, such as the norm before a GEMV, should each redo it."""
     if group.template is not Template.REDUCTION or group.axes or group.sinks:
         return False
     length = group.inner[0].extent
-    alike = all(each.template is Template.REDUCTION and each.inner == group.inner for each in readers)
-    kinds = all(isinstance(each.anchors[0].op, Reduce) for each in (group, *readers) if each.anchors)
-    return alike and kinds and all(each.axes for each in readers) and upper(length) <= MAX_PROLOGUE
+    same_rows = all(each.template is Template.REDUCTION and each.inner == group.inner for each in readers)
+    no_scans = all(isinstance(each.anchors[0].op, Reduce) for each in (group, *readers) if each.anchors)
+    return same_rows and no_scans and all(each.axes for each in readers) and upper(length) <= MAX_PROLOGUE
 
 
 def _without_derivable(grouping: Grouping, group: Group, wanted: Collection[Node]) -> list[Node]:
-    """Drops the members that readers can recompute from others that are stored: `x * x` beside `x`."""
+    """Leaves out the members that readers can recompute from stored ones, such as `x * x` if `x` is."""
     kept = [root for root in group.roots if root in wanted]
     available: set[Node] = set()
     for node in group.members:
         derivable = not is_anchor(node) and all(
-            each in available or grouping.needs[each].any < 0 for each in node.inputs
+            each in available or grouping.needs[each].latest < 0 for each in node.inputs
         )
-        if node in wanted and (not derivable or node in grouping.barriers):
+        if node in wanted and (not derivable or node in grouping.materialised):
             kept.append(node)
         if derivable or node in wanted:
             available.add(node)

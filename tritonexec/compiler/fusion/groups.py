@@ -8,32 +8,39 @@ That is how chains of pointwise ops and views fuse. One pass in graph order plac
   group's variables, is pushed forward through reshapes and permutes.
 - A lazy node that must reach memory becomes a root of a pointwise group. So does a scatter, unless the
   reduction before it can write it.
+- Where a lazy node would take too much code, some of the values behind it are materialised: they become
+  roots, and later nodes load them.
 
-Groups run in the order they were opened, and a node joins none that is earlier than one it needs.
+A node's group is its home. A sink is a buffer that a node must be written to, such as an output. Groups run
+in the order they were opened, so a node never joins one that comes before a group it depends on.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tritonexec.compiler.fusion.cost import FusionCost
+from tritonexec.compiler.fusion.forks import forks_among, lazy_behind
 from tritonexec.compiler.fusion.loops import (
     MAX_REDUCTIONS,
     Group,
-    along_rows,
     anchor_index,
+    broadcast_index,
     is_sibling,
     lay_out_loops,
 )
 from tritonexec.compiler.fusion.roles import (
     dot_operands,
     is_anchor,
+    is_broadcast_into_reduction,
     is_fixed,
+    is_history,
     is_transparent,
-    under_rearranging,
+    reads_part_of_scatter_base,
+    under_reshapes_and_permutes,
 )
 from tritonexec.compiler.fusion.row_scatters import RowScatters, with_scatter
 from tritonexec.compiler.kernel import Template
@@ -43,13 +50,11 @@ from tritonexec.ir.primitives import (
     Bitcast,
     Cast,
     Expand,
-    Gather,
     Matmul,
     Opaque,
     Pointwise,
     Reduce,
     Scatter,
-    Slice,
     View,
 )
 from tritonexec.ir.primitives.reductions import POSITIONAL
@@ -57,27 +62,28 @@ from tritonexec.ir.symbolic.expr import Index, upper, variables
 from tritonexec.ir.symbolic.indices import flatten, product
 from tritonexec.plan import Buffer
 
-LOOKBACK = 4  # How many recent groups an independent node may join. Further back, lifetimes suffer.
+LOOKBACK = 4  # How many recent groups a node may join. An earlier one would keep its result live too long.
 MAX_STORES = 64
-MAX_REPEATED_LOADS = 8
-SMALL = 1 << 16  # Up to here a launch costs more than idle lanes, so roots of any shape share a kernel.
+MAX_REPEATED_LOADS = 8  # A value that is read over and over is stored if it takes more loads than this.
+# Up to this many elements a launch costs more than idle lanes do, so roots of any shape share a kernel.
+SMALL = 1 << 16
 
 
 @dataclass(frozen=True)
 class Needs:
     """The latest groups that a value depends on, by position."""
 
-    any: int = -1
-    memory: int = -1  # Of those whose part it cannot recompute, and so must read after they have run.
+    latest: int = -1
+    stored: int = -1  # The latest whose result it must load, and so can only read from a later kernel.
 
     @staticmethod
     def of(parts: Sequence[Needs]) -> Needs:
         return Needs(
-            max((each.any for each in parts), default=-1), max((each.memory for each in parts), default=-1)
+            max((each.latest for each in parts), default=-1), max((each.stored for each in parts), default=-1)
         )
 
     def can_run_in(self, group: Group) -> bool:
-        return self.any <= group.position and self.memory < group.position
+        return self.latest <= group.position and self.stored < group.position
 
 
 class Grouping:
@@ -85,14 +91,15 @@ class Grouping:
         self.graph = graph
         self.groups: list[Group] = []
         self.home: dict[Node, Group] = {}
-        self.barriers = set(dot_operands(graph))  # Values that are read from memory, never recomputed.
+        self.materialised = set(dot_operands(graph))  # Later kernels load these, and never recompute them.
         self.needs: dict[Node, Needs] = {}
         self.row_scatters: dict[Group, RowScatters] = {}
-        self._weights: dict[Node, FusionCost] = {}
+        self._costs: dict[Node, FusionCost] = {}
         self._unplaced_users = Counter(each for node in graph.nodes for each in dict.fromkeys(node.inputs))
 
     def place(self, node: Node) -> None:
-        self._forget_weights_before(node)
+        self._forget_ops({each for operand in node.inputs for each in operand.inputs})
+        self._unplaced_users.subtract(set(node.inputs))
         if isinstance(node.op, Opaque):
             self._place_opaque(node)
         elif isinstance(node.op, Scatter):
@@ -102,131 +109,162 @@ class Grouping:
         elif is_anchor(node):
             self._place_anchor(node)
         elif not self._follow_members(node):
-            if self._rereads_too_much(node):
-                self.materialise(node.inputs[0])
-            self._weights[node] = self._lighten(node)
-            self.needs[node] = Needs.of([self.needs[each] for each in node.inputs])
-            if node in self.barriers or self._reads_part_of_scatter_base(node):
-                self.materialise(node)
+            self._place_lazy(node)
 
     def sink(self, node: Node, buffer: Buffer) -> None:
-        """Has `node` written to `buffer`."""
-        (self._root(node) if is_fixed(node) else self.home.get(node) or self._root(node)).sinks.append(
-            (node, buffer)
-        )
+        """Asks for `node` to be written to `buffer`. A value that is in memory already is copied there."""
+        home = None if is_fixed(node) else self.home.get(node)
+        (home or self._make_root(node)).sinks.append((node, buffer))
 
     def materialise(self, node: Node) -> None:
+        """Makes the nodes that are placed from now on load `node` from memory."""
         if not is_fixed(node):
-            position = (self.home.get(node) or self._root(node)).position
-            self.barriers.add(node)
+            position = (self.home.get(node) or self._make_root(node)).position
+            self.materialised.add(node)
             self.needs[node] = Needs(position, position)
 
-    def _open(self, template: Template | None, node: Node) -> Group:
+    def _open_group(self, template: Template | None, node: Node) -> Group:
         self.groups.append(Group(len(self.groups), template, node.device))
         return self.groups[-1]
 
-    def _recent(self, template: Template | None, node: Node, needs: Needs) -> Iterator[Group]:
+    def _recent_groups(self, template: Template | None, node: Node, needs: Needs) -> Iterator[Group]:
         for group in reversed(self.groups[-LOOKBACK:]):
             if group.template is template and group.device == node.device and needs.can_run_in(group):
                 yield group
 
-    def _settle(self, node: Node, group: Group) -> None:
+    def _set_home(self, node: Node, group: Group) -> None:
         self.home[node] = group
         self.needs[node] = Needs(group.position, group.position)
 
-    # Weights
+    # Costs
 
-    def _weight(self, node: Node, within: Group | None = None) -> FusionCost:
+    def _cost(self, node: Node, within: Group | None = None) -> FusionCost:
+        """What it costs to use `node`, in the group `within` or in a later one."""
         home = self.home.get(node)
         if home is not None and node in home.members:
-            return self._weights[node] if home is within else FusionCost.of_stored(node)
-        return FusionCost.of_stored(node) if is_fixed(node) or node in self.barriers else self._weights[node]
+            return self._costs[node] if home is within else FusionCost.of_stored(node)
+        return (
+            FusionCost.of_stored(node) if is_fixed(node) or node in self.materialised else self._costs[node]
+        )
 
-    def _weigh(self, node: Node, within: Group | None = None) -> FusionCost:
-        return FusionCost.of(node, [self._weight(each, within) for each in node.inputs])
+    def _inline_cost(self, node: Node, within: Group | None = None) -> FusionCost:
+        return FusionCost.of(node, [self._cost(each, within) for each in node.inputs])
 
-    def _lighten(self, node: Node) -> FusionCost:
-        """Materialises operands, the heaviest first, until `node` is within the limits."""
-        weight = self._weigh(node)
-        if weight.size > 1:
-            for operand in sorted(node.inputs, key=lambda each: -self._weight(each).size):
-                while isinstance(operand.op, Expand):
-                    (operand,) = operand.inputs
-                self.materialise(operand)
-                if (weight := self._weigh(node)).size <= 1:
-                    break
-        return weight
+    def _fit_within_limits(self, node: Node) -> FusionCost:
+        """Stores enough of what `node` depends on for the rest to fit in a kernel, and returns that cost."""
+        if not (cost := self._inline_cost(node)).is_excessive:
+            return cost
+        behind = lazy_behind(node, self._is_lazy)
+        forks = forks_among(behind, node)
+        if forks or any(each in self.materialised for each, _ in cost.ops):
+            self._update_costs(behind)
+        if forks and self._inline_cost(node).is_excessive:
+            for fork in forks:
+                self.materialise(fork)
+            self._update_costs(lazy_behind(node, self._is_lazy))
+        self._materialise_operands(node)
+        self._forget_ops(set(behind).difference(node.inputs))
+        return self._inline_cost(node)
 
-    def _rereads_too_much(self, node: Node) -> bool:
-        """Whether `node` has each row of a reduction repeat many loads, as a GEMV would after a pooling."""
-        if not isinstance(node.op, Expand) or len(self._weight(node.inputs[0]).loads) <= MAX_REPEATED_LOADS:
+    def _materialise_operands(self, node: Node) -> None:
+        """Stores operands, the costliest first, until `node` is within the limits.
+
+        Of equals the later goes first, since a concatenation's later pieces have longer offsets to compute.
+        """
+        for operand in reversed(sorted(node.inputs, key=lambda each: self._cost(each).fullness)):
+            if self._inline_cost(node).fullness <= 1:
+                break
+            while isinstance(operand.op, Expand):
+                (operand,) = operand.inputs
+            self.materialise(operand)
+
+    def _is_lazy(self, node: Node) -> bool:
+        home = self.home.get(node)
+        is_stored = is_fixed(node) or node in self.materialised
+        return not is_stored and (home is None or home.template is Template.POINTWISE)
+
+    def _update_costs(self, nodes: Sequence[Node]) -> None:
+        """Costs lazy nodes again, given the values that have been stored since they were placed."""
+        for node in nodes:
+            self._costs[node] = self._inline_cost(node)
+            self.needs[node] = Needs.of([self.needs[each] for each in (node, *node.inputs)])
+
+    def _add_cost(self, group: Group, cost: FusionCost) -> bool:
+        """Returns whether the group had room. An empty one takes anything."""
+        total = FusionCost.union([group.cost, cost])
+        if total.fullness > 1 and group.cost.fullness:
             return False
-        users = self.graph.users
-        return any(isinstance(each.op, Reduce) for user in users[node] for each in users[user])
-
-    def _reads_part_of_scatter_base(self, node: Node) -> bool:
-        """Such a read is done at once, as in `cache[i] += x`, so that the scatter can then work in place."""
-        if not isinstance(node.op, Gather | Slice) or not is_fixed(base := node.inputs[0]):
-            return False
-        return any(isinstance(user.op, Scatter) and user.inputs[0] is base for user in self.graph.users[base])
-
-    def _admit(self, group: Group, weight: FusionCost) -> bool:
-        total = FusionCost.union([group.weight, weight])
-        if total.size > 1 and group.weight.size:
-            return False
-        group.weight = total
+        group.cost = total
         return True
 
-    def _forget_weights_before(self, node: Node) -> None:
-        """Keeps memory linear: only the loads are of interest once a node's users are all placed."""
-        for operand in dict.fromkeys(each for user in dict.fromkeys(node.inputs) for each in user.inputs):
-            if not self._unplaced_users[operand] and operand in self._weights:
-                self._weights[operand] = FusionCost(loads=self._weights[operand].loads)
-        self._unplaced_users.subtract(set(node.inputs))
+    def _forget_ops(self, nodes: Iterable[Node]) -> None:
+        """Keeps memory linear: once a node's users are all placed, only the loads of its cost matter."""
+        for node in nodes:
+            if not self._unplaced_users[node] and node in self._costs:
+                self._costs[node] = FusionCost(loads=self._costs[node].loads)
+
+    # Lazy nodes
+
+    def _place_lazy(self, node: Node) -> None:
+        def has_many_loads(each: Node) -> bool:
+            return len(self._cost(each).loads) > MAX_REPEATED_LOADS
+
+        # Every row of the reduction would repeat those loads, as in a GEMV after a pooling.
+        if is_broadcast_into_reduction(self.graph, node) and has_many_loads(node.inputs[0]):
+            self.materialise(node.inputs[0])
+        self._costs[node] = self._fit_within_limits(node)
+        self.needs[node] = Needs.of([self.needs[each] for each in node.inputs])
+        if (
+            node in self.materialised
+            or reads_part_of_scatter_base(self.graph, node)  # Reading it now lets the scatter work in place.
+            or (is_history(self.graph, node) and has_many_loads(node))  # Each step would load every piece.
+        ):
+            self.materialise(node)
 
     # Roots
 
-    def _root(self, node: Node) -> Group:
+    def _make_root(self, node: Node) -> Group:
         needs = self.needs[node]
-        weight = FusionCost.of_stored(node) if is_fixed(node) else self._weights[node]
-        group = self._pointwise_group(node, under_rearranging(node).type.shape, needs, weight)
+        cost = FusionCost.of_stored(node) if is_fixed(node) else self._costs[node]
+        group = self._pointwise_group(node, under_reshapes_and_permutes(node).type.shape, needs, cost)
         group.roots.append(node)
         if not is_fixed(node):
             self.home[node] = group
-            self.needs[node] = Needs(group.position, needs.memory)
+            self.needs[node] = Needs(group.position, needs.stored)
         return group
 
-    def _pointwise_group(self, node: Node, shape: Index, needs: Needs, weight: FusionCost) -> Group:
-        for group in self._recent(Template.POINTWISE, node, needs):
-            alike = _squeezed(shape) == _squeezed(group.shape)
-            shares = product(shape) == product(group.shape) and weight.sources & group.weight.sources
+    def _pointwise_group(self, node: Node, shape: Index, needs: Needs, cost: FusionCost) -> Group:
+        for group in self._recent_groups(Template.POINTWISE, node, needs):
+            same_shape = _squeezed(shape) == _squeezed(group.shape)
+            shares_loads = product(shape) == product(group.shape) and cost.sources & group.cost.sources
             small = max(upper(product(shape)), upper(product(group.shape))) <= SMALL
-            if (alike or shares or small) and len(group.roots) < MAX_STORES and self._admit(group, weight):
+            has_room = len(group.roots) < MAX_STORES
+            if (same_shape or shares_loads or small) and has_room and self._add_cost(group, cost):
                 return group
-        group = self._open(Template.POINTWISE, node)
-        group.shape, group.weight = shape, weight
+        group = self._open_group(Template.POINTWISE, node)
+        group.shape, group.cost = shape, cost
         return group
 
     def _place_scatter(self, node: Node) -> None:
         base, updates, *indices = node.inputs
         self.materialise(base)
-        self._lighten(node)
+        self._fit_within_limits(node)
         operands = [updates, *indices]
-        copied = Needs(*[self.needs[base].any] * 2)
-        needs = Needs.of([copied, *(self.needs[each] for each in operands)])
-        weight = FusionCost.union([self._weight(each) for each in operands])
-        group = self._scattering_reduction(node, weight)
-        group = group or self._pointwise_group(node, updates.type.shape, needs, weight)
+        latest = self.needs[base].latest  # The base is copied before the kernel, so it must be complete.
+        needs = Needs.of([Needs(latest, latest), *(self.needs[each] for each in operands)])
+        cost = FusionCost.union([self._cost(each) for each in operands])
+        group = self._scattering_reduction(node, cost)
+        group = group or self._pointwise_group(node, updates.type.shape, needs, cost)
         group.roots.append(node)
-        self._settle(node, group)
+        self._set_home(node, group)
 
-    def _scattering_reduction(self, node: Node, weight: FusionCost) -> Group | None:
+    def _scattering_reduction(self, node: Node, cost: FusionCost) -> Group | None:
         """The group that computes the scatter's updates, if it can write them too."""
         base, updates, *indices = node.inputs
-        position = self.needs[updates].any
+        position = self.needs[updates].latest
 
         def is_ready(each: Node) -> bool:
-            return self.needs[each].any < position
+            return self.needs[each].latest < position
 
         # A write before another reader of the base would have to copy it.
         if position < 0 or len(self.graph.users[base]) > 1 or not all(map(is_ready, (base, *indices))):
@@ -236,27 +274,29 @@ class Grouping:
         if group.device != node.device or not only_scatters or len(group.roots) >= MAX_STORES:
             return None
         scatters = with_scatter(self.row_scatters.get(group), node, group, is_ready)
-        if scatters is None or not self._admit(group, weight):
+        if scatters is None or not self._add_cost(group, cost):
             return None
         self.row_scatters[group] = scatters
         return group
 
     def _place_opaque(self, node: Node) -> None:
-        def step(each: Node) -> object:
+        """The results of one call share a group."""
+
+        def call(each: Node) -> object:
             return dataclasses.replace(each.op, result=0), each.inputs, each.device  # type: ignore[call-arg]
 
         users = self.graph.users[node.inputs[0]] if node.inputs else []
         placed = (each for each in users if isinstance(each.op, Opaque) and each in self.home)
-        group = next((self.home[each] for each in placed if step(each) == step(node)), None)
-        group = group or self._open(None, node)
+        group = next((self.home[each] for each in placed if call(each) == call(node)), None)
+        group = group or self._open_group(None, node)
         group.anchors.append(node)
-        self._settle(node, group)
+        self._set_home(node, group)
 
     # Members
 
     def _member_operands(self, node: Node) -> tuple[Group, list[Index]] | None:
         """The group that `node` would follow, and the indices of its operands there."""
-        latest = Needs.of([self.needs[each] for each in node.inputs]).any
+        latest = Needs.of([self.needs[each] for each in node.inputs]).latest
         if latest < 0 or (group := self.groups[latest]).device != node.device:
             return None
         if not all(each in group.members or self.needs[each].can_run_in(group) for each in node.inputs):
@@ -265,14 +305,14 @@ class Grouping:
         return (group, indices) if indices and all(each == indices[0] for each in indices) else None
 
     def _join(self, node: Node, group: Group, index: Index) -> bool:
-        weight = self._weigh(node, group)
-        if len(group.sinks) >= MAX_STORES or not self._admit(group, weight):
+        cost = self._inline_cost(node, group)
+        if len(group.sinks) >= MAX_STORES or not self._add_cost(group, cost):
             return False
-        self._weights[node] = weight
+        self._costs[node] = cost
         group.members[node] = index
         if is_anchor(node):
             group.anchors.append(node)
-        self._settle(node, group)
+        self._set_home(node, group)
         return True
 
     def _follow_members(self, node: Node) -> bool:
@@ -283,7 +323,7 @@ class Grouping:
         group, (operand, *_) = found
         index: Index | None = operand
         if isinstance(node.op, Expand):
-            index = along_rows(node, operand, group)
+            index = broadcast_index(node, operand, group)
         elif isinstance(node.op, View):
             index = node.op.result_index(operand, node.inputs[0].type.shape)
         return index is not None and self._join(node, group, index)
@@ -291,25 +331,25 @@ class Grouping:
     # Anchors
 
     def _place_anchor(self, node: Node) -> None:
-        if isinstance(node.op, Reduce) and self._reduce_again(node):
+        if isinstance(node.op, Reduce) and self._join_same_rows(node):
             return
-        self._lighten(node)
+        self._fit_within_limits(node)
         template = {Matmul: Template.MATMUL, Attention: Template.ATTENTION}.get(
             type(node.op), Template.REDUCTION
         )
         needs = Needs.of([self.needs[each] for each in node.inputs])
-        for group in self._recent(template, node, needs):
+        for group in self._recent_groups(template, node, needs):
             if is_sibling(node, group) and self._join(node, group, anchor_index(node, group)):
                 return
-        group = self._take_over_pointwise(node, needs) or self._open(template, node)
-        group.template, group.weight = template, FusionCost()
+        group = self._take_over_pointwise(node, needs) or self._open_group(template, node)
+        group.template, group.cost = template, FusionCost()
         lay_out_loops(node, group)
         self._join(node, group, anchor_index(node, group))
         if template is Template.REDUCTION:
-            self._offer_shared_operands(node, group)
+            self._store_shared_operands(node, group)
 
-    def _reduce_again(self, node: Node) -> bool:
-        """Joins a reduction along the same rows as its operand's group: the sum after a softmax's max."""
+    def _join_same_rows(self, node: Node) -> bool:
+        """Puts a reduction in its operand's group if both reduce the same rows, as a softmax's two do."""
         assert isinstance(node.op, Reduce)
         if not (found := self._member_operands(node)):
             return False
@@ -325,24 +365,26 @@ class Grouping:
 
     def _take_over_pointwise(self, node: Node, needs: Needs) -> Group | None:
         """Lets a reduction store its own pointwise operands, such as the residual sum before a norm."""
-        if not isinstance(node.op, Reduce) or needs.any < 0:
+        if not isinstance(node.op, Reduce) or needs.latest < 0:
             return None
-        group, count = self.groups[needs.any], node.inputs[0].type.numel
+        group, count = self.groups[needs.latest], node.inputs[0].type.numel
         fits = (
             group.template is Template.POINTWISE and group.device == node.device and needs.can_run_in(group)
         )
-        plain = all(root.type.numel == count and not isinstance(root.op, Scatter) for root in group.roots)
-        return group if fits and plain and group.weight.size < 0.5 else None
+        covers_roots = all(
+            root.type.numel == count and not isinstance(root.op, Scatter) for root in group.roots
+        )
+        return group if fits and covers_roots and group.cost.fullness < 0.5 else None
 
-    def _offer_shared_operands(self, node: Node, group: Group) -> None:
-        """Lets the group store a value on the way in, if later kernels would find it dear to recompute."""
+    def _store_shared_operands(self, node: Node, group: Group) -> None:
+        """Lets a reduction store an operand that later kernels would need more traffic to recompute."""
         count, pending, seen = node.inputs[0].type.numel, list(node.inputs), set()
         while pending:
             operand = pending.pop()
             if operand in seen or operand in self.home or is_fixed(operand) or operand.type.numel != count:
                 continue
             seen.add(operand)
-            loads = self._weights[operand].loads
+            loads = self._costs[operand].loads
             traffic = sum(
                 min(upper(each.type.nbytes), upper(count) * each.type.dtype.itemsize) for each, _ in loads
             )
@@ -350,7 +392,7 @@ class Grouping:
             if shared and traffic > 2 * upper(operand.type.nbytes):
                 group.roots.append(operand)
                 self.home[operand] = group
-                self._weights[operand] = FusionCost.of_stored(operand)
+                self._costs[operand] = FusionCost.of_stored(operand)
             elif isinstance(operand.op, Pointwise) or is_transparent(operand):
                 pending += operand.inputs
 

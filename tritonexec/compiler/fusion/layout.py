@@ -1,6 +1,6 @@
-"""Chooses the order of an intermediate's axes in memory: the order in which its data arrives.
+"""Chooses the order of an intermediate's axes in memory: the order that its main operand has.
 
-This is what keeps a network of convolutions channels-last, with no op that says so.
+That keeps a network of convolutions channels-last, with no pass for layouts.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def step_along(offset: Dim, var: Var) -> int:
 
 
 def _source_offset(node: Node, index: Index, group: Group, memory: Mapping[Node, Buffer]) -> Dim:
-    """Follows the main operand back to memory, or to an anchor with an order of its own."""
+    """Where an element comes from, following main operands back to a buffer or to an anchor's result."""
     while node not in memory:
         if isinstance(node.op, View) and not isinstance(node.op, Packed):
             index = node.op.source_index(index, node.inputs[0].type.shape)

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from tritonexec.compiler.fusion.cost import FusionCost
-from tritonexec.compiler.fusion.roles import under_rearranging
+from tritonexec.compiler.fusion.roles import under_reshapes_and_permutes
 from tritonexec.compiler.kernel import MAX_PRODUCTS, Guards, Template
 from tritonexec.ir.graph import Node
 from tritonexec.ir.primitives import (
@@ -31,15 +31,15 @@ class Group:
     position: int
     template: Template | None  # None for an opaque step.
     device: str | None
-    shape: Index = ()  # With `index`, the elements that the loops cover; roots are laid over them.
-    index: Index = ()
+    shape: Index = ()  # The space that the loops cover.
+    index: Index = ()  # A point of that space, in the loops' variables.
     axes: tuple[Var, ...] = ()
     inner: tuple[Var, ...] = ()
     anchors: list[Node] = field(default_factory=list)
-    members: dict[Node, Index] = field(default_factory=dict)
-    roots: list[Node] = field(default_factory=list)
+    members: dict[Node, Index] = field(default_factory=dict)  # Anchors and epilogues, with their indices.
+    roots: list[Node] = field(default_factory=list)  # Lazy nodes and scatters that this kernel writes.
     sinks: list[tuple[Node, Buffer]] = field(default_factory=list)
-    weight: FusionCost = field(default_factory=FusionCost)
+    cost: FusionCost = field(default_factory=FusionCost)
 
 
 def _row_axes(node: Node) -> tuple[int, ...]:
@@ -47,12 +47,11 @@ def _row_axes(node: Node) -> tuple[int, ...]:
 
 
 def lay_out_loops(anchor: Node, group: Group) -> None:
+    """Gives a group the loops of its first anchor."""
     first = anchor.inputs[0].type.shape
     if isinstance(anchor.op, Matmul | Attention):
-        *batch, rows, columns = (
-            *first[:-1],
-            anchor.inputs[2 if isinstance(anchor.op, Attention) else 1].type.shape[-1],
-        )
+        *batch, rows = first[:-1]
+        columns = anchor.inputs[2 if isinstance(anchor.op, Attention) else 1].type.shape[-1]
         tiled = Var("m", rows), Var("n", columns)
         group.shape = (*batch, rows, columns)
         group.index = (*loop_index(batch, "b"), *(0 if var.extent == 1 else var for var in tiled))
@@ -90,8 +89,8 @@ def is_sibling(node: Node, group: Group) -> bool:
     return same and len(group.anchors) < MAX_REDUCTIONS
 
 
-def along_rows(expand: Node, index: Index, group: Group) -> Index | None:
-    """The index of a reduction's result when it is broadcast back over the very rows it came from."""
+def broadcast_index(expand: Node, index: Index, group: Group) -> Index | None:
+    """The index of a reduction's result once it is broadcast, if that is back over the rows it reduced."""
     if group.template is not Template.REDUCTION:
         return None
     (row,), old, new = group.inner, expand.inputs[0].type.shape, expand.type.shape
@@ -104,9 +103,9 @@ def along_rows(expand: Node, index: Index, group: Group) -> Index | None:
 
 
 def lay_out_roots(group: Group, roots: list[Node]) -> None:
-    """Loops over the first root's shape; or, if their counts differ, flat over the largest count."""
+    """Gives a pointwise group its loops: the first root's shape, or one flat loop if sizes differ."""
     shapes = [
-        under_rearranging(each.inputs[1] if isinstance(each.op, Scatter) else each).type.shape
+        under_reshapes_and_permutes(each.inputs[1] if isinstance(each.op, Scatter) else each).type.shape
         for each in roots
     ]
     counts = list(dict.fromkeys(map(product, shapes)))
@@ -119,11 +118,11 @@ def lay_out_roots(group: Group, roots: list[Node]) -> None:
 
 
 def locate(node: Node, group: Group) -> tuple[Index, Guards]:
-    """The element of `node` that a point of the group's loops computes, and where there is one."""
+    """The element of `node` that a point of the loops computes, and guards against points past its end."""
     if node in group.members:
         return group.members[node], ()
     views = []
-    while node is not under_rearranging(node):
+    while node is not under_reshapes_and_permutes(node):
         views.append(node)
         (node,) = node.inputs
     guards: Guards = ()

@@ -33,8 +33,9 @@ from tritonexec.ir.primitives import (
     View,
 )
 from tritonexec.ir.primitives.sources import convert
+from tritonexec.ir.symbolic.algebra import at_most
 from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Var, variables_of
-from tritonexec.ir.symbolic.indices import at_least, less, offset_of, unflatten
+from tritonexec.ir.symbolic.indices import Condition, at_least, less, offset_of, unflatten
 from tritonexec.ir.types import compute_dtype
 from tritonexec.plan import Buffer
 
@@ -47,13 +48,13 @@ class BodyBuilder:
         self.group, self.memory, self.flag = group, memory, flag
         self.body: list[ir.Instruction] = []
         self.slots: dict[Buffer, int] = {}
-        self.nodes: dict[Node, None] = {}
+        self.nodes: dict[Node, None] = {}  # Those that the kernel computes, in order.
         self._refs: dict[ir.Instruction, Ref] = {}
         self._elements: dict[Element, Ref] = {}
         self._lookups: dict[Var, Ref] = {}
 
     def store(self, node: Node, buffer: Buffer, index: Index, guards: Guards) -> Store:
-        value = self._run(self._need(node, index, guards))
+        value = self._run(self._request(node, index, guards))
         return Store(self._slot(buffer), offset_of(index, buffer.strides), value, guards)
 
     def scatter(self, node: Node, buffer: Buffer, index: Index, guards: Guards) -> Store:
@@ -61,12 +62,13 @@ class BodyBuilder:
         assert isinstance(node.op, Scatter)
         lookups: list[Ref] = []
         target = self._run(self._look_up(node, node.inputs[2:], index, guards, lookups))
-        value = self._run(self._need(node.inputs[1], index, guards))
+        value = self._run(self._request(node.inputs[1], index, guards))
         self.nodes[node] = None
         offset = offset_of(target, buffer.strides)
         return Store(self._slot(buffer), offset, value, guards, tuple(lookups), node.op.combine)
 
     def _run(self, rule: Generator[Element, Ref, Any]) -> Any:
+        """Drives a rule to its result, lowering each element that it asks for only once."""
         stack: list[tuple[Element | None, Generator[Element, Any, Any]]] = [(None, rule)]
         result = None
         while stack:
@@ -85,21 +87,23 @@ class BodyBuilder:
         return result
 
     @staticmethod
-    def _need(node: Node, index: Index, guards: Guards) -> Rule:
+    def _request(node: Node, index: Index, guards: Guards) -> Rule:
         return (yield node, index, guards)
 
     def _element(self, node: Node, index: Index, guards: Guards) -> Rule:
         op, dtype = node.op, node.type.dtype
         if (buffer := self.memory.get(node)) is not None:
             offset = offset_of(index, buffer.strides)
-            return self._add(ir.Load(dtype, self._needs(guards, offset), self._slot(buffer), offset, guards))
+            return self._add(
+                ir.Load(dtype, self._lookups_for(guards, offset), self._slot(buffer), offset, guards)
+            )
         match op:
             case Full(value=Expr() as size):
                 return self._convert(self._add(ir.Position(torch.int64, (), size)), dtype)
             case Full():
                 return self._add(ir.Literal(dtype, (), repr(op.value)))
             case Iota():
-                return self._add(ir.Position(dtype, self._needs((), *index), *index))
+                return self._add(ir.Position(dtype, self._lookups_for((), *index), *index))
             case View():
                 return (yield node.inputs[0], op.source_index(index, node.inputs[0].type.shape), guards)
             case Cast():
@@ -107,7 +111,7 @@ class BodyBuilder:
             case Bitcast():
                 return self._add(ir.Convert(dtype, ((yield node.inputs[0], index, guards),), bitwise=True))
             case Pointwise():
-                return self._apply(op.function, (yield from self._all(node.inputs, index, guards)))
+                return self._apply(op.function, (yield from self._request_all(node.inputs, index, guards)))
             case Pad():
                 return (yield from self._pad(node, op, index, guards))
             case Concat():
@@ -127,7 +131,9 @@ class BodyBuilder:
         raise AssertionError(f"no rule lowers {node}")
 
     @staticmethod
-    def _all(nodes: Sequence[Node], index: Index, guards: Guards) -> Generator[Element, Ref, list[Ref]]:
+    def _request_all(
+        nodes: Sequence[Node], index: Index, guards: Guards
+    ) -> Generator[Element, Ref, list[Ref]]:
         refs = []
         for node in nodes:
             refs.append((yield node, index, guards))
@@ -143,7 +149,7 @@ class BodyBuilder:
         source = tuple(i - before for i, before in zip(index, op.before))
         if False in inside or x.type.numel == 0:
             return (yield fill, (), ())
-        value = yield x, source, guards + guards_among(inside)
+        value = yield x, source, _narrowed(guards, guards_among(inside))
         return (
             self._choose(guards_among(inside), value, (yield fill, (), ())) if guards_among(inside) else value
         )
@@ -152,7 +158,10 @@ class BodyBuilder:
         parts: list[tuple[Guards, Ref]] = []
         for which, source, inside in op.pieces_at(index, [x.type for x in node.inputs]):
             parts.append(
-                (guards_among(inside[1:]), (yield node.inputs[which], source, guards + guards_among(inside)))
+                (
+                    guards_among(inside[1:]),
+                    (yield node.inputs[which], source, _narrowed(guards, guards_among(inside))),
+                )
             )
         if not parts:  # The index is out of range, so the caller's guards never hold.
             return self._add(ir.Literal(node.type.dtype, (), repr(convert(0, node.type.dtype))))
@@ -166,14 +175,14 @@ class BodyBuilder:
     ) -> Generator[Element, Ref, Index]:
         """The index into a gather's or scatter's first operand. Adds the checks it takes to `lookups`."""
         assert isinstance(node.op, Gather | Scatter)
-        values = iter((yield from self._all(indices, index, guards)))
+        values = iter((yield from self._request_all(indices, index, guards)))
         result = []
         for size, axis in zip(node.inputs[0].type.shape, node.op.axes):
             if axis is not None:
                 result.append(index[axis])
                 continue
             var = Var(f"j{len(self._lookups)}", size)
-            operands = (next(values), *self._needs(guards))
+            operands = (next(values), *self._lookups_for(guards))
             self._lookups[var] = self._add(
                 ir.Lookup(torch.bool, operands, var, self._slot(self.flag(node)), guards)
             )
@@ -222,13 +231,16 @@ class BodyBuilder:
         return self._add(ir.Convert(dtype, (value,)))
 
     def _choose(self, guards: Guards, value: Ref, otherwise: Ref) -> Ref:
+        """A guarded load gives 0 by itself, so padding one with zeros takes no instruction."""
         load, fill = self.body[value], self.body[otherwise]
         zero = isinstance(fill, ir.Literal) and fill.spelling in ("0.0", "0", "False")
-        if not guards or (zero and isinstance(load, ir.Load) and set(guards) <= set(load.guards)):
+        if not guards or (
+            zero and isinstance(load, ir.Load) and _narrowed(load.guards, guards) == load.guards
+        ):
             return value
-        return self._add(ir.Choose(load.dtype, (value, otherwise, *self._needs(guards)), guards))
+        return self._add(ir.Choose(load.dtype, (value, otherwise, *self._lookups_for(guards)), guards))
 
-    def _needs(self, guards: Guards, *expressions: Dim) -> tuple[Ref, ...]:
+    def _lookups_for(self, guards: Guards, *expressions: Dim) -> tuple[Ref, ...]:
         """The lookups that define variables of these expressions."""
         if not self._lookups:
             return ()
@@ -243,3 +255,17 @@ class BodyBuilder:
             self._refs[instruction] = len(self.body)
             self.body.append(instruction)
         return self._refs[instruction]
+
+
+def _narrowed(guards: Guards, more: Guards) -> Guards:
+    """Both sets of guards, less any that another implies. So nested pads do not pile up tests."""
+    for new in more:
+        if not any(_implies(old, new) for old in guards):
+            guards = (*(old for old in guards if not _implies(new, old)), new)
+    return guards
+
+
+def _implies(a: Condition, b: Condition) -> bool:
+    if a.value != b.value or a.is_below != b.is_below:
+        return False
+    return at_most(a.bound, b.bound) if a.is_below else at_most(b.bound, a.bound)

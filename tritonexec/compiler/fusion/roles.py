@@ -8,7 +8,10 @@ from tritonexec.ir.graph import Graph, Input, Node, Stored
 from tritonexec.ir.primitives import (
     Attention,
     Cast,
+    Concat,
+    Expand,
     Full,
+    Gather,
     Matmul,
     Opaque,
     Pad,
@@ -17,6 +20,7 @@ from tritonexec.ir.primitives import (
     Reshape,
     Scan,
     Scatter,
+    Slice,
     View,
 )
 from tritonexec.ir.primitives.pointwise import is_widening
@@ -34,10 +38,29 @@ def is_anchor(node: Node) -> bool:
 
 
 def is_transparent(node: Node) -> bool:
-    """Whether storing the operand instead is never worse."""
+    """Whether the op is a view or a widening cast, whose operand is at least as good a value to store."""
     if isinstance(node.op, Cast):
         return is_widening(node.inputs[0].type.dtype, node.type.dtype)
     return isinstance(node.op, View)
+
+
+def is_broadcast_into_reduction(graph: Graph, node: Node) -> bool:
+    """Whether `node` is a broadcast that is reduced one op later, as a GEMV's vector is."""
+    later = (each for user in graph.users[node] for each in graph.users[user])
+    return isinstance(node.op, Expand) and any(isinstance(each.op, Reduce) for each in later)
+
+
+def reads_part_of_scatter_base(graph: Graph, node: Node) -> bool:
+    """Whether `node` reads part of a tensor that a scatter writes into, as in `cache[i] += x`."""
+    if not isinstance(node.op, Gather | Slice) or not is_fixed(base := node.inputs[0]):
+        return False
+    return any(isinstance(user.op, Scatter) and user.inputs[0] is base for user in graph.users[base])
+
+
+def is_history(graph: Graph, node: Node) -> bool:
+    """Whether `node` is a concatenation that is both read and appended to."""
+    users = graph.users[node]
+    return isinstance(node.op, Concat) and len(users) > 1 and any(isinstance(x.op, Concat) for x in users)
 
 
 def under_reshapes(node: Node) -> Node:
@@ -46,14 +69,14 @@ def under_reshapes(node: Node) -> Node:
     return node
 
 
-def under_rearranging(node: Node) -> Node:
+def under_reshapes_and_permutes(node: Node) -> Node:
     while isinstance(node.op, Reshape | Permute):
         (node,) = node.inputs
     return node
 
 
 def dot_operands(graph: Graph) -> Iterator[Node]:
-    """The values that feed tensor cores in a loop. Only plain loads can be pipelined there."""
+    """The values that tensor cores read in a loop. They are stored, as Triton pipelines only plain loads."""
     for node in graph.nodes:
         if isinstance(node.op, Matmul | Attention):
             for operand in node.inputs[:2] if isinstance(node.op, Matmul) else node.inputs[1:3]:

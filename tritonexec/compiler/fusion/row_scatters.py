@@ -1,7 +1,7 @@
 """Lets a reduction scatter its own results, so that a GEMV applies RoPE and writes a KV cache.
 
-Element `e` of the updates must follow from row `start + e`, and at most from that row's partner: the one a
-fixed distance away, with which RoPE mixes it. A program then computes both rows, and each is summed once.
+Element `e` of the updates may depend on row `start + e` of the reduction, and on that row's partner: the row
+a fixed distance away that RoPE mixes it with. One program then computes both rows, so each is summed once.
 """
 
 from __future__ import annotations
@@ -20,19 +20,19 @@ from tritonexec.ir.symbolic.indices import at_least, flatten, less, loop_index, 
 
 @dataclasses.dataclass(frozen=True)
 class RowScatters:
-    count: int  # Of the group's rows.
-    distance: int = 0  # From a row to its partner, if it has one.
+    row_count: int
+    distance: int = 0  # From a row to its partner, or 0 if rows have none.
     starts: dict[Node, int] = dataclasses.field(default_factory=dict)  # Each scatter's first row.
 
     @property
     def block(self) -> int:
-        """The length of a run of rows that holds its own partners."""
+        """Rows come in blocks of this length, in which the first half pairs with the second."""
         return max(2 * self.distance, 1)
 
     @property
     def rows(self) -> tuple[Dim, ...]:
-        """Those that one point of the loops computes."""
-        block, row = loop_index((self.count // self.block, self.distance or 1))
+        """The rows that one point of the loops computes."""
+        block, row = loop_index((self.row_count // self.block, self.distance or 1))
         first = block * self.block + row
         return (first, first + self.distance) if self.distance else (first,)
 
@@ -40,42 +40,45 @@ class RowScatters:
     def axes(self) -> tuple[Var, ...]:
         return tuple(variables_of(Var, *self.rows))
 
-    def places(self, node: Node, group: Group) -> list[tuple[Index, Guards]]:
+    def elements(self, node: Node, group: Group) -> list[tuple[Index, Guards]]:
         """The elements of a member, or of a scatter's updates, that one point of the loops computes."""
         if node not in self.starts:
             (own,), (index, _) = group.axes, locate(node, group)
             return [(tuple(substitute(i, {own: row}) for i in index), ()) for row in self.rows]
-        updates, start, places = node.inputs[1].type, self.starts[node], []
+        updates, start, elements = node.inputs[1].type, self.starts[node], []
         has_whole_blocks = start % self.block == 0 and updates.numel % self.block == 0
         for row in self.rows:
             tested = self.rows[0] if has_whole_blocks else row  # So that partners share their guards.
             tests = at_least(tested, start), less(tested, start + updates.numel)
             if False not in tests:
-                places.append((unflatten(row - start, updates.shape), guards_among(tests)))
-        return places
+                elements.append((unflatten(row - start, updates.shape), guards_among(tests)))
+        return elements
 
 
 def with_scatter(
-    taken: RowScatters | None, node: Node, group: Group, is_ready: Callable[[Node], bool]
+    existing: RowScatters | None, node: Node, group: Group, is_ready: Callable[[Node], bool]
 ) -> RowScatters | None:
-    """`taken` and one more, if that fits. `is_ready` says which values do not depend on the group."""
+    """The group's scatters with `node` added, or None if the group cannot write it.
+
+    `is_ready` says which values do not depend on the group.
+    """
     assert isinstance(node.op, Scatter)
     if node.op.combine or group.template is not Template.REDUCTION or len(group.axes) != 1:
         return None
     count, updates = group.axes[0].extent, node.inputs[1]
     if not isinstance(count, int) or not isinstance(updates.type.numel, int):
         return None
-    taken = taken or RowScatters(count)
+    existing = existing or RowScatters(count)
     read = _rows_read(updates, (0,) * updates.type.rank, group, is_ready)
-    rows = [row for row in read or () if isinstance(row, int)]  # Those of the first update.
+    rows = [row for row in read or () if isinstance(row, int)]  # The rows that the first update reads.
     if not rows or min(rows) + updates.type.numel > count:
         return None
     distance = max(rows) - min(rows)
-    result = RowScatters(count, distance or taken.distance, taken.starts | {node: min(rows)})
+    result = RowScatters(count, distance or existing.distance, existing.starts | {node: min(rows)})
     if count % result.block:
         return None
     for scatter in result.starts:
-        for index, _ in result.places(scatter, group):
+        for index, _ in result.elements(scatter, group):
             read = _rows_read(scatter.inputs[1], index, group, is_ready)
             if read is None or not read <= set(result.rows):
                 return None
@@ -83,7 +86,7 @@ def with_scatter(
 
 
 def _rows_read(node: Node, index: Index, group: Group, is_ready: Callable[[Node], bool]) -> set[Dim] | None:
-    """The group's rows that one element of `node` follows from, or None if that cannot be told."""
+    """The group's rows that one element of `node` depends on, or None if they cannot be worked out."""
     rows: set[Dim] = set()
     pending, seen = [(node, index)], set()
     while pending:

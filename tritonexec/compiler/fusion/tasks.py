@@ -1,4 +1,4 @@
-"""What fusion hands on: kernels and opaque steps, in order, on buffers."""
+"""Fusion's result: kernels and opaque steps, each with the buffers that it reads and writes."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ class KernelTask(Task):
     @property
     def reads(self) -> tuple[Buffer, ...]:
         slots = [load.slot for load in self.kernel.loads]
-        slots += [store.slot for store in self.kernel.stores if store.lookups]  # A scatter keeps the rest.
+        # A scatter leaves most of its buffer as it was, so it depends on the old contents.
+        slots += [store.slot for store in self.kernel.stores if store.lookups]
         return tuple(dict.fromkeys(self.buffers[slot] for slot in slots))
 
     @property
@@ -51,7 +52,7 @@ class KernelTask(Task):
         accesses: list[Load | Store] = [*self.kernel.loads, *self.kernel.stores]
         for access in accesses:
             lookups = access.operands if isinstance(access, Load) else access.lookups
-            # An address that is data varies with the loops that the data does.
+            # A looked-up address varies with every loop that its index tensor varies with.
             behind = self.kernel.expressions_behind(lookups)
             loops = [var for var in variables_of(Var, access.offset, *behind) if var in self.kernel.loops]
             touched[access.slot] = touched.get(access.slot, 0) + product([var.extent for var in loops])
@@ -63,13 +64,15 @@ class KernelTask(Task):
     @property
     def in_place(self) -> frozenset[tuple[Buffer, Buffer]]:
         """Pairs (read, written) that may be the same memory."""
-        safe, buffers = set(self.kernel.in_place_slots()), self.buffers
-        return frozenset(
-            (buffers[read], buffers[written])
-            for read, written in safe
-            if buffers[read].type.dtype.itemsize == buffers[written].type.dtype.itemsize
-            and all((slot, written) in safe for slot, each in enumerate(buffers) if each == buffers[read])
-        )
+        return frozenset((read, written) for read in self.reads for written in self.may_overwrite(read))
+
+    def may_overwrite(self, read: Buffer) -> list[Buffer]:
+        """The written buffers that may be the same memory as `read`, which can fill several slots."""
+        safe = [
+            self.kernel.overwriters.get(slot, set()) for slot, each in enumerate(self.buffers) if each == read
+        ]
+        written = [self.buffers[slot] for slot in set.intersection(*safe)]
+        return [each for each in written if each.type.dtype.itemsize == read.type.dtype.itemsize]
 
 
 @dataclass(frozen=True)
