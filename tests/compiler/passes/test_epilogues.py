@@ -86,3 +86,9 @@ def test_prefill_and_decode_name_their_weights_alike():
         return set(weights(optimise(traced(function, torch.ones(1, rows, 4)))))
 
     assert names(1, 2) == names(9, 2) and names(1, 2).isdisjoint(names(1, 3))
+
+
+def test_a_float32_weight_is_not_scaled_into_underflow():
+    x, w = torch.randn(4, 8) * 1e30, torch.randn(8, 8) * 1e-30
+    (got,) = evaluate(optimise(traced(lambda g, x: x @ g.constant(w) * 1e-20, x)), [x])
+    assert error(got, x @ w * 1e-20) < 1e-6

@@ -77,6 +77,47 @@ def test_state_keeps_its_type_and_its_untouched_elements():
     assert new.dtype == torch.float32 and torch.equal(new[:5], old[:5])
 
 
+def test_the_result_of_a_product_stays_float32(device):
+    x = torch.ones(1, 1024)
+    graph = traced(lambda g, x: x @ g.full((1024, 4), 128.0) / 1024, x)
+    assert tx.compile(graph, device=device, precision="float16")(x).tolist() == [[128] * 4]
+
+
+@pytest.mark.parametrize("has_product", [False, True])
+def test_a_lookup_is_not_rounded(has_product, device):
+    ids, table = torch.arange(4), 4000 + torch.arange(8.0).view(4, 2) / 2
+
+    def function(g, ids):
+        rows = g.constant(table).index_select(0, ids)
+        return rows[:, 0] - 4000, rows @ g.constant(torch.eye(2)) if has_product else rows
+
+    differences, _ = tx.compile(traced(function, ids), device=device, precision="float16")(ids)
+    assert differences.tolist() == [0, 1, 2, 3]
+
+
+def test_a_table_that_only_products_read_is_stored_narrow():
+    x, expert = torch.randn(2, 3, 8), torch.tensor([2, 0])
+    source = traced(lambda g, x, i: x @ g.constant(torch.randn(4, 8, 8)).index_select(0, i), x, expert)
+    assert [each.dtype for each in weights(optimise(source, "float16")).values()] == [torch.float16]
+
+
+def test_other_readers_of_a_factor_get_float32():
+    x, w = torch.randn(8, 8), torch.randn(8, 8)
+    source = traced(lambda g, x: (x.exp() @ g.constant(w), x.exp() - g.constant(w)), x)
+    assert torch.equal(evaluate(optimise(source, "float16"), [x])[1], x.exp() - w)
+
+
+def test_merging_and_folding_hide_no_small_weight_beside_a_large_one():
+    x, scale = torch.randn(4, 8), torch.tensor([1, 1e-8] * 4)
+    usual, small, scaled = (torch.randn(8, 8) * size for size in (1, 1e-8, 1))
+
+    def function(g, x):
+        return x @ g.constant(usual), x @ g.constant(small), x @ g.constant(scaled) * g.constant(scale)
+
+    _, second, third = evaluate(optimise(traced(function, x), "float16"), [x])
+    assert error(second, x @ small) < 2e-3 and error(third / scale, x @ scaled) < 2e-3
+
+
 def test_an_unknown_precision_is_refused():
     with pytest.raises(tx.UnsupportedError, match="fp8"):
         optimise(traced(lambda g, x: x, torch.ones(1)), "fp8")

@@ -10,7 +10,7 @@ from tritonexec.compiler.passes.constants import gather_constants
 from tritonexec.compiler.passes.epilogues import fold_epilogues
 from tritonexec.compiler.passes.folding import fold_constants
 from tritonexec.compiler.passes.masks import simplify_masks
-from tritonexec.compiler.passes.matmul_weights import lay_out_weights, merge_matmuls
+from tritonexec.compiler.passes.matmul_weights import lay_out_weights, merge_matmuls, tie_embeddings
 from tritonexec.compiler.passes.precision import lower_precision
 from tritonexec.compiler.passes.simplification import simplify
 from tritonexec.ir.graph import Graph
@@ -21,15 +21,17 @@ __all__ = ["optimise", "simplify"]
 def optimise(
     graph: Graph, precision: str | None = None, observe: Callable[[str, Graph], None] | None = None
 ) -> Graph:
-    """Runs every pass. `observe` is shown each one's name and result."""
+    """Runs every pass. `observe` is called with each one's name and result."""
     passes: dict[str, Callable[[Graph], Graph]] = {
         "gather_constants": gather_constants,
         "fold_constants": fold_constants,
         "recover_attention": recover_attention,  # Before a mask or a scale can be folded into a matmul.
         "simplify_masks": simplify_masks,
-        "fold_epilogues": fold_epilogues,
-        "merge_matmuls": merge_matmuls,
-        "lower_precision": functools.partial(lower_precision, precision=precision),  # Weights round once.
+        "fold_epilogues": functools.partial(fold_epilogues, precision=precision),
+        "merge_matmuls": functools.partial(merge_matmuls, precision=precision),
+        "tie_embeddings": tie_embeddings,
+        # After the passes that compute weights, so that each is rounded only once.
+        "lower_precision": functools.partial(lower_precision, precision=precision),
         "lay_out_weights": lay_out_weights,
     }
     for name, run in passes.items():

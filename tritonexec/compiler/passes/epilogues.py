@@ -29,7 +29,7 @@ class _Epilogue:
     sources: tuple[Node, ...] = ()
 
 
-def fold_epilogues(graph: Graph) -> Graph:
+def fold_epilogues(graph: Graph, precision: str | None = None) -> Graph:
     pending: dict[Node, Node] = {}
 
     def rule(node: Node, new: Replacements) -> Node | None:
@@ -38,7 +38,7 @@ def fold_epilogues(graph: Graph) -> Graph:
             scalable = sole_user(graph, weight) is node and weight is not node.inputs[0]
             for may_scale in [True, False] if scalable and private_weight(graph, weight) else [False]:
                 epilogue = _find(graph, node, may_scale)
-                if epilogue and (folded := _fold(node, new[node].inputs, epilogue)):
+                if epilogue and (folded := _fold(node, new[node].inputs, epilogue, precision)):
                     pending[epilogue.end] = folded
                     break
         return pending.pop(node, None)
@@ -97,16 +97,14 @@ def _step(
     return replace(epilogue, scale=scale, shift=shift, recipe=recipe, sources=sources)
 
 
-def _fold(matmul: Node, operands: tuple[Node, ...], epilogue: _Epilogue) -> Node | None:
+def _fold(
+    matmul: Node, operands: tuple[Node, ...], epilogue: _Epilogue, precision: str | None
+) -> Node | None:
     a, b = operands[:2]
     wide = compute_dtype(b.type.dtype)
     if (epilogue.scale != 1).any():
-        exact = weight_of(matmul.inputs[1]).to(wide) * epilogue.scale.to(wide)
-        rounded = exact.to(b.type.dtype)
-        # Fails where a weight overflows, or where a column sinks so low that it loses digits.
-        if not (
-            (rounded - exact).abs().amax(-2) <= exact.abs().amax(-2) * torch.finfo(rounded.dtype).eps
-        ).all():
+        rounded = _scaled(weight_of(matmul.inputs[1]), epilogue.scale, precision)
+        if rounded is None:
             return None
         b = store_weight(matmul, rounded, f"weight{epilogue.recipe}", [matmul.inputs[1], *epilogue.sources])
     shift = epilogue.shift.squeeze(-2).to(wide)
@@ -116,3 +114,15 @@ def _fold(matmul: Node, operands: tuple[Node, ...], epilogue: _Epilogue) -> Node
     biases = [matmul.derive(Expand((*b.type.shape[:-2], b.type.shape[-1])), bias)] if shift.any() else []
     op = replace(matmul.op, dtype=epilogue.end.type.dtype)  # type: ignore[call-arg]
     return replay(epilogue.views, matmul.derive(op, a, b, *biases))
+
+
+def _scaled(weight: torch.Tensor, scale: torch.Tensor, precision: str | None) -> torch.Tensor | None:
+    """The scaled weight, unless it would overflow or underflow in the type that stores it."""
+    stored = torch.float16 if (precision, weight.dtype) == ("float16", torch.float32) else weight.dtype
+    exact, limits = weight.double() * scale, torch.finfo(stored)
+    sizes = exact.abs()
+    if stored == torch.float16:
+        # Every trained layer has some subnormal weights, so each is judged by the largest of its column.
+        sizes = sizes.amax(-2, keepdim=True)
+    underflows = (sizes < limits.tiny) & (weight != 0) & (scale != 0)
+    return exact.to(weight.dtype) if (sizes <= limits.max).all() and not underflows.any() else None

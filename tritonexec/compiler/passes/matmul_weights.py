@@ -16,23 +16,27 @@ from tritonexec.compiler.passes.constants import (
     trace,
     weight_of,
 )
+from tritonexec.compiler.passes.precision import can_narrow
 from tritonexec.compiler.rewriting import Replacements, function_of, rewrite, sole_user
 from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Pointwise, Reduce, Reshape, Slice
 from tritonexec.ir.symbolic.indices import flatten, loop_index
+from tritonexec.ir.types import TensorType
 
 MAX_MERGED = 4  # More would hold the results of distant layers in memory all at once.
 MAX_EPILOGUE = 24  # Ops between a matmul and the place where it meets another.
 _LINEAR = ("add", "sub", "mul", "div", "neg")
 
 
-def merge_matmuls(graph: Graph) -> Graph:
+def merge_matmuls(graph: Graph, precision: str | None = None) -> Graph:
     """Makes one product of several with the same left operand, as for queries, keys and values."""
     groups: dict[tuple[object, ...], list[Node]] = {}
     for node in graph.nodes:
         if _is_mergeable(graph, node):
             is_aligned = node.type.shape[1] % 8 == 0  # An odd width would misalign the others' columns.
-            groups.setdefault((node.inputs[0], node.op, node.device, is_aligned), []).append(node)
+            is_narrowed = can_narrow(weight_of(node.inputs[1]), precision)
+            key = node.inputs[0], node.op, node.device, is_aligned, is_narrowed
+            groups.setdefault(key, []).append(node)
     group_of: dict[Node, list[Node]] = {}
     for group in groups.values():
         members = _independent(graph, group) if len(group) > 1 else []
@@ -106,29 +110,37 @@ def _merge(group: Sequence[Node], left: Node) -> Node:
     return first.derive(first.op, *operands)
 
 
-def lay_out_weights(graph: Graph) -> Graph:
-    """Stores a weight as `[..., N, K]`, unless it is so already or something else reads it too."""
+def tie_embeddings(graph: Graph) -> Graph:
+    """Replaces a weight that is a transposed copy of a lookup table, as ONNX files hold a tied embedding."""
     looked_up = [node.inputs[0] for node in graph.nodes if isinstance(node.op, Gather)]
-    tables = {node.type.shape: node.op for node in looked_up if isinstance(node.op, Constant)}
+    tables = {node.type: node.op for node in looked_up if isinstance(node.op, Constant)}
 
     def rule(node: Node, new: Replacements) -> Node | None:
-        users = graph.users[node]
-        is_weight = users and all(isinstance(each.op, Matmul) and each.inputs[1] is node for each in users)
-        if is_weight and node not in graph.results and private_weight(graph, node) and not _is_laid_out(node):
-            weight = weight_of(node)
-            table = tables.get(tuple(weight.mT.shape))
-            # ONNX files hold a tied embedding twice, once transposed.
-            if (
-                table
-                and table.tensor.dtype == weight.dtype
-                and weight.ndim == 2
-                and table.tensor.equal(weight.T)
-            ):
-                return node.derive(Permute((1, 0)), node.derive(table))
-            return store_weight(node, weight, "transpose", [node])
-        return None
+        if node.type.rank != 2 or not _needs_layout(graph, node):
+            return None
+        table = tables.get(TensorType(node.type.shape[::-1], node.type.dtype))
+        if table is None or not table.tensor.equal(weight_of(node).T):
+            return None
+        return node.derive(Permute((1, 0)), node.derive(table))
 
     return rewrite(graph, rule)
+
+
+def lay_out_weights(graph: Graph) -> Graph:
+    """Stores a weight as `[..., N, K]`, unless it is so already or something else reads it too."""
+
+    def rule(node: Node, new: Replacements) -> Node | None:
+        return (
+            store_weight(node, weight_of(node), "transpose", [node]) if _needs_layout(graph, node) else None
+        )
+
+    return rewrite(graph, rule)
+
+
+def _needs_layout(graph: Graph, node: Node) -> bool:
+    users = graph.users[node]
+    is_weight = bool(users) and all(isinstance(each.op, Matmul) and each.inputs[1] is node for each in users)
+    return is_weight and node not in graph.results and private_weight(graph, node) and not _is_laid_out(node)
 
 
 def _is_laid_out(weight: Node) -> bool:

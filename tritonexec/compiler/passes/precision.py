@@ -1,10 +1,10 @@
-"""Trades accuracy for speed inside a graph. The types of inputs, outputs and state stay.
+"""Trades accuracy for speed in matrix products. The types of inputs, outputs and state stay.
 
-Under a half precision each float has a wide form, for arithmetic, and a narrow one, for the tensor cores. A
-*rounded* value's wide form is a cast of its narrow one, which tells fusion that it may store the narrow one.
-Only what a half model would also hold is rounded: weights, the operands and results of matmuls and attention,
-and the sums of those. So masks, epsilons and the insides of norms and activations keep float32, even in a
-source that spells them out in the half type.
+Under a half precision each float has a wide form, in float32, and a narrow one. A product reads the narrow
+form of its factors, and all else reads the wide one, so nothing is rounded on its way to any other op.
+
+A source that is already in the half type gets float32 arithmetic between the values that it would store
+anyway. So an epsilon survives in a norm that it spells out op by op.
 """
 
 from __future__ import annotations
@@ -22,21 +22,20 @@ from tritonexec.ir.primitives import Attention, Cast, Concat, Gather, Matmul, Pa
 
 _HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 _MOVING = View | Pad | Concat | Gather
-MODEST = 256  # A constant with larger elements may be a mask.
 
 
 def lower_precision(graph: Graph, precision: str | None) -> Graph:
     if precision in _HALVES:
-        return rewrite(graph, _Halving(graph, _HALVES[precision]).rule)
+        return rewrite(graph, _Narrowing(graph, precision).rule)
     if precision not in (None, "tf32"):
-        raise UnsupportedError(f"there is no precision {precision!r}: give 'tf32', 'float16' or 'bfloat16'")
+        raise UnsupportedError(f"precision must be 'tf32', 'float16' or 'bfloat16', got {precision!r}")
     return rewrite(graph, _allow_tf32) if precision else graph
 
 
 def _allow_tf32(node: Node, new: Replacements) -> Node | None:
-    operands = new[node].inputs
-    if isinstance(node.op, Matmul | Attention) and _factors(node) and operands[0].type.dtype == torch.float32:
-        return node.derive(dataclasses.replace(node.op, tf32=True), *operands)
+    factors = _factors(node)
+    if isinstance(node.op, Matmul | Attention) and factors and factors[0].type.dtype == torch.float32:
+        return node.derive(dataclasses.replace(node.op, tf32=True), *new[node].inputs)
     return None
 
 
@@ -47,91 +46,105 @@ def _factors(node: Node) -> tuple[Node, ...]:
     return node.inputs[:3] if isinstance(node.op, Attention) else ()
 
 
-class _Halving:
-    def __init__(self, graph: Graph, half: torch.dtype) -> None:
-        self.results, self.half = graph.results, half
+def can_narrow(weight: torch.Tensor, precision: str | None) -> bool:
+    """Whether `precision` is a half type in which the largest finite element is 0 or a normal number."""
+    if precision not in _HALVES:
+        return False
+    largest, limits = weight.nan_to_num(0, 0, 0).abs_().max().item(), torch.finfo(_HALVES[precision])
+    return largest == 0 or limits.tiny <= largest <= limits.max
+
+
+def _narrowed_products(graph: Graph, precision: str) -> set[Node]:
+    """The products that can run in the half type: all but those of a constant that is outside its range."""
+    out_of_range: set[Node] = set()
+    products: set[Node] = set()
+    dtypes = torch.float32, _HALVES[precision]
+    for node in graph.nodes:
+        if isinstance(node.op, _MOVING) and not out_of_range.isdisjoint(node.inputs):
+            out_of_range.add(node)
+        elif not node.inputs and node.type.dtype == torch.float32:
+            value = node.op.tensor if isinstance(node.op, Constant) else torch.tensor(number(node) or 0.0)
+            if not can_narrow(value, precision):
+                out_of_range.add(node)
+        factors = _factors(node)
+        if factors and factors[0].type.dtype in dtypes and out_of_range.isdisjoint(factors):
+            products.add(node)
+    return products
+
+
+def _read_by(products: set[Node], graph: Graph) -> set[Node]:
+    """The factors of `products`, and what they are moved from. Rounding there makes the moves cheaper.
+
+    A lookup rounds its table only if nothing else needs that in float32, so that it is not held twice.
+    """
+    read: set[Node] = set()
+    exclusively: set[Node] = set()
+    for node in reversed(graph.nodes):
+        users = graph.users[node]
+        readers = {user for user in users if user in products and node in _factors(user)}
+        moves = [user for user in users if isinstance(user.op, _MOVING) and user in read]
+        if node not in graph.results and set(users) <= readers | exclusively.intersection(moves):
+            exclusively.add(node)
+        if readers or any(node in exclusively or not isinstance(move.op, Gather) for move in moves):
+            read.add(node)
+    return read
+
+
+class _Narrowing:
+    def __init__(self, graph: Graph, precision: str) -> None:
+        self.half = _HALVES[precision]
+        self.products = _narrowed_products(graph, precision)
+        self.multiplied = _read_by(self.products, graph)
         self.wide: dict[Node, Node] = {}
         self.narrow: dict[Node, Node] = {}
-        self.rounded: set[Node] = set()
-        self.modest: set[Node] = set()  # Rounded values, and constants that are safe to add to them.
-        self.unfit: set[Node] = set()  # Constants that the half type cannot hold.
-        self.wanted: set[Node] = set()  # What tensor cores read, and tables that are looked up.
-        for node in reversed(graph.nodes):
-            self.wanted.update(_factors(node))
-            if isinstance(node.op, _MOVING) and node in self.wanted:
-                self.wanted.update(node.inputs)
-            if (
-                isinstance(node.op, Gather)
-                and isinstance(node.inputs[0].op, Constant)
-                and node.inputs[0].type.rank > 1
-            ):
-                self.wanted.add(node.inputs[0])
+        self.rounded: set[Node] = set()  # The wide form is a cast of the narrow one, which fusion can store.
 
     def rule(self, node: Node, new: Replacements) -> Node | None:
-        operands = new[node].inputs
         if node.type.dtype not in (torch.float32, self.half):
             return None
-        wide = [self.wide.get(old, new) for old, new in zip(node.inputs, operands)]
-        narrow = [self.narrow.get(old, new) for old, new in zip(node.inputs, operands)]
-        factors = _factors(node)
-        if isinstance(node.op, Constant):
-            self._hold(node, self._constant(node, node.op.tensor))
-        elif isinstance(node.op, _MOVING):
+        op, operands = node.op, new[node].inputs
+        wide = [self.wide.get(each, new[each]) for each in node.inputs]
+        narrow = [self.narrow.get(each, new[each]) for each in node.inputs]
+        if isinstance(op, _MOVING):
             self._move(node, wide, narrow)
-        elif isinstance(node.op, Pointwise | Reduce | Cast):
-            value = node.derive(Cast(torch.float32) if isinstance(node.op, Cast) else node.op, *wide)
-            self._hold(node, _cast(node, value, self.half) if self._may_round(node) else value)
-        elif factors and factors[0].type.dtype == torch.float32 and self.unfit.isdisjoint(factors):
-            rounds = isinstance(node.op, Matmul) and node not in self.results
-            op = dataclasses.replace(node.op, dtype=self.half) if rounds else node.op  # type: ignore[call-arg]
-            self._hold(node, node.derive(op, *narrow[: len(factors)], *operands[len(factors) :]))
+        elif isinstance(op, Pointwise | Reduce | Cast):
+            value = node.derive(Cast(torch.float32) if isinstance(op, Cast) else op, *wide)
+            self._define(node, _cast(node, value, self.half) if self._is_safe_in_half(node) else value)
+        elif node in self.products and node.inputs[0].type.dtype == torch.float32:
+            if isinstance(op, Attention):
+                op = dataclasses.replace(op, part="partial")
+            count = len(_factors(node))
+            self._define(node, node.derive(op, *narrow[:count], *operands[count:]))
         else:
-            self._hold(node, new[node])
-            if torch.finfo(self.half).max < abs(number(node) or 0) < math.inf:
-                self.unfit.add(node)
+            self._define(node, new[node])
+            if isinstance(op, Constant) and node in self.multiplied and node.type.dtype != self.half:
+                self.narrow[node] = store(node, op.tensor.to(self.half), str(self.half), [node])
         return self.wide[node] if node.type.dtype == torch.float32 else self.narrow[node]
 
-    def _hold(self, node: Node, value: Node) -> None:
+    def _define(self, node: Node, value: Node) -> None:
         self.wide[node], self.narrow[node] = _cast(node, value, torch.float32), _cast(node, value, self.half)
         if value.type.dtype == self.half and number(value) is None:
             self.rounded.add(node)
-            self.modest.add(node)
-
-    def _constant(self, node: Node, tensor: torch.Tensor) -> Node:
-        largest, limits = tensor.nan_to_num(0, 0, 0).abs_().max().item(), torch.finfo(self.half)
-        if not limits.tiny <= largest <= limits.max:
-            self.unfit.add(node)
-        elif node in self.wanted and tensor.dtype != self.half:
-            return store(node, tensor.to(self.half), str(self.half), [node])
-        elif largest <= MODEST:
-            self.modest.add(node)
-        return node
 
     def _move(self, node: Node, wide: list[Node], narrow: list[Node]) -> None:
-        moved = [each for each in node.inputs if each in self.wide]
-        self.wide[node], self.narrow[node] = node.derive(node.op, *wide), node.derive(node.op, *narrow)
-        if all(map(self._is_exact, moved)):
-            self._hold(node, self.narrow[node])
-        if self.modest.issuperset(moved):
-            self.modest.add(node)
-        if not self.unfit.isdisjoint(moved):
-            self.unfit.add(node)
+        source, is_lookup = node.inputs[0], isinstance(node.op, Gather)
+        is_tied_embedding = is_lookup and isinstance(source.op, Constant) and source in self.multiplied
+        if is_tied_embedding or all(self._is_exact(each) for each in node.inputs if each in self.wide):
+            self._define(node, node.derive(node.op, *narrow))
+        else:
+            self._define(node, node.derive(node.op, *wide))
+            if not is_lookup or source in self.multiplied:
+                self.narrow[node] = node.derive(node.op, *narrow)
 
     def _is_exact(self, node: Node) -> bool:
         return node in self.rounded or number(node) in (0, -math.inf)
 
-    def _may_round(self, node: Node) -> bool:
-        function = function_of(node)
-        if node in self.results and node.type.dtype == torch.float32:
-            return False
-        selects = function in ("maximum", "minimum") or (
-            isinstance(node.op, Reduce) and node.op.kind == "max"
-        )
-        if selects and all(map(self._is_exact, node.inputs)):
-            return True
-        if function in ("add", "sub") and self.modest.issuperset(node.inputs):
-            return True
-        return node in self.wanted and (function is not None or node.type.dtype == self.half)
+    def _is_safe_in_half(self, node: Node) -> bool:
+        """Whether the source rounds `node` too, and it is likely to be stored, as a residual sum is."""
+        is_maximum = isinstance(node.op, Reduce) and node.op.kind == "max"
+        joins = is_maximum or function_of(node) in ("add", "sub", "maximum", "minimum")
+        is_stored = node in self.multiplied or (joins and all(map(self._is_exact, node.inputs)))
+        return node.type.dtype == self.half and is_stored
 
 
 def _cast(like: Node, value: Node, dtype: torch.dtype) -> Node:

@@ -29,7 +29,6 @@ FLOORS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-9, torch
 STEPS = {torch.float64: 2**-48, torch.float32: 2**-20, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 PRECISIONS = {"tf32": torch.float16, "float16": torch.float16, "bfloat16": torch.bfloat16}  # By mantissa.
 EXACT = {"where", "neg", "abs", "maximum", "minimum", "copysign", "floor", "ceil", "trunc", "round"}
-SUMS = Pointwise("add"), Pointwise("sub")  # A half precision rounds these too.
 
 
 @dataclass(frozen=True)
@@ -185,7 +184,6 @@ def _shaken(node: Node, operands: tuple[Node, ...], precision: str | None, rando
         or (isinstance(op, Cast) and op.dtype in HALVES and not is_widening(operands[0].type.dtype, op.dtype))
     )
     if rounds and node.type.dtype.is_floating_point:
-        is_lowered = precision and (contracts or (precision != "tf32" and op in SUMS))
-        least = STEPS[PRECISIONS[precision]] if precision and is_lowered else 0
+        least = STEPS[PRECISIONS[precision]] if precision and contracts else 0
         op = _Shaken(op, least, contracts and precision == "tf32", random)
     return dataclasses.replace(node, op=op, inputs=operands)
