@@ -3,7 +3,9 @@ import math
 import pytest
 import torch
 
+import tritonexec as tx
 from tests.compiler.passes.support import assert_close, error, nodes_of, traced
+from tests.compiler.support import checked_plan, graph_of
 from tritonexec.compiler.passes import optimise
 from tritonexec.ir.primitives import Attention, Expand, Matmul, Pointwise, Reduce
 from tritonexec.ir.primitives.reference import evaluate
@@ -60,7 +62,7 @@ SPELLINGS = {
 }
 NEAR_MISSES = {
     "other_axis": lambda q, k, v, keep: (q @ k.mT).softmax(-2) @ v,
-    "small_fill": lambda q, k, v, keep: (q @ k.mT).masked_fill(~keep, -1.0).softmax(-1) @ v,
+    "zero_fill": lambda q, k, v, keep: (q @ k.mT).masked_fill(~keep, 0.0).softmax(-1) @ v,
     "negated": lambda q, k, v, keep: ((q @ k.mT).masked_fill(~keep, -1e9) * -1).softmax(-1) @ v,
     "masked_then_capped": lambda q, k, v, keep: (q @ k.mT).where(keep, MIN).tanh().softmax(-1) @ v,
     "capped_twice": lambda q, k, v, keep: (q @ k.mT).tanh().tanh().softmax(-1) @ v,
@@ -137,3 +139,37 @@ def test_attention_is_not_recovered_across_devices():
         return scores.softmax(-1) @ v
 
     assert not nodes_of(optimise(traced(function, *operands())), Attention)
+
+
+@pytest.mark.parametrize("fill", [-30.0, -1e4, -1e9])
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_a_hidden_key_wins_where_the_scores_are_below_the_fill(fill, is_causal, device, monkeypatch):
+    monkeypatch.setenv("TRITONEXEC_TILES", "sm_90")  # So that the first queries skip blocks of keys.
+    q, k, v = torch.zeros(150, 4), torch.ones(150, 4), torch.randn(150, 4)
+    q[::3, 0], q[1::3, 0] = 4 * fill, fill
+
+    def function(q, k, v):
+        maker = torch if isinstance(q, torch.Tensor) else q.builder
+        hidden = maker.ones(150, 150, dtype=torch.bool).triu(1)
+        return (q @ k.mT).masked_fill(hidden if is_causal else hidden.mT, fill).softmax(-1) @ v
+
+    (attention,) = nodes_of(optimise(graph_of(function, q, k, v)), Attention)
+    assert (attention.op.causal, len(attention.inputs)) == (is_causal, 4 - is_causal)
+    assert len(checked_plan(function, q, k, v, device=device).launches) == 1
+
+
+def test_a_guard_against_nan_also_clears_the_rows_of_bad_scores(device):
+    q, k, v, keep = operands()
+    q[0, 0, 1, 0], q[0, 1, 2, 0] = math.nan, math.inf
+    assert len(checked_plan(SPELLINGS["onnx"], q, k, v, keep, device=device).launches) == 1
+
+
+def test_a_saved_program_keeps_the_fill_and_the_guard(device, tmp_path):
+    def function(q, k, v, keep):
+        return guarded((q @ k.mT).masked_fill(~keep, -5.0).softmax(-1)) @ v
+
+    inputs = operands()
+    inputs[0][0, 0, 0] = math.nan
+    tx.compile(graph_of(function, *inputs), device=device).save(tmp_path / "attention.tx")
+    loaded = tx.load(tmp_path / "attention.tx", device)
+    torch.testing.assert_close(loaded(*inputs), function(*inputs), check_device=False)

@@ -5,6 +5,7 @@ A program walks the keys with a running maximum and sum, so the scores never rea
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tritonexec.compiler.codegen import spelling
@@ -18,7 +19,6 @@ from tritonexec.compiler.codegen.settings import (
 )
 from tritonexec.compiler.codegen.writer import Term
 from tritonexec.compiler.kernel import Attend, Kernel
-from tritonexec.ir.primitives.contractions import ABSORBING
 from tritonexec.ir.symbolic.algebra import ceil_div
 from tritonexec.ir.symbolic.expr import Dim, upper
 from tritonexec.ir.symbolic.indices import product, unflatten
@@ -26,6 +26,7 @@ from tritonexec.options import Target
 
 _SCORES = ("M", "S")
 _MINUS_INFINITY = 'float("-inf")'
+_UNDERFLOW = 104  # In float32, `exp` of minus this is zero.
 
 
 def interpreter_tiles(kernel: Kernel) -> Tiles:
@@ -84,43 +85,65 @@ class AttentionEmitter(ContractionEmitter):
         self.queries = self.tile(m, row * self.constants["M"], ("M", "1"))
         self.tile(n, column * self.constants["N"], ("1", "N"))
         self.wait_for_previous_kernel()
-        end = self.bound(self.s.extent)
-        if self.step.op.causal:
-            end = f"tl.minimum({end}, {self.index((row + 1) * self.constants['M'])})"
-        row_max, row_sum, acc = self._walk_keys(end)
-        divisor = f"tl.where({row_sum} == 0, 1.0, {row_sum})" if self.step.op.safe else row_sum
+        self._walk_keys((row + 1) * self.constants["M"])
         for ref, step in parts.items():
-            if step.op.part == "logsumexp":
-                self.define(ref, f"{row_max} + tl.log({row_sum})", row_max.shape)
-            else:
-                self.define(ref, f"{acc} / {divisor}", acc.shape)
+            result = {"max": self.row_max, "sum": self.row_sum}.get(step.op.part) or self._normalised()
+            self.define(ref, result.text, result.shape)
         for store in self.kernel.stores:
             self.store(store)
         return product(counts)
 
-    def _walk_keys(self, end: str) -> tuple[Term, Term, Term]:
+    def _normalised(self) -> Term:
+        op, row_sum = self.step.op, self.row_sum
+        if op.clears_nan:
+            return Term(f"tl.where({row_sum} > 0, {self.acc} / {row_sum}, 0.0)", self.acc.shape)
+        divisor = f"tl.where({row_sum} == 0, 1.0, {row_sum})" if op.safe else row_sum
+        return Term(f"{self.acc} / {divisor}", self.acc.shape)
+
+    def _walk_keys(self, queries_end: Dim) -> None:
+        op, end = self.step.op, self.bound(self.s.extent)
+        if op.causal:
+            end = f"tl.minimum({end}, {self.index(queries_end)})"
         self.hoist(self.step.operands, self.kernel.inner)
         query = self._query(0) if upper(self.k.extent) <= self.constants["K"] else None
-        row_max = self.let("row_max", f"tl.full((M, 1), {_MINUS_INFINITY}, tl.float32)", ("M", "1"))
-        row_sum = self.let("row_sum", "tl.zeros((M, 1), tl.float32)", ("M", "1"))
-        acc = self.let("acc", "tl.zeros((M, N), tl.float32)", ("M", "N"))
+        self.row_max = self.let("row_max", f"tl.full((M, 1), {_MINUS_INFINITY}, tl.float32)", ("M", "1"))
+        self.row_sum = self.let("row_sum", "tl.zeros((M, 1), tl.float32)", ("M", "1"))
+        self.acc = self.let("acc", "tl.zeros((M, N), tl.float32)", ("M", "N"))
         start = self.name("start")
         with self.scope(f"for {start} in range(0, {end}, S):"):
             with self.scope():
                 scores = self._scores(query, start)
-            new_max = self.let("new_max", f"tl.maximum({row_max}, tl.max({scores}, 1, keep_dims=True))")
-            shift = self.let("shift", f"tl.where({new_max} == {_MINUS_INFINITY}, 0.0, {new_max})")
-            weights = self.let(
-                "weights", spelling.cast(f"tl.exp({scores} - {shift})", self.step.dtype, self.dtype)
-            )
-            rounded = spelling.cast(weights.text, self.dtype, self.step.dtype)  # As the product sees them.
-            rescale = self.let("rescale", f"tl.exp({row_max} - {shift})")
-            self.line(f"{row_sum} = {row_sum} * {rescale} + tl.sum({rounded}, 1, keep_dims=True)")
-            self.tile(self.s, start, ("S", "1"))
-            values = self.dot_operand(self.step.operands[2], ("S", "N"), ("S", "1"))
-            self.line(f"{acc} = {dot(weights, values, f'{acc} * {rescale}', self.dtype, self.step.op.tf32)}")
-            self.line(f"{row_max} = {new_max}")
-        return row_max, row_sum, acc
+            self._accumulate(scores, start)
+        if op.causal and op.hidden_score > -math.inf:
+            self._walk_skipped_keys(ceil_div(queries_end, self.constants["S"]) * self.constants["S"])
+
+    def _walk_skipped_keys(self, first: Dim) -> None:
+        """Under a mild fill, future keys have weight in a row whose own scores are as low. That is rare."""
+        fill, start = self.step.op.hidden_score, self.name("start")
+        has_weight = f"tl.max(({self.row_max} - ({fill!r}) < {_UNDERFLOW}).to(tl.int32))"
+        end = self.let("end", f"{has_weight} * {self.index(self.s.extent).operand}")
+        with self.scope(f"for {start} in range({self.bound(first)}, {end}, S):"):
+            with self.scope():
+                self.tile(self.s, start, ("1", "S"))
+                scores = self.let("scores", f"tl.full((M, S), {fill!r}, tl.float32)", _SCORES)
+                self._hide(scores, [self.mask(("1", "S"))], -math.inf)
+            self._accumulate(scores, start)
+
+    def _accumulate(self, scores: Term, start: str) -> None:
+        """One step of the online softmax."""
+        row_max, row_sum, acc = self.row_max, self.row_sum, self.acc
+        new_max = self.let("new_max", f"tl.maximum({row_max}, tl.max({scores}, 1, keep_dims=True))")
+        shift = self.let("shift", f"tl.where({new_max} == {_MINUS_INFINITY}, 0.0, {new_max})")
+        weights = self.let(
+            "weights", spelling.cast(f"tl.exp({scores} - {shift})", self.step.dtype, self.dtype)
+        )
+        rounded = spelling.cast(weights.text, self.dtype, self.step.dtype)  # As the product sees them.
+        rescale = self.let("rescale", f"tl.exp({row_max} - {shift})")
+        self.line(f"{row_sum} = {row_sum} * {rescale} + tl.sum({rounded}, 1, keep_dims=True)")
+        self.tile(self.s, start, ("S", "1"))
+        values = self.dot_operand(self.step.operands[2], ("S", "N"), ("S", "1"))
+        self.line(f"{acc} = {dot(weights, values, f'{acc} * {rescale}', self.dtype, self.step.op.tf32)}")
+        self.line(f"{row_max} = {new_max}")
 
     def _query(self, start: int | str) -> Term:
         with self.scope():
@@ -151,9 +174,15 @@ class AttentionEmitter(ContractionEmitter):
             biased = f"{scores} + {added}"
             self.line(
                 f"{scores} = "
-                + (f"tl.where({added} <= {ABSORBING}, {added}, {biased})" if op.fills else biased)
+                + (f"tl.where({added} <= {op.fill!r}, {added}, {biased})" if op.fills else biased)
             )
-        causal = [Term(f"({keys} <= {self.queries})", _SCORES)] if op.causal else []
-        if (seen := self.conjunction([*filter(None, [self.mask(("1", "S"))]), *causal])) is not None:
-            self.line(f"{scores} = tl.where({seen}, {scores}, {_MINUS_INFINITY})")
+        is_past = Term(f"({keys} <= {self.queries})", _SCORES) if op.causal else None
+        if op.hidden_score > -math.inf:
+            self._hide(scores, [is_past], op.hidden_score)
+            is_past = None
+        self._hide(scores, [self.mask(("1", "S")), is_past], -math.inf)
         return scores
+
+    def _hide(self, scores: Term, conditions: Sequence[Term | None], fill: float) -> None:
+        if (seen := self.conjunction([each for each in conditions if each])) is not None:
+            self.line(f"{scores} = tl.where({seen}, {scores}, {spelling.number(repr(fill))})")

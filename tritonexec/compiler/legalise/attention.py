@@ -13,7 +13,7 @@ from tritonexec.compiler.legalise.axes import in_chunks, positions, repeated
 from tritonexec.compiler.legalise.matmuls import matmul
 from tritonexec.compiler.legalise.reductions import reduce_rows
 from tritonexec.ir.primitives import Attention, Matmul
-from tritonexec.ir.primitives.contractions import ABSORBING
+from tritonexec.ir.primitives.contractions import ROW_PARTS
 from tritonexec.ir.symbolic.algebra import ceil_div
 from tritonexec.ir.symbolic.expr import upper
 from tritonexec.ir.symbolic.indices import product
@@ -32,28 +32,35 @@ def attention(op: Attention, operands: Sequence[Value], target: Target) -> Value
         return _unfused(op, operands, target).to(result.dtype)
     programs = upper(product(q.shape[:-2])) * -(-upper(q.shape[-2]) // 16)
     parts = min(2 * target.sm_count // programs, upper(keys) // _MIN_KEYS_PER_PART, 32)
-    if upper(keys) < _MIN_SPLIT_KEYS or parts < 4 or op.causal or op.part != "whole":
+    if upper(keys) < _MIN_SPLIT_KEYS or parts < 4 or op.causal or op.part in ROW_PARTS:
         return q.builder.emit(op, *operands)
     return _split_keys(op, operands, parts).to(result.dtype)
 
 
 def _split_keys(op: Attention, operands: Sequence[Value], parts: int) -> Value:
-    """Attends to each range of keys apart, and weighs the results by their softmax denominators."""
+    """Attends to each range of keys apart, and weighs the results by their softmax denominators.
+
+    A denominator stays a maximum and a sum. In their log-sum-exp, a huge maximum would absorb the sum.
+    """
     q, k, v, *bias = operands
     g, keys = q.builder, k.shape[-2]
     length = ceil_div(keys, 64 * parts) * 64
     if not bias and parts * length != keys:
-        bias = [g.full((*q.shape[:-1], keys), 0, torch.float32)]
+        # The padding replaces its scores, which are NaN for an infinite query.
+        op, bias = dataclasses.replace(op, fills=True), [g.full((*q.shape[:-1], keys), 0, torch.float32)]
     split = (
         repeated(q, -3, parts),
         *(in_chunks(each, -2, parts, length, 0) for each in (k, v)),
         *(in_chunks(each, -1, parts, length, -math.inf).transpose(-2, -3) for each in bias),
     )
-    partial, normalisers = (
-        g.emit(dataclasses.replace(op, safe=True, part=part), *split) for part in ("partial", "logsumexp")
+    partial, *of_rows = (
+        g.emit(dataclasses.replace(op, safe=True, clears_nan=False, part=part), *split)
+        for part in ("partial", *ROW_PARTS)
     )
-    weights, total = _exponentials(repeated(normalisers, -1, v.shape[-1]).movedim(-3, -1), op.safe)
-    return reduce_rows("sum", weights * partial.movedim(-3, -1)) / total
+    row_max, row_sum = (repeated(each, -1, v.shape[-1]).movedim(-3, -1) for each in of_rows)
+    weights = _exponentials(row_max) * row_sum
+    total = reduce_rows("sum", weights)
+    return _normalised(op, reduce_rows("sum", weights * partial.movedim(-3, -1)), total)
 
 
 def _unfused(op: Attention, operands: Sequence[Value], target: Target) -> Value:
@@ -62,17 +69,21 @@ def _unfused(op: Attention, operands: Sequence[Value], target: Target) -> Value:
     if op.cap is not None:
         scores = scores.tanh() * op.cap
     for each in bias:
-        scores = each.where(each <= ABSORBING, scores + each) if op.fills else scores + each
+        scores = each.where(each <= op.fill, scores + each) if op.fills else scores + each
     if op.causal:
-        scores = scores.where(positions(scores, -1) <= positions(scores, -2), -math.inf)
-    weights, total = _exponentials(scores, op.safe, target)
-    return matmul(Matmul(torch.float64), (weights, v), target) / total.unsqueeze(-1)
+        scores = scores.where(positions(scores, -1) <= positions(scores, -2), op.hidden_score)
+    weights = _exponentials(scores, target)
+    total = reduce_rows("sum", weights, target).unsqueeze(-1)
+    return _normalised(op, matmul(Matmul(torch.float64), (weights, v), target), total)
 
 
-def _exponentials(scores: Value, safe: bool, target: Target | None = None) -> tuple[Value, Value]:
-    """A softmax's numerators and denominator along the last axis. If `safe`, an empty row has 0 over 1."""
-    best = reduce_rows("max", scores, target)
-    empty = best == -math.inf
-    weights = (scores - (best.masked_fill(empty, 0) if safe else best).unsqueeze(-1)).exp()
-    total = reduce_rows("sum", weights, target)
-    return weights, total.masked_fill(empty, 1) if safe else total
+def _exponentials(scores: Value, target: Target | None = None) -> Value:
+    """The numerators of a softmax along the last axis. A row of -inf gives zeros."""
+    row_max = reduce_rows("max", scores, target)
+    return (scores - row_max.masked_fill(row_max == -math.inf, 0).unsqueeze(-1)).exp()
+
+
+def _normalised(op: Attention, weighted: Value, total: Value) -> Value:
+    if op.clears_nan:
+        return (weighted / total).where(total > 0, 0)
+    return weighted / (total.masked_fill(total == 0, 1) if op.safe else total)

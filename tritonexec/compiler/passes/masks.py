@@ -20,7 +20,8 @@ from tritonexec.ir.symbolic.expr import Dim, Index, Symbol
 from tritonexec.ir.symbolic.indices import loop_index
 from tritonexec.ir.symbolic.scalars import Element
 
-WEIGHTLESS = -1e9  # Beside a key with no bias, a key with this bias gets a weight of zero.
+# Only a score that is higher by as much makes up for this bias. Float32 counts in steps of 64 up there.
+WEIGHTLESS = -1e9
 
 
 def simplify_masks(graph: Graph) -> Graph:
@@ -30,6 +31,7 @@ def simplify_masks(graph: Graph) -> Graph:
 
     @functools.cache
     def triangles(bias: Node) -> tuple[Element, ...]:
+        """The one value of the bias for past keys, and that for future keys, where each is known."""
         loops = loop_index(bias.type.shape)
         if 1 in bias.type.shape[-2:]:
             return (_Region(static).element(bias, loops),) * 2
@@ -43,16 +45,22 @@ def simplify_masks(graph: Graph) -> Graph:
         causal = dataclasses.replace(node.op, causal=True)
         if past == 0 and (future == 0 or node.op.causal):
             return node.derive(node.op, *operands[:3])
-        least = max(WEIGHTLESS, torch.finfo(operands[3].type.dtype).min)
-        if past == 0 and isinstance(future, float) and future <= least:
+        hidden = node.op.hidden_score
+        if past == 0 and (future == hidden or (hidden == -math.inf and _is_weightless(future, node))):
             return node.derive(causal, *operands[:3])
-        if (
-            future == -math.inf and past != future
-        ):  # The mask has more to say, but half the keys can be skipped.
+        if future == hidden and past != future:  # The bias is still needed, but half the keys can be skipped.
             return node.derive(causal, *operands)
         return None
 
     return rewrite(graph, rule)
+
+
+def _is_weightless(bias: Element, attention: Node) -> bool:
+    """Whether a key with this bias can be skipped, beside a key with none."""
+    q, _, _, mask = attention.inputs
+    if not isinstance(bias, float) or q.type.dtype == torch.float64:
+        return False
+    return bias <= max(WEIGHTLESS, torch.finfo(mask.type.dtype).min)
 
 
 class _Region(Reasoner):

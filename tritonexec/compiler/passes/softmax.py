@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from tritonexec.compiler.rewriting import MAX_VIEWS, function_of, number
 from tritonexec.ir.graph import Node
@@ -10,11 +11,20 @@ from tritonexec.ir.primitives import Cast, Reduce, Reshape, View
 from tritonexec.ir.symbolic.indices import loop_index
 
 
+@dataclass(frozen=True)
+class Softmax:
+    """The flags are those of `Attention`."""
+
+    scores: Node
+    safe: bool = False
+    clears_nan: bool = False
+
+
 class Matcher:
     """Walks from results towards operands, and notes each node that the pattern would replace."""
 
     def __init__(self) -> None:
-        self.inside: list[Node] = []
+        self.matched: list[Node] = []
 
     def peel(self, node: Node) -> Node:
         """Steps over casts between floats, and over reshapes that keep the rows."""
@@ -28,14 +38,29 @@ class Matcher:
         return node
 
     def enter(self, node: Node) -> tuple[Node, ...]:
-        self.inside.append(node)
+        self.matched.append(node)
         return node.inputs
 
     def operands(self, node: Node, function: str) -> tuple[Node, ...] | None:
         node = self.peel(node)
         return self.enter(node) if function_of(node) == function else None
 
-    def softmax(self, node: Node) -> Node | None:
+    def softmax(self, node: Node) -> Softmax | None:
+        """Matches a softmax, which may put zeros in place of NaN or of the rows that are all -inf."""
+        choice = self.operands(node, "where")
+        if not choice:
+            scores = self._plain_softmax(node)
+            return Softmax(scores) if scores else None
+        condition, zero, weights = choice
+        if number(zero) != 0 or (scores := self._plain_softmax(weights)) is None:
+            return None
+        if clears_nan := function_of(condition) == "ne":
+            is_guard = all(self.peel(each) is self.peel(weights) for each in self.enter(condition))
+        else:
+            is_guard = self._reduced(condition, "max", is_minus_infinity=True) is scores
+        return Softmax(scores, safe=True, clears_nan=clears_nan) if is_guard else None
+
+    def _plain_softmax(self, node: Node) -> Node | None:
         """The scores `x`, if `node` is `e / sum(e)` with `e = exp(x - max(x))`."""
         quotient = self.operands(node, "div")
         if not quotient or self._reduced(quotient[1], "sum") is not self.peel(quotient[0]):
@@ -44,10 +69,10 @@ class Matcher:
         scores = power and self._unshifted(power[0])
         if not scores:
             return None
-        mark = len(self.inside)
+        mark = len(self.matched)
         if again := self._unshifted(scores):  # Some sources take the maximum off before they call softmax.
             return again
-        del self.inside[mark:]
+        del self.matched[mark:]
         return scores
 
     def _unshifted(self, node: Node) -> Node | None:
@@ -56,18 +81,6 @@ class Matcher:
         if not shifted or self._reduced(shifted[1], "max") is not self.peel(shifted[0]):
             return None
         return self.peel(shifted[0])
-
-    def guarded_softmax(self, node: Node) -> Node | None:
-        """The scores, if `node` is a softmax with zeros in place of the rows that are all -inf."""
-        choice = self.operands(node, "where")
-        if not choice or number(choice[1]) != 0 or (scores := self.softmax(choice[2])) is None:
-            return None
-        condition, weights = choice[0], self.peel(choice[2])
-        if function_of(condition) == "ne":
-            is_guard = all(self.peel(each) is weights for each in self.enter(condition))
-        else:
-            is_guard = self._reduced(condition, "max", is_minus_infinity=True) is scores
-        return scores if is_guard else None
 
     def _reduced(self, node: Node, kind: str, is_minus_infinity: bool = False) -> Node | None:
         """The tensor whose rows are reduced, if each element of `node` is its own row's result.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import FLOATS, TensorType, compute_dtype
 
 ABSORBING = -1e30  # Adding a score to this leaves it unchanged, just as if it had replaced the score.
+ROW_PARTS = ("max", "sum")
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,12 @@ class Matmul(Op):
     tf32: bool = False
 
     def infer(self, *operands: TensorType) -> TensorType:
-        require(len(operands) in (2, 3), "matmul takes two operands and perhaps a bias")
+        require(len(operands) in (2, 3), "matmul takes two operands and an optional bias")
         a, b, *bias = operands
         fits = a.rank == b.rank >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
         require(fits and a.dtype == b.dtype != torch.bool, f"cannot multiply {a} by {b}")
         for each in bias:
-            require(each.shape == (*b.shape[:-2], b.shape[-1]), f"{each} is no bias for {b}")
+            require(each.shape == (*b.shape[:-2], b.shape[-1]), f"the bias {each} does not fit {b}")
         return TensorType((*a.shape[:-1], b.shape[-1]), self.dtype)
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
@@ -42,13 +44,17 @@ class Attention(Op):
     """`softmax(q @ k.mT * scale + bias) @ v`, on `[..., L, D]`, `[..., S, D]` and `[..., S, E]`.
 
     The batch axes are equal; grouped-query heads are views. The optional bias is a float `[..., L, S]`,
-    and a boolean mask is a bias of 0 and -inf. With `causal`, query i sees keys 0 to i. A row that sees
-    no key gives zeros if `safe`, as torch's fused attention does, and else NaN, as a plain softmax does.
-    With `fills`, a bias of `ABSORBING` or less replaces the score, even a NaN, as `masked_fill` does.
-    With a `cap`, the scaled product becomes `tanh(product) * cap` before the bias is added.
+    and a boolean mask is a bias of 0 and -inf.
 
-    With `part="logsumexp"` the result is each row's `[..., L]` normaliser, and with `part="partial"` it is
-    the unrounded result. Together they let runs over separate ranges of keys be merged.
+    Attributes:
+        causal: Query i sees keys 0 to i. The others get `hidden_score`.
+        safe: A row of scores that are all -inf gives zeros, as in torch's fused attention, and not NaN.
+        clears_nan: So does any row whose softmax is NaN, as in the guard that ONNX exporters write.
+        fills: A bias of `fill` or less replaces the score, even a NaN, as `masked_fill` does.
+        cap: The scaled product becomes `tanh(product) * cap` before the bias is added.
+        part: "whole" is the result, and "partial" the same before it is rounded to the operands' dtype.
+            "max" is each row's largest score and "sum" its sum of `exp(score - max)`, both `[..., L]`.
+            With those two, the results for separate ranges of keys can be merged.
     """
 
     scale: float
@@ -58,18 +64,25 @@ class Attention(Op):
     part: str = "whole"
     fills: bool = False
     cap: float | None = None
+    fill: float = ABSORBING
+    clears_nan: bool = False
+
+    @property
+    def hidden_score(self) -> float:
+        """A milder fill than `ABSORBING` can outweigh the visible keys, so it must stay what it is."""
+        return self.fill if self.fill > ABSORBING else -math.inf
 
     def infer(self, *operands: TensorType) -> TensorType:
-        require(len(operands) in (3, 4), "attention takes q, k, v and perhaps a bias")
-        require(self.part in ("whole", "partial", "logsumexp"), f"attention has no part {self.part!r}")
+        require(len(operands) in (3, 4), "attention takes q, k, v and an optional bias")
+        require(self.part in ("whole", "partial", *ROW_PARTS), f"attention has no part {self.part!r}")
         q, k, v, *bias = operands
         fits = q.rank == k.rank == v.rank >= 2 and q.dtype == k.dtype == v.dtype and q.dtype in FLOATS
         fits = fits and k.shape == (*q.shape[:-2], v.shape[-2], q.shape[-1]) and v.shape[:-1] == k.shape[:-1]
         require(fits, f"q {q}, k {k} and v {v} do not fit")
         for each in bias:
             fits = each.shape == (*q.shape[:-1], k.shape[-2]) and each.dtype in FLOATS
-            require(fits, f"{each} is no mask for q {q} and k {k}")
-        shape = q.shape[:-1] if self.part == "logsumexp" else (*q.shape[:-1], v.shape[-1])
+            require(fits, f"the mask {each} does not fit q {q} and k {k}")
+        shape = q.shape[:-1] if self.part in ROW_PARTS else (*q.shape[:-1], v.shape[-1])
         return TensorType(shape, q.dtype if self.part == "whole" else compute_dtype(q.dtype))
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
@@ -77,12 +90,16 @@ class Attention(Op):
         scores = q @ k.mT * self.scale
         scores = (scores if self.cap is None else scores.tanh() * self.cap) + (bias[0] if bias else 0)
         if self.fills and bias:
-            scores = bias[0].where(bias[0] <= ABSORBING, scores)
+            scores = bias[0].where(bias[0] <= self.fill, scores)
         if self.causal:
-            scores = scores.masked_fill(~torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
-        if self.part == "logsumexp":
-            return scores.logsumexp(-1)
+            scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), self.hidden_score)
+        if self.part in ROW_PARTS:
+            row_max = scores.amax(-1)
+            shift = row_max.masked_fill(row_max == -math.inf, 0).unsqueeze(-1)
+            return row_max if self.part == "max" else (scores - shift).exp().sum(-1)
         weights = scores.softmax(-1)
         if self.safe:
-            weights = weights.masked_fill((scores == -torch.inf).all(-1, keepdim=True), 0)
+            weights = weights.masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
+        if self.clears_nan:
+            weights = weights.nan_to_num(0)
         return (weights @ v).to(operands[0].dtype if self.part == "whole" else v.dtype)
