@@ -8,6 +8,8 @@ import tritonexec as tx
 from bench import growth
 from tests.compiler.fusion.support import cat, f32, functions, fused, fused_graph, intermediates
 from tests.compiler.support import checked_plan
+from tests.fuzz import test_differential
+from tritonexec.compiler.fusion import cost
 from tritonexec.compiler.kernel import Kernel
 
 
@@ -115,3 +117,12 @@ def test_a_chain_of_states_across_kernels_reads_the_old_values(device):
     torch.testing.assert_close(ex(x).cpu(), states[-1] * 2)
     actual = torch.stack([ex.state[f"state{position}"].cpu() for position in range(70)])
     torch.testing.assert_close(actual, states * 0.5 + torch.cat([x[None], states[:-1]]))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.long) for n in range(4, 70))]
+)
+def test_random_graphs_are_right_when_cut_at_every_fork(seed, device, monkeypatch):
+    monkeypatch.setattr(cost, "MAX_FAN_OUTS", 0)
+    monkeypatch.setattr(cost, "MAX_OPS", 5 + seed % 20)
+    test_differential.check(seed, device, monkeypatch)
