@@ -111,6 +111,56 @@ def test_all_unsupported_ops_are_listed_with_their_places(device):
     assert "aten.exp" not in message and "aten.add" not in message
 
 
+def test_ops_behind_a_refused_one_are_listed_too(device):
+    def source(x):
+        chosen = x[x > 0].exp()
+        return chosen.igamma(chosen).unique().sum(), torch.fft.irfft(torch.fft.rfft(x)).polygamma(1)
+
+    with pytest.raises(tx.UnsupportedError, match="(?s)index.*igamma.*unique.*rfft.*irfft.*polygamma"):
+        tx.compile(source, (torch.ones(4),), device=device)
+
+
+def test_batch_norm_gives_its_statistics_too(device):
+    def source(x, mean, root):
+        return (
+            torch.native_batch_norm(x, None, None, mean, root * root, False, 0.1, 1e-5),
+            torch.native_batch_norm(x, root, mean, None, None, True, 0.1, 1e-5),
+            aten._native_batch_norm_legit_no_training(x, root, mean, mean, root * root, 0.1, 1e-5),
+            aten._native_batch_norm_legit_functional(x, None, None, mean, root * root, False, 0.1, 1e-5),
+        )
+
+    check(source, (4, 3, 2), (3,), (3,), device=device, **LOOSE)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda q: aten._scaled_dot_product_flash_attention_for_cpu(q, q, q),
+        lambda q: torch.embedding_bag(q[0, 0], torch.tensor([0, 1]), torch.tensor([0])),
+    ],
+)
+def test_a_result_that_is_not_computed_is_refused(device, source):
+    with pytest.raises(tx.UnsupportedError, match="only gradients need"):
+        tx.compile(source, (torch.ones(1, 1, 2, 4),), device=device)
+
+
+def test_a_tensor_of_dynamic_sizes(device):
+    def source(x):
+        return torch.tensor([x.shape[0], 2])
+
+    ex = tx.compile(source, (torch.ones(4),), device=device, dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    check_calls(ex, source, [(torch.ones(7),)], device)
+
+
+@pytest.mark.parametrize(("mask_shape", "mask_type"), [((2, 3), 1), ((3, 3), 0), ((2, 2, 3, 3), 2)])
+def test_the_fast_path_of_multi_head_attention(device, mask_shape, mask_type):
+    def source(q, k, mask, weight, bias):
+        weights = weight, bias, weight[:4], bias[:4]
+        return torch._native_multi_head_attention(q, k, k, 4, 2, *weights, mask > 0.5, True, False, mask_type)
+
+    check(source, (2, 3, 4), (2, 3, 4), mask_shape, (12, 4), (12,), device=device, **LOOSE)
+
+
 def test_training_mode_is_refused_and_left_as_it_was(device):
     module = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.Dropout(0.0))
     with pytest.raises(tx.UnsupportedError, match=r"(?s)running statistics.*at random.*\.eval\(\)"):

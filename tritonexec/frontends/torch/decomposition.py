@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tritonexec.frontends.torch.aliasing import Alias
 from tritonexec.frontends.torch.definitions import DEFINITIONS
+from tritonexec.utils import compat
+from tritonexec.utils.compat import OpOverload, schema_of
 
 aten = torch.ops.aten
 
@@ -20,20 +18,17 @@ aten = torch.ops.aten
 Lower = Callable[[OpOverload, Any, Any, Any], Any]
 
 
-@functools.cache
-def _decompositions() -> Mapping[Any, Callable[..., Any]]:
-    from torch._decomp import decomposition_table
-
-    return decomposition_table
+class NotComputed:
+    """In place of a result that only gradients need, such as attention's log-sum-exp."""
 
 
 def name_of(op: OpOverload) -> str:
-    return op._schema.name.removeprefix("aten::")
+    return schema_of(op).name.removeprefix("aten::")
 
 
 def keys_of(op: OpOverload) -> tuple[str, str]:
     """What the op may be listed under in a table, the closer match first."""
-    return f"{name_of(op)}.{op._overloadname}", name_of(op)
+    return f"{name_of(op)}.{compat.overload_name(op)}", name_of(op)
 
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
@@ -47,39 +42,48 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     )
 
 
+def leaves(tree: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
+    if isinstance(tree, kind):
+        yield tree
+    elif isinstance(tree, list | tuple | dict):
+        for each in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(each, kind)
+
+
 def definition_of(op: OpOverload) -> Callable[..., Any] | None:
-    if op._schema.is_mutable and op.namespace == "aten" and (pure := _pure_form(op)):
-        return pure
+    """A function that computes `op` with simpler torch ops: ours if there is one, or else torch's."""
+    if schema_of(op).is_mutable and op.namespace == "aten" and (functional := _functional_form(op)):
+        return functional
     if own := next((DEFINITIONS[key] for key in keys_of(op) if key in DEFINITIONS), None):
         return own
-    if op._can_decompose():
+    if compat.can_decompose(op):
         return op.decompose
-    return getattr(op, "impl_aten", None) if op.namespace == "prims" else _decompositions().get(op)
+    return getattr(op, "impl_aten", None) if op.namespace == "prims" else compat.decompositions().get(op)
 
 
-def _pure_form(op: OpOverload) -> Callable[..., Any] | None:
+def _functional_form(op: OpOverload) -> Callable[..., Any] | None:
     """`x.add_(y)` and `add(x, y, out=x)` are both `x.copy_(add(x, y))`."""
     name = name_of(op)
-    outs = [each.name for each in op._schema.arguments if each.is_out]
-    pure_name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    if not hasattr(aten, pure_name) or (pure_name == name and not outs):
+    outs = [each.name for each in schema_of(op).arguments if each.is_out]
+    base_name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    if not hasattr(aten, base_name) or (base_name == name and not outs):
         return None
 
-    def pure(*args: Any, **kwargs: Any) -> Any:
+    def functional(*args: Any, **kwargs: Any) -> Any:
         targets = [kwargs.pop(each) for each in outs] or [args[0]]
-        if outs and any(each.name == "dtype" for each in op._schema.arguments):
+        if outs and any(each.name == "dtype" for each in schema_of(op).arguments):
             kwargs["dtype"] = kwargs.get("dtype") or targets[0].dtype
-        results = getattr(aten, pure_name)(*args, **kwargs)
+        results = getattr(aten, base_name)(*args, **kwargs)
         for target, result in zip(targets, results if len(targets) > 1 else [results]):
             if target.shape != result.shape:
                 raise NotImplementedError("it would resize its `out` tensor")
             target.copy_(result)
         return targets if len(targets) > 1 else targets[0]
 
-    return pure
+    return functional
 
 
-class Decomposer(TorchDispatchMode):
+class Decomposer(compat.TorchDispatchMode):
     def __init__(self, fake_mode: Any, lower: Lower, constant: Callable[[torch.Tensor], Alias]) -> None:
         super().__init__()
         self.fake_mode, self.lower, self.constant = fake_mode, lower, constant
@@ -87,7 +91,7 @@ class Decomposer(TorchDispatchMode):
 
     def run(self, definition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = map_leaves((args, kwargs), self._fake)
-        with torch.no_grad(), enable_python_dispatcher(), self:
+        with torch.no_grad(), compat.enable_python_dispatcher(), self:
             result = definition(*args, **kwargs)
         if result is NotImplemented:
             raise NotImplementedError("torch has no decomposition for these arguments")
@@ -97,8 +101,8 @@ class Decomposer(TorchDispatchMode):
         operands, options = map_leaves((args, kwargs or {}), self._alias)
         with self.fake_mode:
             result = op(*map_leaves(operands, self._fake), **map_leaves(options, self._fake))
-        if op.namespace != "prim":  # Those only ask for a device or a layout.
-            with torch._C._DisablePythonDispatcher():
+        if op.namespace != "prim":  # A `prim` op only asks for a device or a layout.
+            with compat.disable_python_dispatcher():
                 map_leaves(self.lower(op, operands, options, result), self._fake)
         return result
 
@@ -111,4 +115,6 @@ class Decomposer(TorchDispatchMode):
     def _alias(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        return self.aliases.get(id(value)) or self.constant(value)
+        if alias := self.aliases.get(id(value)):
+            return alias
+        return NotComputed if isinstance(value, compat.FakeTensor) else self.constant(value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 Pair = tuple[Tensor, Tensor]
 
 
-def _distances(x: Tensor, y: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
+def _cdist(x: Tensor, y: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
     return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
 
 
@@ -44,7 +43,7 @@ def _searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """A binary search that finds the answer's bits from the top. NaN sorts last."""
+    """A binary search, which settles one bit of the position at each step. NaN sorts last."""
     edges = edges if sorter is None else edges.gather(-1, sorter)
     if not isinstance(values, Tensor):
         values = edges.new_full((), values, dtype=torch.result_type(edges, values))
@@ -53,48 +52,48 @@ def _searchsorted(
         tried = found + (1 << bit)
         at = tried.clamp(max=count) - 1
         edge = torch.take(edges, at) if edges.ndim == 1 else edges.gather(-1, at)
-        is_before = edge > values if right or side == "right" else edge >= values
-        found = torch.where((tried <= count) & ~is_before, tried, found)
+        is_too_far = edge > values if right or side == "right" else edge >= values
+        found = torch.where((tried <= count) & ~is_too_far, tried, found)
     return found.int() if out_int32 else found
 
 
-def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
     values, positions = (each.narrow(dim, k - 1, 1) for each in torch.atleast_1d(x).sort(dim))
     return (values, positions) if keepdim and x.ndim else (values.squeeze(dim), positions.squeeze(dim))
 
 
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
     count = x.shape[dim] if x.ndim else 1
-    (middle, at), (_, first_nan) = _kth(x, (count + 1) // 2, dim, keepdim), x.max(dim, keepdim)
+    (middle, at), (_, first_nan) = _kthvalue(x, (count + 1) // 2, dim, keepdim), x.max(dim, keepdim)
     has_nan = x.isnan().any(dim, keepdim)
     return (middle.masked_fill(has_nan, math.nan) if x.is_floating_point() else middle), at.where(
         ~has_nan, first_nan
     )
 
 
-def _doubling(parts: list[Tensor], dim: int, join: Callable[..., list[Tensor]]) -> list[Tensor]:
-    """A running combination, in as many steps as the length has bits."""
-    length, reach = int(parts[0].shape[dim]) if parts[0].ndim else 1, 1
-    while reach < length:
-        earlier, later = ([x.narrow(dim, start, length - reach) for x in parts] for start in (0, reach))
-        parts = [torch.cat([x.narrow(dim, 0, reach), y], dim) for x, y in zip(parts, join(earlier, later))]
-        reach *= 2
+def _scan(parts: list[Tensor], dim: int, combine: Callable[..., list[Tensor]]) -> list[Tensor]:
+    """An inclusive scan of several tensors at once. Each step combines elements twice as far apart."""
+    length, distance = int(parts[0].shape[dim]) if parts[0].ndim else 1, 1
+    while distance < length:
+        earlier, later = ([x.narrow(dim, start, length - distance) for x in parts] for start in (0, distance))
+        parts = [
+            torch.cat([x.narrow(dim, 0, distance), y], dim) for x, y in zip(parts, combine(earlier, later))
+        ]
+        distance *= 2
     return [each.clone() for each in parts]
 
 
-def _running(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, int], list[Tensor]]:
-    def join(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
+def _cumulative_extreme(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, int], list[Tensor]]:
+    def combine(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
         takes_later = beats(later[0], earlier[0]) | later[0].isnan()
         return [new.where(takes_later, old) for old, new in zip(earlier, later)]
 
-    return lambda x, dim: _doubling([x, torch.ones_like(x, dtype=torch.int64).cumsum(dim) - 1], dim, join)
+    return lambda x, dim: _scan([x, torch.ones_like(x, dtype=torch.int64).cumsum(dim) - 1], dim, combine)
 
 
 def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return _doubling([wide], dim, lambda earlier, later: [torch.logaddexp(earlier[0], later[0])])[0].to(
-        x.dtype
-    )
+    return _scan([wide], dim, lambda earlier, later: [torch.logaddexp(earlier[0], later[0])])[0].to(x.dtype)
 
 
 def _embedding_bag(
@@ -108,7 +107,7 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> tuple[Tensor]:
-    """Modes 0, 1 and 2 are sum, mean and max. Padding goes to one more bag, which is dropped."""
+    """Modes 0, 1 and 2 are sum, mean and max. Padding goes to an extra bag, which is dropped."""
     bags, width = offsets.shape[0] - include_last_offset, weight.shape[1]
     bag = torch.searchsorted(offsets, torch.arange(ids.shape[0], device=ids.device), right=True) - 1
     if padding_idx is not None:
@@ -121,31 +120,21 @@ def _embedding_bag(
     return (pooled[:bags].to(weight.dtype),)
 
 
-def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     if min == max:
-        raise NotImplementedError("it needs a range")
+        raise NotImplementedError("give it `min` and `max`")
     inside = ((x >= min) & (x <= max)).flatten()
     slot = ((x.flatten() - min) * bins / (max - min)).long().clamp(0, bins - 1)
     return torch.zeros(bins, dtype=torch.int64, device=x.device).scatter_add(0, slot, inside.long())
 
 
-def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None = None, *_: Any) -> Tensor:
-    """A mixture of experts, whose runs of rows each have their own weight. All weights meet all rows here."""
+def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None = None, *_: Any) -> Tensor:
+    """Each group of rows times its own weight. All products are computed, and each row picks its own."""
     if ends is None or (x.ndim, weights.ndim) != (2, 3):
         raise NotImplementedError("only groups of rows are supported")
     group = torch.searchsorted(ends, torch.arange(x.shape[0], device=x.device), right=True).unsqueeze(1)
     chosen = group.clamp(max=weights.shape[0] - 1).expand(1, -1, weights.shape[2])
     return (x @ weights).gather(0, chosen)[0].masked_fill(group == weights.shape[0], 0)
-
-
-def _lstm_step(gates: Tensor, cell: Tensor) -> Pair:
-    enter, forget, fresh, leave = gates.chunk(4, -1)
-    cell = forget.sigmoid() * cell + enter.sigmoid() * fresh.tanh()
-    return leave.sigmoid() * cell.tanh(), cell
-
-
-def _lstm_cell(x: Tensor, state: Pair, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Pair:
-    return _lstm_step(F.linear(x, w_x, b_x) + F.linear(state[0], w_h, b_h), state[1])
 
 
 def max_pool1d(
@@ -156,7 +145,7 @@ def max_pool1d(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """Tracing torch's own fixes every size of its input."""
+    """Replaces torch's during a trace, where that would make every size of its input static."""
 
     def pair(first: int, given: Any) -> tuple[Any, ...]:
         return (first, *given) if isinstance(given, Sequence) else (first, given)
@@ -166,56 +155,116 @@ def max_pool1d(
 
 
 def lstm(x: Tensor, state: Pair, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Torch's own decomposition calls on oneDNN, or in 2.11 gives the last state an axis too many."""
+    """Replaces torch's during a trace, where that calls oneDNN, or in 2.11 adds an axis to the state."""
     if torch.is_tensor(state):
         raise NotImplementedError("packed sequences are not supported")
-    has_biases, layers, dropout, training, bidirectional, batch_first = options
-    directions, time, last = 1 + bidirectional, int(batch_first), []
-    count = len(weights) // (layers * directions)
-    for layer in range(layers):
-        x, passes = F.dropout(x, dropout, training) if layer else x, []
-        for at, order in zip(range(layer * directions, (layer + 1) * directions), (1, -1)):
-            w_x, w_h, *rest = weights[at * count : (at + 1) * count]
-            b_x, b_h, *projection = rest if has_biases else (None, None, *rest)
-            hidden, cell, steps = state[0][at], state[1][at], []
-            for gates in F.linear(x, w_x, b_x).unbind(time)[::order]:
-                hidden, cell = _lstm_step(gates + F.linear(hidden, w_h, b_h), cell)
-                hidden = functools.reduce(F.linear, projection, hidden)  # type: ignore[arg-type]
-                steps.append(hidden)
-            passes.append(torch.stack(steps[::order], time))
-            last.append((hidden, cell))
-        x = torch.cat(passes, -1)
-    return x, torch.stack([hidden for hidden, _ in last]), torch.stack([cell for _, cell in last])
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, state, weights = (
+            x.to(dtype),
+            (state[0].to(dtype), state[1].to(dtype)),
+            [w.to(dtype) for w in weights],
+        )
+    return torch.ops.tritonexec.lstm(x, state, weights, *options)
 
 
-def _gru_cell(x: Tensor, state: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Tensor:
-    given, held = F.linear(x, w_x, b_x).chunk(3, -1), F.linear(state, w_h, b_h).chunk(3, -1)
-    reset, keep = (given[0] + held[0]).sigmoid(), (given[1] + held[1]).sigmoid()
-    fresh = (given[2] + reset * held[2]).tanh()
-    return (state - fresh) * keep + fresh
+def _lstm_results(x: Tensor, state: Pair, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, ...]:
+    *_, bidirectional, batch_first = options
+    length, batch = x.shape[1::-1] if batch_first else x.shape[:2]
+    width = state[0].shape[2] * (2 if bidirectional else 1)
+    outputs = x.new_empty(int(length), batch, width)  # The layer is unrolled, so its length becomes static.
+    return outputs.transpose(0, 1) if batch_first else outputs, *(x.new_empty(each.shape) for each in state)
+
+
+_LIBRARY = torch.library.Library("tritonexec", "FRAGMENT")
+_LIBRARY.define(
+    "lstm(Tensor x, Tensor[] state, Tensor[] weights, bool has_biases, int layers, float dropout, "
+    "bool training, bool bidirectional, bool batch_first) -> (Tensor, Tensor, Tensor)"
+)
+torch.library.register_fake("tritonexec::lstm", _lstm_results, lib=_LIBRARY)
+
+
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The fast path of `nn.MultiheadAttention`, in which any entry of a mask but 0 hides its key."""
+    if query is key is value:
+        projected = F.linear(query, qkv_weight, qkv_bias).chunk(3, -1)
+    else:
+        projected = tuple(map(F.linear, (query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3)))
+    q, k, v = (x.unflatten(-1, (heads, width // heads)).transpose(1, 2) for x in projected)
+    scores = q @ k.mT * (width // heads) ** -0.5
+    if mask is not None:
+        is_padding_mask = mask_type == 1 and mask.ndim == 2
+        scores = scores.masked_fill((mask[:, None, None] if is_padding_mask else mask).bool(), -math.inf)
+    weights = scores.softmax(-1)
+    result = F.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return result, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer`."""
+    qkv_weight, qkv_bias, out_weight, out_bias, use_gelu, norm_first, eps = rest[:7]
+    norm1, norm2, linear1, linear2 = (rest[at : at + 2] for at in range(7, 15, 2))
+    mask, mask_type, *_ = *rest[15:], None, None
+
+    def attend(x: Tensor) -> Tensor:
+        projections = qkv_weight, qkv_bias, out_weight, out_bias
+        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = F.linear(x, *linear1)
+        return F.linear(F.gelu(hidden) if use_gelu else hidden.relu(), *linear2)
+
+    for block, (weight, bias) in (attend, norm1), (feed_forward, norm2):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
+    return x
+
+
+def _embedding_renorm(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    rows = weight.index_select(0, ids.flatten())
+    norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
+    return weight.index_put(
+        (ids.flatten(),), rows.where(~(norms > max_norm), rows * max_norm / (norms + 1e-7))
+    )
 
 
 DEFINITIONS: dict[str, Callable[..., Any]] = {
-    "_cdist_forward": _distances,
+    "_cdist_forward": _cdist,
     "_embedding_bag": _embedding_bag,
     "_embedding_bag_forward_only": _embedding_bag,
-    "_grouped_mm": _grouped_product,
+    "_grouped_mm": _grouped_mm,
+    "_native_multi_head_attention": _multi_head_attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
     "addbmm": _addbmm,
     "bilinear": _bilinear,
     "bucketize": lambda values, edges, **options: _searchsorted(edges, values, **options),
-    "cdist": _distances,
-    "cummax": _running(torch.ge),
-    "cummin": _running(torch.le),
+    "cdist": _cdist,
+    "cummax": _cumulative_extreme(torch.ge),
+    "cummin": _cumulative_extreme(torch.le),
     "embedding_bag": _embedding_bag,
-    "gru_cell": _gru_cell,
-    "histc": _histogram,
-    "kthvalue": _kth,
+    "embedding_renorm": _embedding_renorm,
+    "histc": _histc,
+    "kthvalue": _kthvalue,
     "logcumsumexp": _logcumsumexp,
-    "lstm.input": lstm,
-    "lstm_cell": _lstm_cell,
     "masked_scatter": _masked_scatter,
     "median.default": lambda x: _median(x.flatten(), 0)[0],
     "median.dim": _median,
     "searchsorted": _searchsorted,
-    "transformers::grouped_mm_fallback": _grouped_product,
+    "transformers::grouped_mm_fallback": _grouped_mm,
 }

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
 
 from tritonexec.builder import Value
 from tritonexec.builder.arguments import to_axes
@@ -19,7 +16,15 @@ from tritonexec.errors import Error, UnsupportedError
 from tritonexec.frontends.torch import positions, table
 from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
 from tritonexec.frontends.torch.assertions import Assertions
-from tritonexec.frontends.torch.decomposition import Decomposer, definition_of, keys_of, map_leaves, name_of
+from tritonexec.frontends.torch.decomposition import (
+    Decomposer,
+    NotComputed,
+    definition_of,
+    keys_of,
+    leaves,
+    map_leaves,
+    name_of,
+)
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, DataDependentSize, Sizes
 from tritonexec.frontends.torch.table import Refusal, Rule
 from tritonexec.ir.symbolic import guards
@@ -27,15 +32,14 @@ from tritonexec.ir.symbolic.algebra import at_most, below
 from tritonexec.ir.symbolic.expr import Dim
 from tritonexec.ir.symbolic.indices import dense_strides, offset_of
 from tritonexec.ir.types import TensorType
+from tritonexec.utils.compat import FakeTensor, OpOverload, can_decompose, schema_of, storage_id
 
-_WITHOUT_EFFECT = ("sym_", "_assert_", "_functional_assert", "_functional_sym", "profiler::", "_linalg_check")
+_NO_OPS = ("sym_", "_assert_", "_functional_assert", "_functional_sym", "profiler::", "_linalg_check")
 _ASSERTIONS = ("_assert_async", "_assert_scalar")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MAX_NESTING = 24
 
-
-class Unwanted:
-    """In place of a result that only gradients need, such as attention's log-sum-exp."""
+ONLY_FOR_GRADIENTS = "a result that only gradients need is used, and is not computed"
 
 
 class AtenLowering:
@@ -46,7 +50,7 @@ class AtenLowering:
         self._decomposing: list[OpOverload] = []
 
     def lower(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
-        """The aliases of what `op` gives, where `traced` is what it gave on fake tensors."""
+        """The aliases of the results of `op`. `traced` has the same results as fake tensors."""
         name = name_of(op)
         if name in ("item", "_local_scalar_dense"):
             if (holds := self.sizes.bind(traced, args[0].read())) is not None:
@@ -54,17 +58,15 @@ class AtenLowering:
             return traced
         if name in _ASSERTIONS:
             self._assert(*args)
-        if name.startswith(_WITHOUT_EFFECT) or isinstance(traced, int | float | torch.dtype):
+        if name.startswith(_NO_OPS) or isinstance(traced, int | float) or _gives_dtype(op):
             return traced
         if name == "copy_":
             args[0].write(args[0].read().full_like(self._operand(args[1])))
             return Alias(traced, args[0].storage, args[0].follows_input, args[0], lambda x: x)
-        for each in itertools.islice(
-            leaves(traced, torch.Tensor), 1
-        ):  # Refuses the likes of complex numbers.
-            TensorType(self.sizes.shape(each), each.dtype)
+        if (first := next(leaves(traced, torch.Tensor), None)) is not None:
+            TensorType(self.sizes.shape(first), first.dtype)  # Refuses a dtype or a size that no graph has.
         if name in ("squeeze", "squeeze_", "squeeze_copy") and not self._decomposing:
-            self._assume_kept(args[0].read(), *args[1:])
+            self._guard_squeeze(args[0].read(), *args[1:])
         if name in positions.SLICES:
             bounds = [self._operand(each) for each in args[1:]]
             if any(isinstance(each, Value) for each in bounds):
@@ -81,7 +83,7 @@ class AtenLowering:
                 return self._decompose(op, args, kwargs, traced)
             if self.sizes.symbols and not op.is_view:
                 with contextlib.suppress(Error, TypeError):
-                    return self._apply(op, rule, self._with_like_sizes_equal(args), kwargs, traced)
+                    return self._apply(op, rule, self._with_sizes_unified(args), kwargs, traced)
             raise UnsupportedError(str(error)) from error
 
     def fresh(self, value: Value, traced: torch.Tensor, follows_input: bool = True) -> Alias:
@@ -89,7 +91,7 @@ class AtenLowering:
 
     @property
     def _tracks_views(self) -> bool:
-        """Where nothing is written, a view is as good as a copy. Any decomposition may write."""
+        """Views differ from copies only if something is written, which any decomposition may do."""
         return self._writes_in_place or bool(self._decomposing)
 
     def _assert(self, condition: Any, message: str = "") -> None:
@@ -100,14 +102,17 @@ class AtenLowering:
         ):
             self.assertions.add(value, message)
 
-    def _assume_kept(self, x: Value, axes: int | Sequence[int] | None = None) -> None:
+    def _guard_squeeze(self, x: Value, axes: int | Sequence[int] | None = None) -> None:
         """A traced squeeze keeps every dynamic axis, where eager torch drops one that has size 1."""
         for axis in range(x.ndim) if axes is None else to_axes(axes, x.ndim):
             if x.ndim and not isinstance(size := x.shape[axis], int):
                 self.sizes.guards[("!=", guards.of_dim(size), 1)] = None
 
-    def _with_like_sizes_equal(self, args: Any) -> Any:
-        """Torch traces some ops, such as index_put, without noting which of their sizes must agree."""
+    def _with_sizes_unified(self, args: Any) -> Any:
+        """Assumes that dynamic sizes which are equal in the example are always equal, and guards on that.
+
+        Torch traces some ops, such as index_put, without noting which of their sizes must agree.
+        """
         first: dict[int, Dim] = {}
 
         def equated(x: Any) -> Any:
@@ -121,10 +126,10 @@ class AtenLowering:
 
     def _rule(self, op: OpOverload, args: Any, traced: Any) -> Rule | None:
         name = name_of(op)
-        if any(each.is_out for each in op._schema.arguments):
+        if any(each.is_out for each in schema_of(op).arguments):
             return None
         if name in ("as_strided", "prims::as_strided"):
-            return lambda x, *_, **__: self._strided(x, *args)
+            return lambda x, *_, **__: self._as_strided(x, *args)
         for key in keys_of(op):
             if key in table.TYPED_RULES:
                 like = self.g.full(self.sizes.shape(traced), 0, traced.dtype)
@@ -165,11 +170,13 @@ class AtenLowering:
 
         if isinstance(traced, torch.Tensor):
             return alias(result, traced, lambda whole: whole)
+        if "batch_norm" in name_of(op):  # In eval mode on the CPU, the saved statistics are empty.
+            result = [x[:0] if self.sizes.shape(fake) == (0,) else x for x, fake in zip(result, traced)]
         aliases = [
             alias(value, fake, lambda whole, at=at: whole[at])  # type: ignore[misc]
             for at, (value, fake) in enumerate(zip(result, traced))
         ]
-        return _completed(aliases, traced)
+        return _padded(aliases, traced)
 
     def _in_float64(self, name: str, values: Any) -> Any:
         if name == "where":
@@ -180,8 +187,8 @@ class AtenLowering:
         return map_leaves(values, lambda x: x.to(torch.float64) if isinstance(x, Value) else x)
 
     def _operand(self, argument: Any) -> Any:
-        if argument is Unwanted:
-            raise Refusal("it uses a result that is only computed for gradients")
+        if argument is NotComputed:
+            raise Refusal(ONLY_FOR_GRADIENTS)
         if isinstance(argument, complex):
             raise Refusal("complex numbers are not supported")
         if isinstance(argument, Alias):
@@ -190,19 +197,20 @@ class AtenLowering:
 
     def _is_view(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
         if name_of(op) not in table.SOMETIMES_VIEWS:
-            return bool(op._schema.returns) and op._schema.returns[0].alias_info is not None
+            return bool(schema_of(op).returns) and schema_of(op).returns[0].alias_info is not None
         source = next(leaves(args, Alias)).traced
         fakes, options = map_leaves((args, kwargs), lambda x: x.traced if isinstance(x, Alias) else x)
         with source.fake_mode, torch.no_grad():  # type: ignore[attr-defined]
             result = next(leaves(op(*fakes, **options), torch.Tensor))
-        return result.untyped_storage()._cdata == source.untyped_storage()._cdata
+        return storage_id(result) == storage_id(source)
 
     def _decompose(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
         definition = definition_of(op)
-        if torch.Tag.nondeterministic_seeded in op.tags and not op._can_decompose():
+        if torch.Tag.nondeterministic_seeded in op.tags and not can_decompose(op):
             raise Refusal("it draws random numbers; pass them in as an input, or call .eval() on the module")
         if definition is None or self._decomposing.count(op) > 1 or len(self._decomposing) > _MAX_NESTING:
-            raise UnsupportedError(f"it needs {op}" if self._decomposing else "")
+            is_inner = self._decomposing and self._decomposing[0] is not op
+            raise UnsupportedError(f"it needs {op}" if is_inner else "")
         fakes = [*leaves(traced, FakeTensor), *(each.traced for each in leaves((args, kwargs), Alias))]
         fake_mode = fakes[0].fake_mode
 
@@ -211,24 +219,23 @@ class AtenLowering:
                 self.g.constant(tensor), fake_mode.from_tensor(tensor, static_shapes=True), False
             )
 
-        take_up_guards = self.sizes.watch()
+        adopt_new_guards = self.sizes.watch()
         self._decomposing.append(op)
         try:
             result = Decomposer(fake_mode, self.lower, constant).run(definition, args, kwargs)
         except Error:
             raise
         except Exception as error:
-            raise UnsupportedError(
-                f"torch cannot decompose it: {str(error).partition(chr(10))[0]}"
-            ) from error
+            first_line = str(error).partition("\n")[0]
+            raise UnsupportedError(f"it cannot be decomposed: {first_line}") from error
         finally:
             self._decomposing.pop()
-        take_up_guards()
+        adopt_new_guards()
         if isinstance(traced, list | tuple):
-            return _completed([self._settled(each, fake) for each, fake in zip(result, traced)], traced)
-        return self._settled(result, traced)
+            return _padded([self._conformed(each, fake) for each, fake in zip(result, traced)], traced)
+        return self._conformed(result, traced)
 
-    def _settled(self, result: Any, traced: Any) -> Any:
+    def _conformed(self, result: Any, traced: Any) -> Any:
         """A decomposition's result, with the type that the op itself has."""
         if not isinstance(result, Alias) or not isinstance(traced, torch.Tensor):
             return result if isinstance(traced, torch.Tensor) else traced
@@ -238,10 +245,11 @@ class AtenLowering:
             return self.fresh(value, traced, result.follows_input)
         return Alias(traced, result.storage, result.follows_input, result, lambda x: x.reshape(value.shape))
 
-    def _strided(self, x: Value, source: Alias, size: Any, stride: Any, offset: Any = None) -> Value:
-        """A graph's values have no strides, so these are read against those that torch traced.
+    def _as_strided(self, x: Value, source: Alias, size: Any, stride: Any, offset: Any = None) -> Value:
+        """A graph's values have no strides, so `stride` refers to the layout that torch traced.
 
-        A decomposition derives its strides from its operand's, and so means the same in any layout.
+        A call may bring inputs in another layout. That is harmless only in a decomposition, which derives
+        `stride` from its operand's.
         """
         fake, dim = source.traced, self.sizes.dim
         shape, strides, own = (tuple(map(dim, each)) for each in (size, stride, fake.stride()))
@@ -260,20 +268,17 @@ class AtenLowering:
         return remap(memory, shape, lambda index: [start + offset_of(index, strides)])
 
 
-def _completed(results: list[Any], traced: Any) -> list[Any]:
-    return [*results, *[Unwanted] * (len(traced) - len(results))]
+def _gives_dtype(op: OpOverload) -> bool:
+    """As `promote_types` does. The trace has the answer as a constant wherever it is used."""
+    return [str(each.real_type) for each in schema_of(op).returns] == ["ScalarType"]
+
+
+def _padded(results: list[Any], traced: Any) -> list[Any]:
+    return [*results, *[NotComputed] * (len(traced) - len(results))]
 
 
 def _hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint
-
-
-def leaves(tree: Any, kind: type) -> Iterator[Any]:
-    if isinstance(tree, kind):
-        yield tree
-    elif isinstance(tree, list | tuple | dict):
-        for each in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(each, kind)
 
 
 def _promotes_to_float64(name: str, values: Any, result: Any, traced: Any) -> bool:

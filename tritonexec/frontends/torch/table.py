@@ -5,10 +5,14 @@ A key is an op's name, or `name.overload` where one overload differs. A rule tak
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tritonexec.builder import OPS, Value
+from tritonexec.builder.norms import standardise
+from tritonexec.builder.operands import floating
+from tritonexec.builder.recurrent import Cell, GRUCell, LSTMCell, RNNCell, unroll_layers
 from tritonexec.builder.resize import resize
 from tritonexec.custom import torch_operator
 from tritonexec.errors import UnsupportedError
@@ -17,7 +21,7 @@ Rule = Callable[..., Any]
 
 
 class Refusal(UnsupportedError):
-    """An op that no decomposition could make acceptable."""
+    """Refuses an op outright, where any other error from a rule lets its decomposition be tried."""
 
 
 # These have the same name and arguments in the builder.
@@ -99,7 +103,7 @@ def _rrelu(x: Value, lower: float = 1 / 8, upper: float = 1 / 3, training: bool 
 def _attention(
     q: Value, k: Value, v: Value, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
 ) -> Value:
-    if not isinstance(k.shape[-2] - v.shape[-2], int):  # Torch's trace does not ask that they are equal.
+    if not isinstance(k.shape[-2] - v.shape[-2], int):  # Torch traces no guard that they are equal.
         v = v.reshape(*v.shape[:-2], k.shape[-2], v.shape[-1])
     return _dropout(q, dropout_p, True).scaled_dot_product_attention(k, v, attn_mask, 0.0, *args, **kwargs)
 
@@ -137,8 +141,51 @@ def _channel_norm(name: str) -> Rule:
 _batch_norm = _channel_norm("batch_norm")
 
 
+def _native_batch_norm(
+    x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
+) -> tuple[Value, ...]:
+    """The result, the mean and 1 / deviation that it used, and the running statistics, which stay."""
+    result = _batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
+    if not training:
+        return result, mean, (floating(variance) + eps).rsqrt(), mean, variance
+    _, centre, scale = standardise(x, [0, *range(2, x.ndim)], eps)
+    return result, centre.flatten(), scale.flatten()
+
+
+def _recurrent_layers(cell_type: Callable[..., Cell]) -> Rule:
+    def rule(x: Value, state: Any, weights: Sequence[Value], *options: Any) -> tuple[Value, ...]:
+        has_biases, layers, dropout, training, bidirectional, batch_first = options
+        x = _dropout(x, dropout, training and layers > 1)
+        count, cells = len(weights) // (layers * (2 if bidirectional else 1)), []
+        for first in range(0, len(weights), count):
+            own = list(weights[first : first + count])
+            projection = {"projection": own.pop()} if count > (4 if has_biases else 2) else {}
+            cells.append(cell_type(*own, **projection))
+        return unroll_layers(
+            cells, x, [state] if isinstance(state, Value) else state, bidirectional, batch_first
+        )
+
+    return rule
+
+
+def _recurrent_cell(cell_type: Callable[..., Cell]) -> Rule:
+    def rule(x: Value, state: Any, *weights: Any) -> Any:
+        cell = cell_type(*weights)
+        return cell(x, [state])[0] if isinstance(state, Value) else cell(x, state)
+
+    return rule
+
+
+_CELLS: dict[str, Callable[..., Cell]] = {
+    "lstm": LSTMCell,
+    "gru": GRUCell,
+    "rnn_tanh": RNNCell,
+    "rnn_relu": functools.partial(RNNCell, activation=OPS["relu"]),
+}
+
+
 def _grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    """torch's decomposition lets a NaN in the first pixel into the zero padding."""
+    """Torch's decomposition lets a NaN in the first pixel into the zero padding."""
     modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
     return x.grid_sample(grid, modes[mode], paddings[padding], align_corners)
 
@@ -165,10 +212,15 @@ RULES: dict[str, Rule] = {
     "_scaled_dot_product_cudnn_attention": _efficient_attention,
     "batch_norm": _batch_norm,
     "instance_norm": _channel_norm("instance_norm"),
-    "native_batch_norm": lambda *args: (_batch_norm(*args),),
-    "_native_batch_norm_legit.default": lambda *args: (_batch_norm(*args),),
-    "_native_batch_norm_legit_functional": lambda *args: (_batch_norm(*args),),
-    "_native_batch_norm_legit_no_training": lambda *args: (_batch_norm(*args[:5], False, *args[5:]),),
+    "native_batch_norm": _native_batch_norm,
+    "_native_batch_norm_legit.default": _native_batch_norm,
+    "_native_batch_norm_legit_functional": _native_batch_norm,
+    "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, variance, momentum, eps: (
+        _native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+    ),
+    **{f"{name}.input": _recurrent_layers(cell_type) for name, cell_type in _CELLS.items()},
+    **{f"{name}_cell": _recurrent_cell(cell_type) for name, cell_type in _CELLS.items()},
+    "tritonexec::lstm": _recurrent_layers(LSTMCell),
     "group_norm": lambda *args: OPS["group_norm"](*args[:5]),
     "_convolution": lambda *args: OPS["convolution"](*args[:9]),
     "_log_softmax": lambda x, dim, to_float: (x.float() if to_float else x).log_softmax(dim),
@@ -212,11 +264,11 @@ def _broadcast_in_dim(like: Value, x: Value, _: Any, axes: Sequence[int]) -> Val
     return x.reshape([sizes.get(axis, 1) for axis in range(like.ndim)]).expand(like.shape)
 
 
-_BLANKS = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided"
+_UNINITIALISED = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided"
 
 # These take one more argument first: zeros with the shape and the dtype of the result.
 TYPED_RULES: dict[str, Rule] = {
-    **dict.fromkeys([*_BLANKS.split(), "zeros", "zeros_like", "new_zeros", "zero"], _filled(0)),
+    **dict.fromkeys([*_UNINITIALISED.split(), "zeros", "zeros_like", "new_zeros", "zero"], _filled(0)),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), _filled(1)),
     **dict.fromkeys(("full", "full_like", "fill"), lambda like, _, value, **__: like.full_like(value)),
     **dict.fromkeys(
@@ -244,9 +296,9 @@ TYPED_RULES: dict[str, Rule] = {
 _PRODUCTS = "addmm addmv baddbmm bmm dot einsum linear matmul mm mv prelu scaled_dot_product_attention"
 CONTRACTIONS = frozenset([*_PRODUCTS.split(), *(name for name in RULES if "conv" in name)])
 
-# Whether these give a view or a copy is for torch to say, case by case.
+# These give a view or a copy, depending on their arguments, so the lowering asks torch which.
 _MAY_COPY = "_unsafe_view contiguous einsum flatten reshape reshape_as to type_as"
 SOMETIMES_VIEWS = frozenset([*_MAY_COPY.split(), *_DROPOUTS, *(n for n in RULES if n.startswith("unsafe_"))])
 
-# Keyword arguments about storage, of which a graph's values have none.
+# Keyword arguments about storage, which a graph's values do not have.
 IGNORED_OPTIONS = frozenset(("device", "implicit", "layout", "memory_format", "non_blocking", "pin_memory"))

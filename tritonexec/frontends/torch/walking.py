@@ -4,28 +4,66 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 from torch.fx.node import map_arg
 
 from tritonexec.errors import Error, UnsupportedError
 from tritonexec.frontends.torch.aliasing import Alias
-from tritonexec.frontends.torch.decomposition import map_leaves, name_of
+from tritonexec.frontends.torch.decomposition import NotComputed, leaves, map_leaves, name_of
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, DataDependentSize
-from tritonexec.frontends.torch.lowering import AtenLowering, leaves
+from tritonexec.frontends.torch.lowering import ONLY_FOR_GRADIENTS, AtenLowering
 from tritonexec.frontends.torch.tracing import OWN_FOLDERS
+from tritonexec.ir import blame
+from tritonexec.utils.compat import FakeTensor, OpOverload
 
 # Higher-order ops that only set a mode around a subgraph, which is followed by its operands.
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "wrap", "tag_activation_checkpoint")
 _PLACES_SHOWN = 3
+_TRIAL_SIZE = 4  # For a size that depends on data, when an op is lowered only to learn if it is supported.
+
+# The key under which `torch.fx.traceback.annotate` can tag nodes, to find them among the problems.
+TAG = "tritonexec"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why one node cannot be lowered."""
+
+    op: str
+    reason: str
+    place: str
+    tag: Any = None
+
+
+class UnsupportedOpsError(UnsupportedError):
+    problems: Sequence[Problem] = ()
+
+
+def listing(problems: Iterable[Problem]) -> str:
+    """A line for each op and reason, above the first few places where it occurs."""
+    groups: dict[str, dict[str, None]] = {}
+    for each in problems:
+        groups.setdefault(f"{each.op}: {each.reason}" if each.reason else each.op, {})[each.place] = None
+    lines = []
+    for heading, places in groups.items():
+        lines += [f"  {heading}", *(f"    at {place}" for place in list(places)[:_PLACES_SHOWN] if place)]
+        lines += [f"    and {len(places) - _PLACES_SHOWN} more"] if len(places) > _PLACES_SHOWN else []
+    return "\n".join(lines)
+
+
+def source_lines(node: fx.Node) -> list[str]:
+    """The calls that led to `node`, the innermost last, each as `file:line`."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return [f"{file}:{line}" for file, line in frames]
 
 
 class _Lost:
-    """In place of a tensor whose very shape is unknown."""
+    """In place of a tensor that no graph can hold, for its dtype or for a size that depends on data."""
 
 
 class Walker:
@@ -35,41 +73,47 @@ class Walker:
         self.lowering, self.g = lowering, lowering.g
         self.module_names, self.device_names = module_names, device_names
         self.assignments: list[Any] = []  # Pairs of a buffer and the tensor that takes its place.
-        self._problems: dict[tuple[str, str], list[fx.Node]] = {}
+        self._problems: list[Problem] = []
+        self._tag: Any = None  # That of the last node with one, which the nodes of its subgraphs inherit.
         self._has_lost_a_size = False
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs))
         for node in module.graph.nodes:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            self._tag = node.meta.get("custom", {}).get(TAG, self._tag)
             if node.op == "output":
                 return args[0]
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(str(node.target))(module)
             elif node.target is operator.getitem:
                 values[node] = args[0] if args[0] is _Lost else args[0][args[1]]
+                if values[node] is NotComputed and node.users:
+                    self._note(node.all_input_nodes[0], ONLY_FOR_GRADIENTS)
+                    values[node] = self._stand_in(node.meta.get("val"))
             elif node.op != "placeholder":
                 values[node] = self._call(node, args, kwargs)
 
     def finish(self) -> None:
-        lines = []
-        for (op, reason), nodes in self._problems.items():
-            places = [self._place(node) for node in nodes[:_PLACES_SHOWN]]
-            places += [f"{len(nodes) - len(places)} more"] if len(nodes) > len(places) else []
-            lines.append(f"  {op}{': ' if reason else ''}{reason}" + "".join(f"\n    at {p}" for p in places))
-        if lines:
-            raise UnsupportedError("\n".join(["these ops are not supported:", *lines]))
+        if self._problems:
+            error = UnsupportedOpsError(
+                f"these ops are not supported:\n{listing(self._problems)}\n"
+                'To run only those in eager torch, use torch.compile(..., backend="tritonexec").'
+            )
+            error.problems = self._problems
+            raise error
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        traced, name = node.meta.get("val"), getattr(node.target, "__name__", "")
+        traced, name = node.meta.get("val"), _name(node)
         if name in _WRAPPERS:
             at = next(i for i, each in enumerate(args) if isinstance(each, fx.GraphModule))
             return self.run(args[at], args[at + 1 :])
         if not isinstance(node.target, OpOverload) and isinstance(traced, (*SYMBOLIC, int, float)):
             return traced  # Arithmetic on sizes, which carries its own expression.
-        if any(each is _Lost for each in leaves((args, kwargs), type)):
-            return self._stand_in(traced)
         try:
+            if any(each is _Lost for each in leaves((args, kwargs), type)):
+                self._examine(node)
+                return self._stand_in(traced)
             if name == "cond":
                 return self._cond(traced, *args)
             if not isinstance(node.target, OpOverload):
@@ -80,13 +124,48 @@ class Walker:
                     self.assignments.append(args)
                     return args[0]
                 return self.lowering.lower(node.target, args, kwargs, traced)
+        except DataDependentSize as error:
+            if _makes_size(node) or not self._has_lost_a_size:
+                self._note(node, blame.reason(error))
+            else:  # The size comes from an op that is listed already.
+                self._examine(node)
         except Error as error:
-            is_echo = isinstance(error, DataDependentSize) and self._has_lost_a_size and not _makes_size(node)
-            if not is_echo:
-                reason = re.sub(r"^node '.*?' \(.*?\): ", "", str(error))
-                op = str(node.target) if isinstance(node.target, OpOverload) else name or str(node.target)
-                self._problems.setdefault((op, reason), []).append(node)
-            return self._stand_in(traced)
+            self._note(node, blame.reason(error))
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            self._note(node, f"not with these arguments ({type(error).__name__}: {error})")
+        return self._stand_in(traced)
+
+    def _note(self, node: fx.Node, reason: str) -> None:
+        op = str(node.target) if isinstance(node.target, OpOverload) else _name(node)
+        self._problems.append(Problem(op, reason, self._place(node), self._tag))
+
+    def _examine(self, node: fx.Node) -> None:
+        """Notes whether an op is unsupported in itself, where an earlier one has left it without operands.
+
+        It is lowered on zeros, with a number in place of every symbol.
+        """
+        if not isinstance(node.target, OpOverload):
+            if _name(node) != "cond":
+                self._note(node, "")
+            return
+
+        def static(x: Any) -> Any:
+            if isinstance(x, SYMBOLIC):
+                return x.node.pytype(x.node.expr.subs(dict.fromkeys(x.node.expr.free_symbols, _TRIAL_SIZE)))
+            return x.new_empty([*map(static, x.shape)]) if isinstance(x, torch.Tensor) else x
+
+        fakes = map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+        try:
+            with next(leaves((fakes, node.meta.get("val")), FakeTensor)).fake_mode:
+                args, kwargs = map_leaves(fakes, static)
+                traced = node.target(*args, **kwargs)
+        except Exception:  # Those sizes do not suit the op, so nothing can be learnt.
+            return
+        try:
+            args, kwargs = map_leaves((args, kwargs), self._zeros)
+            self.lowering.lower(node.target, args, kwargs, traced)
+        except Error as error:
+            self._note(node, blame.reason(error))
 
     def _cond(self, traced: Any, test: Any, yes: Any, no: Any, operands: Any) -> list[Alias]:
         """Runs both branches, which torch requires to be pure, and chooses between their results."""
@@ -106,18 +185,17 @@ class Walker:
             return [fresh(sizes.conform(a.read().where(chosen, b.read()), x), x) for a, b, x in pairs]
 
     def _stand_in(self, traced: Any) -> Any:
-        """Something to go on with, so that later ops are still examined."""
-
-        def zeros(fake: Any) -> Any:
-            if not isinstance(fake, torch.Tensor):
-                return fake
-            return self.lowering.fresh(self.g.full(self.lowering.sizes.shape(fake), 0, fake.dtype), fake)
-
+        """Takes the place of a refused op's results, so that later ops are still examined."""
         try:
-            return _Lost if traced is None else map_leaves(traced, zeros)
+            return _Lost if traced is None else map_leaves(traced, self._zeros)
         except Error:
             self._has_lost_a_size = True
             return _Lost
+
+    def _zeros(self, fake: Any) -> Any:
+        if not isinstance(fake, torch.Tensor):
+            return fake
+        return self.lowering.fresh(self.g.full(self.lowering.sizes.shape(fake), 0, fake.dtype), fake)
 
     def _module(self, node: fx.Node) -> str:
         """The qualified name of the innermost module that the node stands in."""
@@ -137,12 +215,13 @@ class Walker:
         return path or None
 
     def _place(self, node: fx.Node) -> str:
-        frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-        lines = [f"{file}:{line}" for file, line in frames if not file.startswith(OWN_FOLDERS)]
+        lines = [line for line in source_lines(node) if not line.startswith(OWN_FOLDERS)]
         module = self._module(node)
-        return (
-            f"node {node.name!r}" + (f" in {module}" if module else "") + (f", {lines[-1]}" if lines else "")
-        )
+        return ", ".join([blame.node_label(node.name) + (f" in {module}" if module else ""), *lines[-1:]])
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
 
 
 def _makes_size(node: fx.Node) -> bool:
