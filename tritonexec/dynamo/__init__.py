@@ -1,0 +1,46 @@
+"""The backend of `torch.compile(model, backend="tritonexec")`, for inference.
+
+Dynamo hands over the weights as arguments. They stay inputs, bound zero-copy, so changes to them are seen.
+
+A captured graph starts as one segment, which an executor runs. `segments` cuts it wherever that is refused,
+and leaves the ops at the cuts to eager torch. `versions` chooses the executor for a call's sizes and numbers,
+`region` traces and calls one, and `views` keeps the aliasing that an executor's results lack.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from tritonexec.dynamo import nodes, notices
+from tritonexec.dynamo.context import Context
+from tritonexec.dynamo.recurrent import capture_recurrent_layers
+from tritonexec.dynamo.segments import compile_graph
+from tritonexec.errors import Error
+
+OPTIONS = ("precision", "tune", "dump", "fallback")
+
+
+def backend(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`options` may hold `precision`, `tune` and `dump`, as for `tx.compile`; `max-autotune` modes tune.
+
+    An unsupported op runs in eager torch, with a warning, or with `"fallback": False` is refused.
+    """
+    settings = {"tune": (mode or "").startswith("max-autotune"), **(options or {})}
+    if unknown := sorted(settings.keys() - OPTIONS):
+        raise Error(f"the tritonexec backend has no options {unknown}; it has {list(OPTIONS)}")
+    if not isinstance(fallback := settings.pop("fallback", True), bool):
+        raise Error(f"fallback must be True or False; got {fallback!r}")
+    return compile_graph(gm, Context(nodes.device_of(gm), settings, fallback))
+
+
+backend.reset = notices.reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
+capture_recurrent_layers(backend)

@@ -1,0 +1,214 @@
+"""Traces a graph of Dynamo's as a function of tensors, and calls the executor that is compiled from it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import fx
+from torch.fx import traceback as fx_traceback
+
+from tritonexec import api
+from tritonexec.dynamo import gradients, nodes
+from tritonexec.dynamo.arguments import Arguments, Form, Slot, inverse, memory_order
+from tritonexec.dynamo.context import Context, Refused
+from tritonexec.errors import BindingError, GraphError, UnsupportedError
+from tritonexec.executor import Executor
+from tritonexec.frontends.torch import from_torch
+from tritonexec.frontends.torch.definitions import lstm, max_pool1d
+from tritonexec.frontends.torch.walking import TAG, UnsupportedOpsError
+from tritonexec.ir.graph import Graph
+from tritonexec.runtime.layouts import extent_of
+
+_MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as", "to")
+_REPLACEMENTS: dict[Any, Any] = {torch.lstm: lstm, torch.max_pool1d: max_pool1d}
+
+
+class Region:
+    def __init__(self, gm: fx.GraphModule, context: Context) -> None:
+        self.gm, self.context = gm, context
+        self.inputs = gm.graph.find_nodes(op="placeholder")
+        self.results = cast(Sequence[fx.Node], gm.graph.output_node().args[0])
+        # An executor's results are contiguous. Each is computed with its axes in the order that they have in
+        # eager torch's memory, and permuted back, so that later views and copies behave as they do there.
+        self.result_orders = {
+            at: order for at, node in enumerate(self.results) if (order := memory_order(nodes.example(node)))
+        }
+
+    def trace(self, args: Sequence[Any], forms: Mapping[Slot, Form]) -> Graph:
+        opaque = [node for node in self.gm.graph.nodes if nodes.nesting(node) or node.op == "call_module"]
+        if reason := next(filter(None, map(nodes.obstacle, opaque)), None):
+            raise Refused(reason)
+        arguments = Arguments(self.inputs, args, forms, self.context.device)
+        # The frontend searches all that a source refers to for weights and state. Dynamo's graph has none.
+        region, unpack = weakref.ref(self), weakref.WeakMethod(arguments.unpack)
+
+        def source(*tensors: torch.Tensor) -> list[Any]:
+            return region()._replay(unpack()(tensors))  # type: ignore[misc, union-attr]
+
+        with self._blaming_nodes():
+            graph = from_torch(source, arguments.pack(args), arguments.dynamic_shapes)
+        elsewhere = [node for node in self.gm.graph.nodes if nodes.is_call(node) and self._is_elsewhere(node)]
+        if set(elsewhere) & set(self.results):
+            reason = f"its result is not on {self.context.device}, as the rest of the graph is"
+            raise Refused(reason, [nodes.problem(node, reason) for node in elsewhere])
+        return graph
+
+    def compile(self, args: Sequence[Any], forms: Mapping[Slot, Form], graph: Graph | None = None) -> Version:
+        graph = graph or self.trace(args, forms)
+        arguments = Arguments(self.inputs, args, forms, self.context.device)
+        tensors = arguments.pack(args)
+        _Writes(graph).refuse_overlap(tensors)
+        with self._blaming_nodes(), torch.no_grad(), torch.autocast(self.context.device.type, enabled=False):
+            ex = api.compile(graph, tensors, device=self.context.device, **self.context.settings)
+            try:
+                ex.prepare(*tensors)
+            except BindingError as error:
+                raise Refused(str(error)) from error
+        return Version(self, arguments, ex, _Writes(graph, tensors))
+
+    def _replay(self, args: Sequence[Any]) -> list[Any]:
+        with fx_traceback.preserve_node_meta():
+            results = list(_Replay(self.gm).run(*args))
+        for at, order in self.result_orders.items():
+            if results[at].ndim == len(order):
+                results[at] = results[at].permute(order)
+        return results
+
+    def _is_elsewhere(self, node: fx.Node) -> bool:
+        return any(x.device != self.context.device for x in nodes.tensors(node))
+
+    @contextlib.contextmanager
+    def _blaming_nodes(self) -> Iterator[None]:
+        try:
+            yield
+        except Refused:
+            raise
+        except UnsupportedOpsError as error:
+            named = {node.name: node for node in self.gm.graph.nodes}
+            problems = [
+                dataclasses.replace(each, place=nodes.place(named[each.tag]))
+                for each in error.problems
+                if each.tag in named
+            ]
+            raise Refused(str(error), problems) from error
+        except (GraphError, UnsupportedError) as error:
+            raise Refused(str(error).partition("\n")[0]) from error
+
+
+class _Replay(fx.Interpreter):
+    """Runs the graph under torch.export, and tags each ATen op with the name of its node there."""
+
+    def __init__(self, gm: fx.GraphModule) -> None:
+        super().__init__(gm)
+        self.extra_traceback = False
+
+    def run_node(self, node: fx.Node) -> Any:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        target = _REPLACEMENTS.get(node.target, node.target)
+        if nodes.name(node) == "tag_activation_checkpoint":  # It only matters to a backward pass.
+            target, args, kwargs = args[0].forward, args[1:], {}
+        try:
+            with fx_traceback.annotate({TAG: node.name}):
+                result = getattr(self, node.op)(target, args, kwargs)
+                # An input with gaps is traced as dense, which would make a view of what is really a copy.
+                if nodes.name(node) in _MAY_COPY and nodes.storages(node) and not nodes.is_view(node):
+                    return result.clone()
+                return result
+        except Exception as error:
+            self._leave_modes(node)
+            reason = _why_untraceable(error)
+            raise Refused(reason, [nodes.problem(node, reason)]) from error
+
+    def _leave_modes(self, failed: fx.Node) -> None:
+        """A graph has no `finally`, so the calls that end autocast, `vmap` and the like are made here."""
+        node, skipped_depth = failed.next, 0
+        while node.op != "output":
+            if skipped_depth or nodes.nesting(node) > 0:
+                skipped_depth += nodes.nesting(node)
+            elif nodes.is_mode_switch(node) and all(each in self.env for each in node.all_input_nodes):
+                self.env[node] = getattr(self, node.op)(node.target, *self.fetch_args_kwargs_from_env(node))
+            node = node.next
+
+
+def _why_untraceable(error: Exception) -> str:
+    if any(kind in type(error).__name__ for kind in ("DataDependent", "DynamicOutputShape", "Unbacked")):
+        return "a size or a branch would depend on the values in a tensor"
+    return f"torch.export cannot trace it: {type(error).__name__}: {error}".partition("\n")[0]
+
+
+class _Writes:
+    """The inputs that a graph writes. It takes all inputs for distinct, which Dynamo does not guard on."""
+
+    def __init__(self, graph: Graph, first_call: Sequence[torch.Tensor] = ()) -> None:
+        targets = {update.target for update in graph.updates}
+        self.written = [at for at, node in enumerate(graph.inputs) if node in targets]
+        # A parameter that is only read is checked at the first call alone, since there may be hundreds.
+        settled = {at for at, x in enumerate(first_call) if isinstance(x, torch.nn.Parameter)}
+        self.checked = [
+            (at, node in targets)
+            for at, node in enumerate(graph.inputs if targets else ())
+            if node in targets or (at not in settled and (graph.users[node] or node in graph.results))
+        ]
+
+    def refuse_overlap(self, tensors: Sequence[torch.Tensor]) -> None:
+        spans = [(tensors[at].data_ptr(), extent_of(tensors[at]), writes) for at, writes in self.checked]
+        end_of_any = end_of_written = 0
+        for start, extent, writes in sorted(span for span in spans if span[1]):
+            if start < (end_of_any if writes else end_of_written):
+                raise Refused("it writes to a tensor that overlaps another of its operands")
+            end_of_any = max(end_of_any, start + extent)
+            end_of_written = start + extent if writes else end_of_written
+
+
+@dataclass(eq=False)
+class Version:
+    """One executor of a region, called with the region's arguments."""
+
+    region: Region
+    arguments: Arguments
+    ex: Executor
+    writes: _Writes
+
+    def __post_init__(self) -> None:
+        self._orders = {at: inverse(order) for at, order in self.region.result_orders.items()}
+        self._written = [self.arguments.tensors[at] for at in self.writes.written]
+        self._needs_grad = any(x.requires_grad for x in nodes.tensors(*self.region.results))
+
+    def static_slots(self) -> Iterator[Slot]:
+        return self.arguments.static_slots([port.type.shape for port in self.ex.program.inputs])
+
+    def accepts(self, args: Sequence[Any]) -> bool:
+        """Export may have assumed more of the sizes than Dynamo checks."""
+        if not self.arguments.fit(args):
+            return False
+        try:
+            self.ex.prepare(*self.arguments.pack(args))
+        except BindingError:
+            return False
+        return True
+
+    def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
+        if not (self._needs_grad or torch.is_grad_enabled()):
+            return self._run(args)
+        with torch.no_grad():
+            results = self._run(args)
+        inputs, written = self.region.inputs, self._written
+        return gradients.refuse_backward(
+            args, [(args[at], inputs[at]) for at in written], list(zip(results, self.region.results))
+        )
+
+    def _run(self, args: Sequence[Any]) -> list[Any]:
+        tensors = self.arguments.pack(args)
+        if self._written:
+            self.writes.refuse_overlap(tensors)
+        results = self.ex(*tensors)
+        for at, order in self._orders.items():
+            if results[at].ndim == len(order):
+                results[at] = results[at].permute(order)
+        return results

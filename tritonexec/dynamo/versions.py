@@ -1,0 +1,123 @@
+"""The executors of one graph, and the choice among them. As few are compiled as its ops allow.
+
+A variable is a dynamic size of a tensor argument, or a number among the arguments. Each takes the most
+general form with which the graph compiles. One that must be static costs a version for each value.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tritonexec.dynamo import nodes, notices
+from tritonexec.dynamo.arguments import Form, Slot
+from tritonexec.dynamo.context import Context, Refused
+from tritonexec.dynamo.region import Region, Version
+from tritonexec.ir.graph import Graph
+from tritonexec.utils.lru import LruCache
+
+_VERSIONS_KEPT = 16
+_CALLS_REMEMBERED = 1024
+
+
+class Versions:
+    def __init__(self, gm: fx.GraphModule, context: Context) -> None:
+        self.gm, self.region = gm, Region(gm, context)
+        self.inputs = gm.graph.find_nodes(op="placeholder")
+        self.choices = _choices(gm)
+        self.forms = {slot: forms[0] for slot, forms in self.choices.items()}
+        self.versions: deque[Version] = deque(maxlen=_VERSIONS_KEPT)  # The most recently chosen is first.
+
+        examples = list(enumerate(map(nodes.example, self.inputs)))
+        self.shaped = [at for at, x in examples if any((at, axis) in self.choices for axis in _axes(x))]
+        self.numbers = [at for at, x in examples if not torch.is_tensor(x)]
+        self.chosen: LruCache[Hashable, Version] = LruCache(_CALLS_REMEMBERED)
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        # The text of a number tells -0.0 from 0.0, and finds NaN again.
+        key = (*[args[at].shape for at in self.shaped], *[repr(args[at]) for at in self.numbers])
+        return self.chosen.get_or_make(key, lambda: self._choose(args))(args)
+
+    def _choose(self, args: Sequence[Any]) -> Version:
+        if version := next((each for each in self.versions if each.accepts(args)), None):
+            self.versions.remove(version)
+        else:
+            version = self._compile(args)
+            static = {self._describe(slot): repr(_value(args, slot)) for slot in version.static_slots()}
+            notices.warn_of_recompiles(self.gm, static)
+            if len(self.versions) == _VERSIONS_KEPT:  # The one that is dropped must not live on there.
+                self.chosen = LruCache(_CALLS_REMEMBERED)
+        self.versions.appendleft(version)
+        return version
+
+    def _compile(self, args: Sequence[Any]) -> Version:
+        static = dict.fromkeys(self.forms, Form.STATIC)
+        try:
+            return self.region.compile(args, self.forms)
+        except Refused:
+            if self.forms == static:
+                raise
+        graph = self.region.trace(args, static)  # If this is refused too, no variable is to blame.
+        forms, traced = self._most_general(args, graph)
+        try:
+            version = self.region.compile(args, forms, traced)
+        except Refused:
+            forms, version = static, self.region.compile(args, static, graph)
+        self.forms = forms
+        return version
+
+    def _most_general(self, args: Sequence[Any], graph: Graph) -> tuple[dict[Slot, Form], Graph]:
+        """Frees one group of equal variables after another, starting from the `graph` with all static."""
+        groups: dict[Hashable, list[Slot]] = {}
+        for slot, choices in self.choices.items():
+            symbol = str(_value([*map(nodes.example, self.inputs)], slot)) if slot[1] is not None else None
+            groups.setdefault((symbol, choices, repr(_value(args, slot))), []).append(slot)
+        forms = dict.fromkeys(self.forms, Form.STATIC)
+        for slots in groups.values():
+            for form in self.choices[slots[0]][:-1]:
+                tried = forms | dict.fromkeys(slots, form)
+                try:
+                    forms, graph = tried, self.region.trace(args, tried)
+                    break
+                except Refused:
+                    continue
+        return forms, graph
+
+    def _describe(self, slot: Slot) -> str:
+        node, axis = self.inputs[slot[0]], slot[1]
+        name = node.meta.get("argument", node.name).removeprefix("l_").strip("_")
+        what = repr(name) if axis is None else f"axis {axis} of {name!r}"
+        return f"{what} (first used at {nodes.place(next(iter(node.users)))})"
+
+
+def _choices(gm: fx.GraphModule) -> Mapping[Slot, tuple[Form, ...]]:
+    """The forms that each variable can take, the best first."""
+    layouts = [(*x.shape, x.storage_offset()) for x in nodes.tensors(*gm.graph.nodes) if nodes.is_plain(x)]
+    in_layouts = {symbol for layout in layouts for size in layout for symbol in _symbols(size)}
+    choices: dict[Slot, tuple[Form, ...]] = {}
+    for at, x in enumerate(map(nodes.example, gm.graph.find_nodes(op="placeholder"))):
+        if torch.is_tensor(x):
+            choices |= {(at, axis): (Form.SIZE, Form.STATIC) for axis in _axes(x) if _symbols(x.shape[axis])}
+        elif isinstance(x, torch.SymInt) and _symbols(x):
+            data = () if _symbols(x) & in_layouts else (Form.DATA,)
+            choices[at, None] = (*data, Form.SIZE, Form.STATIC)
+        else:
+            choices[at, None] = (Form.DATA, Form.STATIC) if _symbols(x) else (Form.STATIC,)
+    return choices
+
+
+def _symbols(size: Any) -> set[Any]:
+    return size.node.expr.free_symbols if isinstance(size, torch.SymInt | torch.SymFloat) else set()
+
+
+def _axes(x: Any) -> range:
+    return range(x.ndim if torch.is_tensor(x) and not x.is_nested else 0)
+
+
+def _value(args: Sequence[Any], slot: Slot) -> Any:
+    at, axis = slot
+    return args[at] if axis is None else args[at].shape[axis : axis + 1]
