@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -10,6 +9,7 @@ from torch import fx
 
 from tritonexec.dynamo import nodes
 from tritonexec.frontends.torch.walking import Problem, listing
+from tritonexec.utils.reporting import warn
 
 _PROGRAMS_BEFORE_WARNING = 4
 
@@ -26,10 +26,9 @@ def reset() -> None:
 
 def warn_of_eager_ops(problems: Sequence[Problem]) -> None:
     if new := [each for each in problems if _is_new((each.op, each.place))]:
-        warnings.warn(
+        warn(
             f"tritonexec does not support these ops, so they run in eager torch:\n{listing(new)}\n"
             'To refuse them instead, pass options={"fallback": False}.',
-            stacklevel=2,
         )
 
 
@@ -47,10 +46,9 @@ def warn_of_recompiles(gm: fx.GraphModule, static: Mapping[str, str]) -> None:
     for what in history[-1]:
         if len({each[what] for each in history if what in each}) == _PROGRAMS_BEFORE_WARNING:
             if _is_new(what):
-                warnings.warn(
+                warn(
                     f"tritonexec compiles a new program for each value of {what}, which has to be static. "
                     "Keep it to a few values, or pass it in a tensor",
-                    stacklevel=2,
                 )
             return
 

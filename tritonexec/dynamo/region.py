@@ -17,16 +17,15 @@ from tritonexec import api
 from tritonexec.dynamo import gradients, nodes
 from tritonexec.dynamo.arguments import Arguments, Form, Slot, inverse, memory_order
 from tritonexec.dynamo.context import Context, Refused
-from tritonexec.errors import BindingError, GraphError, UnsupportedError
+from tritonexec.errors import BindingError, Error
 from tritonexec.executor import Executor
 from tritonexec.frontends.torch import from_torch
-from tritonexec.frontends.torch.definitions import lstm, max_pool1d
 from tritonexec.frontends.torch.walking import TAG, UnsupportedOpsError
 from tritonexec.ir.graph import Graph
 from tritonexec.runtime.layouts import extent_of
+from tritonexec.utils.reporting import only_our_errors
 
 _MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as", "to")
-_REPLACEMENTS: dict[Any, Any] = {torch.lstm: lstm, torch.max_pool1d: max_pool1d}
 
 
 class Region:
@@ -66,10 +65,7 @@ class Region:
         _Writes(graph).refuse_overlap(tensors)
         with self._blaming_nodes(), torch.no_grad(), torch.autocast(self.context.device.type, enabled=False):
             ex = api.compile(graph, tensors, device=self.context.device, **self.context.settings)
-            try:
-                ex.prepare(*tensors)
-            except BindingError as error:
-                raise Refused(str(error)) from error
+            ex.prepare(*tensors)
         return Version(self, arguments, ex, _Writes(graph, tensors))
 
     def _replay(self, args: Sequence[Any]) -> list[Any]:
@@ -86,7 +82,8 @@ class Region:
     @contextlib.contextmanager
     def _blaming_nodes(self) -> Iterator[None]:
         try:
-            yield
+            with only_our_errors("compiling"):
+                yield
         except Refused:
             raise
         except UnsupportedOpsError as error:
@@ -97,7 +94,11 @@ class Region:
                 if each.tag in named
             ]
             raise Refused(str(error), problems) from error
-        except (GraphError, UnsupportedError) as error:
+        except Error as error:
+            if type(error) is Error and isinstance(
+                error.__cause__, OSError | None
+            ):  # A bad option, or the disk.
+                raise
             raise Refused(str(error).partition("\n")[0]) from error
 
 
@@ -110,7 +111,7 @@ class _Replay(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        target = _REPLACEMENTS.get(node.target, node.target)
+        target = node.target
         if nodes.name(node) == "tag_activation_checkpoint":  # It only matters to a backward pass.
             target, args, kwargs = args[0].forward, args[1:], {}
         try:

@@ -20,17 +20,20 @@ from tritonexec.dynamo.versions import Versions
 
 Unit = list[fx.Node]  # Consecutive nodes that no cut may separate.
 
-# These change a tensor's shape, strides or flags in place, which an executor cannot do to its arguments.
-_METADATA_WRITES = """
-    as_strided_ detach_ requires_grad_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_ transpose_
-    unsqueeze_
-""".split()  # noqa: SIM905
+# These read where a tensor lies in memory, or change that or its flags in place. No executor can do either.
+_ON_METADATA = """
+    data_ptr storage_offset stride as_strided_ detach_ requires_grad_ resize_ resize_as_ set_ squeeze_
+    swapaxes_ swapdims_ t_ transpose_ unsqueeze_
+"""
 
 
 def compile_graph(gm: fx.GraphModule, context: Context) -> Callable[..., Any]:
     floats = _hoist_floats(gm.graph)
     views.mark_strided_reads(gm.graph)
-    eager = {*floats, *(node for node in gm.graph.nodes if nodes.name(node) in _METADATA_WRITES)}
+    eager = {
+        *floats,
+        *(x for x in filter(nodes.is_call, gm.graph.nodes) if nodes.name(x) in _ON_METADATA.split()),
+    }
     units = list(_units(gm.graph))
     if _leaves_a_mode_on(gm.graph) or eager != set(floats):
         eager |= _mode_switches(units)

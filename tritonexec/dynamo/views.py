@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,8 +21,9 @@ def needs_a_kernel(node: fx.Node) -> bool:
 
 
 def mark_strided_reads(graph: fx.Graph) -> None:
-    """`as_strided` may read its operand's storage anywhere, so a copy of just that view will not do."""
-    operands = [node.all_input_nodes[0] for node in graph.nodes if "as_strided" in nodes.name(node)]
+    """`as_strided` and the like see where a view lies in its storage, so a copy of the view will not do."""
+    readers = [node for node in graph.nodes if re.search("stride|storage_offset", nodes.name(node))]
+    operands = [each for node in filter(nodes.is_call, readers) for each in node.all_input_nodes[:1]]
     read = nodes.storages(*operands)
     for node in graph.nodes if read else ():
         node.meta["keeps_storage"] = bool(nodes.storages(node) & read)

@@ -201,7 +201,7 @@ FALLBACKS = {
 
 
 @pytest.mark.parametrize(
-    "case", [each if at < 6 else pytest.param(each, marks=long) for at, each in enumerate(FALLBACKS)]
+    "case", [each if at < 4 else pytest.param(each, marks=long) for at, each in enumerate(FALLBACKS)]
 )
 def test_what_eager_runs_runs_between_executors(device, executors, case):
     function, op = FALLBACKS[case]
@@ -217,6 +217,7 @@ def test_the_same_with_dynamic_sizes_and_gradients(device, case):
     check(FALLBACKS[case][0], calls, device, grad=True, dynamic=True, fullgraph=True)
 
 
+@long
 def test_a_size_that_depends_on_data_may_be_anything(device, executors):
     calls = [(torch.arange(6.0) - 5 + count,) for count in (3, 0, 1, 4, 5)]
     check(lambda x: x[x > 0].exp() * 2, calls, device, fullgraph=True)
@@ -231,6 +232,14 @@ def test_arguments_that_overlap_on_a_later_call(device):
     compiled, x = torch.compile(function, backend=backend), torch.zeros(4, device=device)
     assert compiled(x[:2], x[2:]).tolist() == [0, 0]
     assert compiled(x[:2], x[1:3]).tolist() == [4, 0]
+
+
+def test_strides_that_the_code_reads_are_eagers(device):
+    def function(x):
+        y = (x + 1)[1:, ::2]
+        return y * y.stride(0) + y.storage_offset()
+
+    assert not check(function, randoms((3, 4), (5, 6)), device, dynamic=True)
 
 
 def test_a_mode_that_the_graph_sets_stays_set(device):
@@ -293,6 +302,7 @@ def test_a_number_that_must_be_static_is_named_once(device):
     assert "each value of" in warning and "test_dynamo.py:" in warning
 
 
+@long
 def test_a_size_that_must_be_static_is_named_once(device):
     calls = randoms(*((1, 1, 2, size) for size in range(2, 7)))
     (warning,) = check(lambda q: F.scaled_dot_product_attention(q, q, q), calls, device)
@@ -343,7 +353,7 @@ MODULES = {
 
 
 @pytest.mark.parametrize(
-    "case", [each if at < 2 else pytest.param(each, marks=long) for at, each in enumerate(MODULES)]
+    "case", [each if at < 1 else pytest.param(each, marks=long) for at, each in enumerate(MODULES)]
 )
 def test_stock_modules_run_in_our_kernels(device, executors, case):
     make, rest = MODULES[case]

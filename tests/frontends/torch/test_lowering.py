@@ -116,7 +116,7 @@ def test_ops_behind_a_refused_one_are_listed_too(device):
         chosen = x[x > 0].exp()
         return chosen.igamma(chosen).unique().sum(), torch.fft.irfft(torch.fft.rfft(x)).polygamma(1)
 
-    with pytest.raises(tx.UnsupportedError, match="(?s)index.*igamma.*unique.*rfft.*irfft.*polygamma"):
+    with pytest.raises(tx.UnsupportedError, match=r"(?s)index.*igamma.*unique.*rfft.*irfft.*polygamma"):
         tx.compile(source, (torch.ones(4),), device=device)
 
 

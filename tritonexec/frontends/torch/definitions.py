@@ -71,31 +71,6 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
     )
 
 
-def _scan(parts: list[Tensor], dim: int, combine: Callable[..., list[Tensor]]) -> list[Tensor]:
-    """An inclusive scan of several tensors at once. Each step combines elements twice as far apart."""
-    length, distance = int(parts[0].shape[dim]) if parts[0].ndim else 1, 1
-    while distance < length:
-        earlier, later = ([x.narrow(dim, start, length - distance) for x in parts] for start in (0, distance))
-        parts = [
-            torch.cat([x.narrow(dim, 0, distance), y], dim) for x, y in zip(parts, combine(earlier, later))
-        ]
-        distance *= 2
-    return [each.clone() for each in parts]
-
-
-def _cumulative_extreme(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, int], list[Tensor]]:
-    def combine(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
-        takes_later = beats(later[0], earlier[0]) | later[0].isnan()
-        return [new.where(takes_later, old) for old, new in zip(earlier, later)]
-
-    return lambda x, dim: _scan([x, torch.ones_like(x, dtype=torch.int64).cumsum(dim) - 1], dim, combine)
-
-
-def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return _scan([wide], dim, lambda earlier, later: [torch.logaddexp(earlier[0], later[0])])[0].to(x.dtype)
-
-
 def _embedding_bag(
     weight: Tensor,
     ids: Tensor,
@@ -255,13 +230,10 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "bilinear": _bilinear,
     "bucketize": lambda values, edges, **options: _searchsorted(edges, values, **options),
     "cdist": _cdist,
-    "cummax": _cumulative_extreme(torch.ge),
-    "cummin": _cumulative_extreme(torch.le),
     "embedding_bag": _embedding_bag,
     "embedding_renorm": _embedding_renorm,
     "histc": _histc,
     "kthvalue": _kthvalue,
-    "logcumsumexp": _logcumsumexp,
     "masked_scatter": _masked_scatter,
     "median.default": lambda x: _median(x.flatten(), 0)[0],
     "median.dim": _median,

@@ -13,6 +13,7 @@ from tritonexec.builder import OPS, Value
 from tritonexec.builder.norms import standardise
 from tritonexec.builder.operands import floating
 from tritonexec.builder.recurrent import Cell, GRUCell, LSTMCell, RNNCell, unroll_layers
+from tritonexec.builder.reductions import cummax, cummin, logcumsumexp
 from tritonexec.builder.resize import resize
 from tritonexec.custom import torch_operator
 from tritonexec.errors import UnsupportedError
@@ -204,6 +205,7 @@ RULES: dict[str, Rule] = {
     torch_operator.OPERATOR: torch_operator.lower,
     **dict.fromkeys(("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
     "cudnn_grid_sampler": lambda x, grid: x.grid_sample(grid, align_corners=True),
+    **{rule.__name__: rule for rule in (cummax, cummin, logcumsumexp)},
     "rrelu": _rrelu,
     "scaled_dot_product_attention": _attention,
     "_scaled_dot_product_flash_attention": _flash_attention,
