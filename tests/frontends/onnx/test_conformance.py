@@ -1,4 +1,4 @@
-"""ONNX's own node tests, through the backend interface: each passes, or is refused as unsupported."""
+"""ONNX's own node tests, through the backend interface: each passes, but for those in refusals.txt."""
 
 import functools
 import warnings
@@ -15,12 +15,10 @@ from tritonexec.frontends.onnx.tensors import DTYPES
 SHARDS = 8
 SAMPLE_STEP = 37
 
-# The only ops whose tests may be refused, among those whose inputs and outputs have supported types.
-SHAPED_BY_DATA = {"NonZero", "Unique", "NonMaxSuppression", "If", "Loop"}
-RANDOM = {"Bernoulli", "RandomUniformLike", "Dropout"}
-NOT_TENSOR_WORK = {"ImageDecoder", "TfIdfVectorizer"}
-IN_PART = {"AveragePool", "DFT", "DequantizePacked"}
-REFUSABLE = SHAPED_BY_DATA | RANDOM | NOT_TENSOR_WORK | IN_PART
+RELEASE = tuple(map(int, onnx.__version__.split(".")[:2]))
+
+# The tests of onnx 1.24 that must raise `UnsupportedError`.
+REFUSALS = frozenset(Path(__file__).with_name("refusals.txt").read_text().split())
 
 # Their expected values were corrected in onnx 1.24.
 CORRECTED = {
@@ -37,8 +35,7 @@ def all_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = sorted(load_model_tests(kind="node"), key=lambda case: case.name)
-    is_older = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
-    return [case for case in cases if not (is_older and case.name in CORRECTED)]
+    return [case for case in cases if not (RELEASE < (1, 24) and case.name in CORRECTED)]
 
 
 def load(case):
@@ -57,11 +54,6 @@ def load(case):
 def has_supported_types(model):
     ends = [*model.graph.input, *model.graph.output]
     return all(each.type.tensor_type.elem_type in DTYPES for each in ends)
-
-
-def may_be_refused(model):
-    standard = all(not node.domain and node.op_type not in REFUSABLE for node in model.graph.node)
-    return not (standard and has_supported_types(model))
 
 
 def with_open_sizes(model):
@@ -83,36 +75,47 @@ def assert_close(actual, expected, case):
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=case.atol)
 
 
-def count_passes(cases, device, change=lambda model: model):
-    passes, failures = 0, []
+def is_refused(case, device, change):
+    model, data_sets = load(case)
+    try:
+        prepared = onnx_backend.prepare(change(model), device.upper())
+        for inputs, expected in data_sets:
+            for pair in zip(prepared.run(list(inputs)), expected, strict=True):
+                assert_close(*pair, case)
+    except tx.UnsupportedError:
+        # Another release of onnx has other tests of the element types that are not supported.
+        if case.name in REFUSALS or (RELEASE != (1, 24) and not has_supported_types(model)):
+            return True
+        raise
+    return False
+
+
+def check_cases(cases, device, change=lambda model: model):
+    failures = []
     for case in cases:
-        model, data_sets = load(case)
         try:
-            prepared = onnx_backend.prepare(change(model), device.upper())
-            for inputs, expected in data_sets:
-                for pair in zip(prepared.run(list(inputs)), expected, strict=True):
-                    assert_close(*pair, case)
-            passes += 1
+            if not is_refused(case, device, change) and case.name in REFUSALS and RELEASE == (1, 24):
+                failures.append(f"{case.name} passes: take it out of refusals.txt")
         except Exception as error:
-            if not (isinstance(error, tx.UnsupportedError) and may_be_refused(model)):
-                failures.append(f"{case.name}: {error!r}")
-    assert not failures, "\n".join(failures)
-    return passes
+            failures.append(f"{case.name}: {error!r}")
+    assert cases and not failures, "\n".join(failures)
+
+
+@pytest.mark.skipif(RELEASE != (1, 24), reason="the list is of onnx 1.24")
+def test_every_listed_refusal_is_a_test():
+    assert {case.name for case in all_cases()} >= REFUSALS
 
 
 def test_a_sample_of_node_tests(device):
-    cases = all_cases()[::SAMPLE_STEP]
-    assert count_passes(cases, device) >= 0.75 * len(cases)
+    check_cases(all_cases()[::SAMPLE_STEP], device)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_all_node_tests(shard, device):
-    cases = all_cases()[shard::SHARDS]
-    assert count_passes(cases, device) >= max(0.8 * len(cases), 1550 / SHARDS)
+    check_cases(all_cases()[shard::SHARDS], device)
 
 
 @pytest.mark.long
 def test_node_tests_with_open_sizes(device):
-    cases = [case for case in all_cases() if "expanded" not in case.name][::3]
-    assert count_passes(cases, device, with_open_sizes) >= 0.75 * len(cases)
+    check_cases([case for case in all_cases() if "expanded" not in case.name][::3], device, with_open_sizes)
