@@ -8,6 +8,7 @@ import torch
 
 from tritonexec.builder import Value
 from tritonexec.builder.operands import widened
+from tritonexec.builder.reductions import logcumsumexp
 from tritonexec.frontends.onnx.lowering import axes_of, axis_of, lower_all, lowers
 from tritonexec.frontends.onnx.open_sizes import require_within
 from tritonexec.ir.symbolic.expr import Dim
@@ -56,7 +57,7 @@ def _reduction(formula: Callable[[Value, list[int]], Value]) -> Callable[..., Va
 def _position(kind: str) -> Callable[..., Value]:
     def lowering(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
         axis = axis_of(axis, x.ndim)
-        require_within(1, x.shape[axis], "an empty axis has no best element")
+        require_within(1, x.shape[axis], "its axis cannot be empty")
         found = getattr(x.flip(axis) if select_last_index else x, kind)(axis, bool(keepdims))
         return x.shape[axis] - 1 - found if select_last_index else found
 
@@ -78,6 +79,12 @@ def _running(kind: str, identity: int) -> Callable[..., Value]:
 lower_all({op: _reduction(formula) for op, formula in _REDUCTIONS.items()})
 lower_all({"ArgMax": _position("argmax"), "ArgMin": _position("argmin")})
 lower_all({"CumSum": _running("cumsum", 0), "CumProd": _running("cumprod", 1)})
+
+
+@lowers("LogCumSumExp")
+def running_log_sum(x: Value, *, axis: int = 0) -> Value:
+    """The op's function body would unroll a step for each element."""
+    return logcumsumexp(x, axis_of(axis, x.ndim))
 
 
 @lowers("TopK")
