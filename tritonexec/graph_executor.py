@@ -59,5 +59,5 @@ def save_param_dict(params: Mapping[str, Any]) -> bytes:
 def load_param_dict(blob: bytes | bytearray | memoryview) -> dict[str, torch.Tensor]:
     """The tensors of a params blob, on the CPU."""
     if not isinstance(blob, bytes | bytearray | memoryview):
-        raise GraphError(f"expected the bytes of a params blob, and got {type(blob).__name__}")
+        raise GraphError(f"expected the bytes of a params blob, got {type(blob).__name__}")
     return read_params(blob)

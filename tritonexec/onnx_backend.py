@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 
 import tritonexec as tx
 from tritonexec.frontends.onnx import from_onnx, require_onnx
+from tritonexec.ir.blame import as_graph_error
 
 require_onnx()
 
@@ -48,24 +50,20 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         options = {name: kwargs[name] for name in ("precision", "tune") if name in kwargs}
-        executor = tx.compile(model, device=device.lower(), **options)
-        return BackendRep(executor, [each.name for each in model.graph.output])
+        executor = tx.compile(model, device=str(device).lower(), **options)
+        return BackendRep(executor, executor.program.output_names)
 
     @classmethod
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[np.ndarray, ...]:
         names = [name for name in node.input if name]
-        given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs))
-        if missing := [name for name in names if name not in given]:
-            raise tx.BindingError(f"there is no value for the input {missing[0]!r}")
-        arrays = {name: np.asarray(_operand(given[name])) for name in names}
-        declared = [
-            onnx.helper.make_tensor_value_info(
-                name, onnx.helper.np_dtype_to_tensor_dtype(each.dtype), each.shape
-            )
-            for name, each in arrays.items()
-        ]
+        with as_graph_error("the inputs must be arrays of ONNX's element types"):
+            given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs))
+            if missing := [name for name in names if name not in given]:
+                raise tx.BindingError(f"there is no value for the input {missing[0]!r}")
+            arrays = {name: np.asarray(_operand(given[name])) for name in names}
+            declared = [_value_info(name, each) for name, each in arrays.items()]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         opset = onnx.helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
         model = onnx.helper.make_model(
@@ -81,6 +79,11 @@ class Backend(base.Backend):
         return kind == "CPU"
 
 
+def _value_info(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
+    element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    return onnx.helper.make_tensor_value_info(name, element_type, array.shape)
+
+
 def _operand(value: Any) -> Any:
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
@@ -89,12 +92,7 @@ def _operand(value: Any) -> Any:
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:
-        return (
-            tensor.cpu()
-            .view(torch.int16)
-            .numpy()
-            .view(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16))
-        )
+        return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.cpu().numpy()
 
 

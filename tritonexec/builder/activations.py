@@ -45,7 +45,8 @@ def rrelu(x: Value, lower: float = 1 / 8, upper: float = 1 / 3) -> Value:
 def prelu(x: Value, weight: Value) -> Value:
     channels = x.shape[1] if x.ndim > 1 else 1
     require(
-        weight.ndim <= 1 and weight.numel() in (1, channels), f"{weight} is not one slope a channel of {x}"
+        weight.ndim <= 1 and weight.numel() in (1, channels),
+        f"expected one slope, or one for each channel of {x}, got {weight}",
     )
     x, slope = unify(x, weight.reshape([weight.numel(), *[1] * (x.ndim - 2)] if x.ndim > 1 else []))
     return x.where(x > 0, x * slope)

@@ -28,7 +28,7 @@ def scaled_dot_product_attention(
 ) -> Value:
     """A mask and `is_causal` may be combined. A query that sees no key gives zeros."""
     if dropout_p:
-        raise UnsupportedError("attention with dropout is training: call eval()")
+        raise UnsupportedError("dropout in attention is for training: call eval() on the module")
     operands = [query, key, value]
     require(all(x.ndim >= 2 + enable_gqa for x in operands), "the query, key or value has too few axes")
     if enable_gqa:

@@ -52,7 +52,7 @@ def convolve(
 
 def _require_bias(bias: Value | None, outputs: Dim) -> None:
     if bias is not None:
-        require(bias.shape == (outputs,), f"{bias.node.type} is no bias for {outputs} channels")
+        require(bias.shape == (outputs,), f"expected a bias of shape [{outputs}], got {bias.node.type}")
 
 
 def convolve_transposed(
@@ -66,7 +66,9 @@ def convolve_transposed(
     """
     fits = x.ndim == weight.ndim == len(pads) + 2 > 2 and groups > 0
     fits = fits and x.shape[1] == weight.shape[0] and x.shape[1] % groups == 0
-    require(fits, f"cannot spread {x.node.type} with {weight.node.type} in {groups} groups")
+    require(
+        fits, f"cannot convolve {x.node.type} with the transpose of {weight.node.type} in {groups} groups"
+    )
     _require_bias(bias, weight.shape[1] * groups)
     rank = x.ndim - 2
     steps, gaps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
@@ -76,7 +78,7 @@ def convolve_transposed(
         length = (x.shape[axis] - 1) * step + (size - 1) * gap + 1 - before - after
         require(not below(length, 1), f"the padding leaves nothing of axis {axis}")
         if step > 1 and (gap > 1 or size % step != 0):
-            x, step = _spread(x, axis, step), 1
+            x, step = _dilate(x, axis, step), 1
         first, count = before // step, ceil_div(before % step + length, step)
         phases.append(step)
         margins.append(((size // step - 1) * gap - first, first + count - x.shape[axis]))
@@ -89,7 +91,7 @@ def convolve_transposed(
     return _interleave(result, phases, groups, kept)
 
 
-def _spread(x: Value, axis: int, step: int) -> Value:
+def _dilate(x: Value, axis: int, step: int) -> Value:
     """`x` with `step - 1` zeros after each element along `axis`."""
     return x.unsqueeze(axis + 1).pad([0, 0] * (x.ndim - axis - 1) + [0, step - 1]).flatten(axis, axis + 1)
 
@@ -147,7 +149,7 @@ def convolution(
     groups: int = 1,
 ) -> Value:
     rank = weight.ndim - 2
-    require(rank > 0, f"{weight.node.type} is no weight of a convolution")
+    require(rank > 0, f"the weight needs a spatial axis, got {weight.node.type}")
     if isinstance(padding, str) and not transposed:
         pads = _named_pads(padding, weight.shape[2:], stride, dilation)
     else:
@@ -160,10 +162,10 @@ def convolution(
 
 
 def _register(rank: int) -> None:
-    """Adds `conv1d` and `conv_transpose1d`, or their like for another rank."""
+    """Adds `conv1d` and `conv_transpose1d`, and likewise for another rank."""
 
     def checked(weight: Value) -> Value:
-        require(weight.ndim == rank + 2, f"{weight.node.type} is no weight for {rank} spatial axes")
+        require(weight.ndim == rank + 2, f"the weight needs {rank} spatial axes, got {weight.node.type}")
         return weight
 
     def conv(

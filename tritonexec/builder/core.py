@@ -208,7 +208,7 @@ class GraphBuilder(BuilderMethods):
     def update(self, target: Value, value: Value) -> None:
         """Makes a state or an input hold `value` after each run. Within a run it has its old value."""
         old, new = self._node(target), self._node(value)
-        require(isinstance(old.op, State | Input), f"only a state or an input can be updated, not {target}")
+        require(isinstance(old.op, State | Input), f"only a state or an input can be updated, got {target}")
         require(old.type == new.type, f"{target} cannot be updated with {value}")
         require(old not in self._updates, f"{target} is updated twice")
         self._updates[old] = new
@@ -274,7 +274,7 @@ class GraphBuilder(BuilderMethods):
 
     def _node(self, value: Value) -> Node:
         if not isinstance(value, Value):
-            raise GraphError(f"expected a value of the graph, and got {type(value).__name__}")
+            raise GraphError(f"expected a value of the graph, got {type(value).__name__}")
         if value.builder is not self:
             raise GraphError(f"{value} belongs to another builder")
         return value.node

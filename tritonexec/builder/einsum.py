@@ -58,7 +58,7 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[s
     left, arrow, right = equation.replace(" ", "").partition("->")
     parts = left.split(",")
     valid = len(parts) == len(ranks) and all(_SUBSCRIPTS.fullmatch(part) for part in [*parts, right])
-    require(valid, f"{equation!r} is no equation for {len(ranks)} operands")
+    require(valid, f"{equation!r} is not an equation for {len(ranks)} operands")
 
     def labels(part: str, hidden: int) -> list[str]:
         before, dots, after = part.partition("...")

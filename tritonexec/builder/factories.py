@@ -1,4 +1,4 @@
-"""Values that are made from nothing: fills and ranges."""
+"""Ops that take no tensor: fills and ranges."""
 
 from __future__ import annotations
 

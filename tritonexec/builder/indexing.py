@@ -1,6 +1,6 @@
-"""Reading and writing at positions that are data.
+"""Reading and writing at positions given by a tensor.
 
-A negative index counts from the end in the ops where torch has it so. Any other index outside its axis
+A negative index counts from the end in the ops where it does in torch. Any other index outside its axis
 is an error when the graph runs.
 """
 
@@ -65,7 +65,7 @@ def _elements(x: Value, dim: int, index: Value) -> Selection:
 
 def _slices(x: Value, dim: int, index: Value) -> Selection:
     """One slice of `x` across `dim` for each element of `index`, as in `index_select`."""
-    require(index.ndim <= 1, f"{index.node.type} is no vector of indices")
+    require(index.ndim <= 1, f"expected a vector of indices, got {index.node.type}")
     return _advanced(_with_an_axis(x), [*[None] * to_axis(dim, x.ndim), _with_an_axis(index)])
 
 
@@ -98,7 +98,7 @@ def _subscripts(x: Value, indices: Indices) -> Selection:
 
 def _require_mask(x: Value, axis: int, mask: Value) -> None:
     fits = mask.shape == x.shape[axis : axis + mask.ndim]
-    require(fits, f"{mask.node.type} is no mask for {x.node.type} at axis {axis}")
+    require(fits, f"the mask {mask.node.type} does not fit {x.node.type} at axis {axis}")
 
 
 def _true_positions(mask: Value) -> list[Value]:
@@ -150,7 +150,7 @@ def embedding(
     """The rows of `weight` at the indices `x`. The other arguments are for training."""
     if max_norm is not None:
         raise UnsupportedError("an embedding with max_norm rewrites its weight as it runs")
-    require(weight.ndim == 2, f"{weight.node.type} is no table of embeddings")
+    require(weight.ndim == 2, f"the weight must be a matrix, got {weight.node.type}")
     return _read(weight, _advanced(weight, [x]))
 
 
@@ -227,7 +227,7 @@ def index_fill(x: Value, dim: int, index: Value, value: Value | float) -> Value:
     return _write(x, _slices(x, dim, wrapped(index, size)), fill)
 
 
-def _corner(source: Value, selection: Selection) -> Value:
+def _cropped(source: Value, selection: Selection) -> Value:
     """The part of `source` that a scatter reads: as much as there are indices."""
     source, shape = _with_an_axis(source), selection[1][0].shape
     require(source.ndim == len(shape), f"{source.node.type} and its indices differ in rank")
@@ -251,7 +251,7 @@ def scatter(
     if source is None:
         raise GraphError("scatter needs a source or a value")
     selection = _elements(x, dim, index)
-    updates = _corner(source, selection) if isinstance(source, Value) else number(x, source)
+    updates = _cropped(source, selection) if isinstance(source, Value) else number(x, source)
     return _combine(x, selection, updates, reduce, True) if reduce else _write(x, selection, updates)
 
 
@@ -265,7 +265,7 @@ def scatter_reduce(
     x: Value, dim: int, index: Value, src: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
     selection = _elements(x, dim, index)
-    return _combine(x, selection, _corner(src, selection), reduce, include_self)
+    return _combine(x, selection, _cropped(src, selection), reduce, include_self)
 
 
 def _combine(x: Value, selection: Selection, updates: Value, reduce: str, include_self: bool) -> Value:

@@ -130,7 +130,7 @@ def triu(x: Value, diagonal: Dim = 0) -> Value:
     return x.masked_fill(_offsets(x, *to_axes((-2, -1), x.ndim)) < diagonal, 0)
 
 
-def _is_kept(x: Value) -> bool:
+def _is_buffer(x: Value) -> bool:
     """Whether `x` lies in a buffer that can be written in place, as a key/value cache does."""
     node = x.node
     while isinstance(node.op, Reshape):
@@ -139,7 +139,7 @@ def _is_kept(x: Value) -> bool:
 
 
 def write_slice(x: Value, src: Value, axis: int, first: Dim, step: int = 1) -> Value:
-    """A step of its own that touches the slice alone, where a fused choice would rewrite all of `x`."""
+    """A scatter, which writes only the slice. A fused `where` would write all of `x` again."""
     length = src.shape[axis]
     positions = (x.builder.arange(length) * step + first).reshape(replaced((1,) * x.ndim, axis, length))
     axes = tuple(None if each == axis else each for each in range(x.ndim))
@@ -151,12 +151,12 @@ def slice_scatter(
     x: Value, src: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
 ) -> Value:
     axis = own_axis(x, dim)
-    require(type(step) is int and step > 0, f"the step must be positive, and is {step!r}")
+    require(type(step) is int and step > 0, f"the step must be positive, got {step!r}")
     first, length = slice_bounds(x.shape[axis], start, end, step)
     src = broadcast_to(cast(src, x.dtype), replaced(x.shape, axis, length))
     if length == 0 or src.shape == x.shape:
         return x if length == 0 else src
-    if _is_kept(x):
+    if _is_buffer(x):
         return write_slice(x, src, axis, first, step)
     span, zeros = maximum((length - 1) * step + 1, 0), (0,) * x.ndim
     before, after = replaced(zeros, axis, first), replaced(zeros, axis, x.shape[axis] - first - span)
@@ -174,7 +174,7 @@ def select_scatter(x: Value, src: Value, dim: int, index: Dim) -> Value:
     src = broadcast_to(cast(src, x.dtype), x.select(dim, index).shape)
     axis = to_axis(dim, x.ndim)
     position = from_end(index, x.shape[axis])
-    if _is_kept(x):
+    if _is_buffer(x):
         return write_slice(x, src.unsqueeze(axis), axis, position)
     chosen = x.builder.arange(x.shape[axis]).reshape(replaced((1,) * x.ndim, axis, x.shape[axis])) == position
     return src.unsqueeze(axis).where(chosen, x)
@@ -200,7 +200,7 @@ def diag_embed(x: Value, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Val
 
 @op
 def diag(x: Value, diagonal: int = 0) -> Value:
-    require(x.ndim in (1, 2), f"diag takes a vector or a matrix, not {x}")
+    require(x.ndim in (1, 2), f"diag takes a vector or a matrix, got {x}")
     return diag_embed(x, diagonal) if x.ndim == 1 else x.diagonal(diagonal)
 
 

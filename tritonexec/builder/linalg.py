@@ -47,7 +47,7 @@ def _multiply_add(addend: Value, a: Value, b: Value, beta: float = 1, alpha: flo
 
 def _require_ranks(a: Value, b: Value, *ranks: int) -> None:
     fits = (a.ndim, b.ndim) == ranks and a.shape[:-2] == b.shape[:-2]
-    require(fits, f"needs operands of ranks {list(ranks)}, not {list(a.shape)} and {list(b.shape)}")
+    require(fits, f"needs operands of ranks {list(ranks)}, got {list(a.shape)} and {list(b.shape)}")
 
 
 @op
@@ -105,6 +105,6 @@ def baddbmm(x: Value, batch1: Value, batch2: Value, *, beta: float = 1, alpha: f
 
 @op
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
-    require(weight.ndim in (1, 2), f"{weight.node.type} is no weight of a linear layer")
+    require(weight.ndim in (1, 2), f"the weight must be a matrix or a vector, got {weight.node.type}")
     weight = weight.transpose(0, -1)
     return multiply(x, weight) if bias is None else _multiply_add(bias, x, weight)

@@ -47,7 +47,7 @@ def logical_xor(x: Operand, other: Operand) -> Value:
 @op
 def where(condition: Value, x: Operand, other: Operand) -> Value:
     is_mask = isinstance(condition, Value) and condition.dtype in (torch.bool, torch.uint8)
-    require(is_mask, f"the condition must be boolean, and {condition} is not")
+    require(is_mask, f"the condition must be boolean, got {condition}")
     g, dtype = condition.builder, result_type(x, other)
     sides = (cast(each, dtype) if isinstance(each, Value) else lift(g, each, dtype) for each in (x, other))
     return g.emit(Pointwise("where"), *broadcast(cast(condition, torch.bool), *sides))
@@ -70,7 +70,7 @@ def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> V
 
 
 def _require_within(bound: Operand, dtype: torch.dtype) -> None:
-    """As in torch, a small negative bound of an unsigned dtype wraps around; other misfits are errors."""
+    """As in torch, a small negative bound of an unsigned dtype wraps around; any other is an error."""
     if type(bound) is int and not dtype.is_floating_point:
         limits = torch.iinfo(dtype)
         require(

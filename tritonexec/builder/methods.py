@@ -15,7 +15,7 @@ OPS: dict[str, Callable[..., Any]] = {}
 
 @functools.cache
 def takes_builder(function: Callable[..., Any]) -> bool:
-    """Whether an op makes a value from nothing, as `arange` does, and so is handed the builder."""
+    """Whether an op takes no value, like `arange`, and so has the builder as its first parameter."""
     return next(iter(inspect.signature(function).parameters.values())).annotation == "GraphBuilder"
 
 

@@ -50,7 +50,7 @@ def normalize(x: Value, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Va
 
 
 def standardise(x: Value, axes: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
-    """`x` with mean 0 and variance 1 over `axes`, then the mean and 1 / deviation. None is rounded."""
+    """`x` with mean 0 and variance 1 over `axes`, the mean, and 1 / deviation, in float32 at least."""
     x = floating(x)
     centre = x.mean(axes, keepdim=True)
     centred = x - centre
@@ -60,7 +60,9 @@ def standardise(x: Value, axes: Sequence[int], eps: float) -> tuple[Value, Value
 
 def _parameter(parameter: Value, like: Value, given: Index, shape: Index) -> Value:
     """A parameter of shape `given`, in the dtype of `like`, reshaped so that it broadcasts."""
-    require(parameter.shape == given, f"a parameter has shape {list(parameter.shape)}, not {list(given)}")
+    require(
+        parameter.shape == given, f"expected a parameter of shape {list(given)}, got {parameter.node.type}"
+    )
     return parameter.to(like.dtype).reshape(shape)
 
 
@@ -145,7 +147,7 @@ def _normalise_channels(
     centre, variance = running
     if axes is not None:
         if centre is not None or variance is not None:
-            raise UnsupportedError("a norm that updates its running statistics is training: call eval()")
+            raise UnsupportedError("updating running statistics is for training: call eval() on the module")
         return _affine(standardise(x, axes, eps)[0], weight, bias, given, shape).to(x.dtype)
     if centre is None or variance is None:
         raise GraphError("a norm needs either running statistics or those of its input")

@@ -15,7 +15,7 @@ def widened(x: Value) -> Value:
 
 def floating(x: Value) -> Value:
     """`widened`, for an op that is defined on floats only."""
-    require(x.dtype.is_floating_point, f"needs a float type, and got {x.node.type}")
+    require(x.dtype.is_floating_point, f"needs a float type, got {x.node.type}")
     return widened(x)
 
 

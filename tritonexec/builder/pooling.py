@@ -90,7 +90,8 @@ def _largest(x: Value, windows: Sequence[Window], return_indices: bool) -> Poole
     best = taps.amax(axes)
     if not return_indices:
         return best.movedim(-1, 1)
-    # torch picks the last NaN, or else the first maximum. One minimum finds either, if NaNs count down.
+    # torch picks the last NaN, or else the first maximum. Inverting the positions of NaNs makes them
+    # negative and reverses their order, so one minimum finds either.
     where, nowhere = x.builder.where, identity("min", torch.int64)
     plane = x.builder.arange(product(x.shape[2:])).reshape((1, 1, *x.shape[2:]))
     positions = unfold(plane, windows, nowhere)
@@ -155,7 +156,7 @@ def pool_adaptive_average(x: Value, output_size: Dim | Sequence[Dim | None]) -> 
 
 
 def _register(rank: int) -> None:
-    """Adds `max_pool1d`, `avg_pool1d` and their adaptive forms, or their like for another rank."""
+    """Adds `max_pool1d`, `avg_pool1d` and their adaptive forms, and likewise for another rank."""
 
     def geometry(kernel_size: Sizes, stride: Sizes | None, padding: Sizes) -> tuple[Any, Sizes, Pads]:
         kernel, pads = per_axis(kernel_size, rank, "kernel size"), symmetric(padding, rank)

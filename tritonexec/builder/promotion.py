@@ -24,12 +24,14 @@ Operand: TypeAlias = Value | Scalar
 
 
 def result_type(*operands: Operand, to_float: bool = False) -> torch.dtype:
-    """Tensors with axes outrank those of rank 0, which outrank numbers, unless those are of a higher kind."""
+    """The highest category wins: float, integer, then bool. Within it, tensors with axes outrank those of
+    rank 0, which outrank numbers.
+    """
     tiers: dict[int, torch.dtype] = {}
     for each in operands:
         tier, dtype = (int(not each.ndim), each.dtype) if isinstance(each, Value) else (2, scalar_type(each))
         tiers[tier] = promote_types(tiers.get(tier, dtype), dtype)
-    result = max((tiers[tier] for tier in sorted(tiers)), key=_kind)
+    result = max((tiers[tier] for tier in sorted(tiers)), key=_category)
     return torch.float32 if to_float and not result.is_floating_point else result
 
 
@@ -42,7 +44,7 @@ def promote_types(a: torch.dtype, b: torch.dtype) -> torch.dtype:
 
 def scalar_type(number: Scalar) -> torch.dtype:
     if not isinstance(number, Scalar):
-        raise GraphError(f"expected a value of the graph or a number, and got {type(number).__name__}")
+        raise GraphError(f"expected a value of the graph or a number, got {type(number).__name__}")
     return (
         torch.bool
         if isinstance(number, bool)
@@ -132,7 +134,7 @@ def primitive(name: str, arity: int = 1, to_float: bool = False) -> Callable[...
     return op(function)
 
 
-def _kind(dtype: torch.dtype) -> int:
+def _category(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 

@@ -23,7 +23,7 @@ _SCAN_BLOCK = 16
 
 
 def axes_of(x: Value, dim: Dims) -> tuple[int, ...]:
-    """The axes that `dim` names, ascending. None, or none at all, means every axis."""
+    """The axes that `dim` names, ascending. None or an empty list means every axis."""
     axes = to_axes(dim if isinstance(dim, int) else list(dim or range(x.ndim)), x.ndim)
     return tuple(sorted(axes)) if x.ndim else ()
 
@@ -94,9 +94,9 @@ def aminmax(x: Value, *, dim: int | None = None, keepdim: bool = False) -> tuple
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
-def _position(x: Value, kind: str, dim: int | None, keepdim: bool) -> Value:
+def _arg_reduce(x: Value, kind: str, dim: int | None, keepdim: bool) -> Value:
     if dim is None or not x.ndim:
-        flat = _position(x.flatten(), kind, dim or 0, False)
+        flat = _arg_reduce(x.flatten(), kind, dim or 0, False)
         return flat.reshape((1,) * x.ndim) if keepdim else flat
     require(x.shape[to_axis(dim, x.ndim)] != 0, f"{kind} needs an axis that is not empty")
     return reduce(x, kind, dim, keepdim)
@@ -104,12 +104,12 @@ def _position(x: Value, kind: str, dim: int | None, keepdim: bool) -> Value:
 
 @op
 def argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return _position(x, "argmax", dim, keepdim)
+    return _arg_reduce(x, "argmax", dim, keepdim)
 
 
 @op
 def argmin(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return _position(x, "argmin", dim, keepdim)
+    return _arg_reduce(x, "argmin", dim, keepdim)
 
 
 @op
@@ -246,7 +246,7 @@ def norm(
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Value:
-    require(not isinstance(p, str) or p == "fro", f"the norm {p!r} is no vector norm")
+    require(not isinstance(p, str) or p == "fro", f"only vector norms are supported, got p={p!r}")
     return vector_norm(x, 2 if p is None or isinstance(p, str) else p, dim, keepdim, dtype=dtype)
 
 

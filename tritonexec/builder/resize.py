@@ -113,7 +113,7 @@ def _neighbours(x: Value, axis: int, coordinates: Value, filter: Filter) -> list
 
 @dataclass(frozen=True)
 class _Axis:
-    """One axis of a call of `interpolate`."""
+    """One axis that `interpolate` resizes."""
 
     axis: int
     old: Dim
@@ -162,11 +162,11 @@ def interpolate(
 
 
 def _scaled(length: Dim, factor: float) -> Dim:
-    require(0 < factor < math.inf, f"{factor} is no scale factor")
+    require(0 < factor < math.inf, f"a scale factor must be positive, got {factor}")
     if isinstance(length, int):
         return math.floor(length * factor)
     ratio = Fraction(factor)
-    if ratio.denominator > 1 << 16:  # torch's product in floating point would be no function of integers.
+    if ratio.denominator > 1 << 16:  # No integer expression rounds as torch's float product does.
         raise UnsupportedError(f"the dynamic size {length} cannot be scaled by {factor}: give a size")
     return length * ratio.numerator // ratio.denominator
 

@@ -1,4 +1,4 @@
-"""Interpolating an image at coordinates which are data."""
+"""Interpolating an image at coordinates given by a tensor."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ def taps_around(at: Value, filter: Filter | None) -> Taps:
     return [(base + k, filter.piece((at - base - k).abs(), outer=k in (-1, 2))) for k in offsets]
 
 
-def weighted_neighbours(x: Value, taps: Sequence[Taps], samples: Value | None = None) -> list[Value]:
+def weighted_neighbours(x: Value, taps: Sequence[Taps], batch_indices: Value | None = None) -> list[Value]:
     """The weighted neighbours in `[batch, channels, *spatial]`, with zeros outside it.
 
-    Positions have the shape `[batch, 1, ...]`. With `samples`, those choose along the batch axis.
+    Positions have the shape `[batch, 1, ...]`. `batch_indices` choose an image for each.
     """
     terms = []
     for corner in itertools.product(*taps):
@@ -40,9 +40,9 @@ def weighted_neighbours(x: Value, taps: Sequence[Taps], samples: Value | None = 
         valid = functools.reduce(operator.and_, inside)
         shape = (valid.shape[0], x.shape[1], *valid.shape[2:])
         indices = [at.where(ok, 0).to(torch.int64).expand(shape) for (at, _), ok in zip(corner, inside)]
-        if samples is not None:
-            indices.insert(0, samples.reshape((-1,) + (1,) * (len(shape) - 1)).expand(shape))
-        axes = (0 if samples is None else None, 1, *[None] * len(corner))
+        if batch_indices is not None:
+            indices.insert(0, batch_indices.reshape((-1,) + (1,) * (len(shape) - 1)).expand(shape))
+        axes = (0 if batch_indices is None else None, 1, *[None] * len(corner))
         found = x.builder.emit(Gather(axes), x, *indices).where(valid, 0)
         terms.append(found * functools.reduce(operator.mul, [weight for _, weight in corner]))
     return terms
@@ -65,11 +65,11 @@ def grid_sample(
     require(mode in _FILTERS, f"there is no mode {mode!r}")
     require(padding_mode in ("zeros", "border", "reflection"), f"there is no padding {padding_mode!r}")
     fits = grid.ndim == x.ndim > 2 and (grid.shape[0], grid.shape[-1]) == (x.shape[0], x.ndim - 2)
-    require(fits, f"{grid.node.type} is no grid for {x.node.type}")
+    require(fits, f"the grid {grid.node.type} does not fit {x.node.type}")
     filter = _FILTERS[mode]
     image = floating(x if x.dtype.is_floating_point else x.to(grid.dtype))
 
-    def folded(at: Value, size: Dim) -> Value:
+    def padded(at: Value, size: Dim) -> Value:
         at = _reflected(at, size, align_corners) if padding_mode == "reflection" else at
         return at if padding_mode == "zeros" else at.clamp(0, size - 1)
 
@@ -78,7 +78,7 @@ def grid_sample(
         unit = grid.select(-1, x.ndim - 3 - axis).unsqueeze(1).to(image.dtype) + 1
         at = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
         if mode.endswith("cubic"):
-            taps.append([(folded(position, size), weight) for position, weight in taps_around(at, filter)])
+            taps.append([(padded(position, size), weight) for position, weight in taps_around(at, filter)])
         else:
-            taps.append(taps_around(folded(at, size), filter))
+            taps.append(taps_around(padded(at, size), filter))
     return blend(weighted_neighbours(image, taps)).to(x.dtype)

@@ -34,7 +34,7 @@ def remap(x: Value, shape: Index, source: Callable[[Index], Sequence[Dim]]) -> V
 
 @op
 def contiguous(x: Value) -> Value:
-    """Values have no layout and are never written, so this and its kin change nothing."""
+    """Values have no layout and are never written, so this, `clone` and `detach` change nothing."""
     return x
 
 

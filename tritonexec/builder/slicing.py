@@ -16,16 +16,16 @@ from tritonexec.ir.symbolic.algebra import at_most, below, ceil_div, maximum, mi
 from tritonexec.ir.symbolic.expr import Dim
 
 MAX_PIECES = 1 << 16
-_ENDLESS = 1 << 62  # Exporters write "to the end" as the largest int64.
+TO_THE_END = 1 << 62  # Exporters write "to the end" as the largest int64.
 
 
 def slice_bounds(size: Dim, start: Dim | None, end: Dim | None, step: int) -> tuple[Dim, Dim]:
     """The first position and the length of Python's `[start:end:step]`."""
-    require(type(step) is int and step != 0, f"a slice's step must be an integer other than 0, not {step!r}")
+    require(type(step) is int and step != 0, f"a slice's step must be an integer other than 0, got {step!r}")
     first, last = (0, size) if step > 0 else (-1, size - 1)
 
     def clamped(position: Dim) -> Dim:
-        if isinstance(position, int) and abs(position) >= _ENDLESS:
+        if isinstance(position, int) and abs(position) >= TO_THE_END:
             return last if position > 0 else first
         if at_most(0, position):
             return minimum(position, last)
@@ -38,7 +38,8 @@ def slice_bounds(size: Dim, start: Dim | None, end: Dim | None, step: int) -> tu
     return begin, ceil_div(maximum(stop - begin if step > 0 else begin - stop, 0), abs(step))
 
 
-def _take(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
+def take_slice(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
+    """For bounds that are already checked."""
     if (start, length, step) == (0, x.shape[axis], 1):
         return x
     return x.builder.emit(
@@ -50,7 +51,7 @@ def _take(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
 def slice_(x: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1) -> Value:
     """Python's slice along one axis. Unlike torch's, it can step backwards."""
     axis = own_axis(x, dim)
-    return _take(x, axis, *slice_bounds(x.shape[axis], start, end, step), step)
+    return take_slice(x, axis, *slice_bounds(x.shape[axis], start, end, step), step)
 
 
 @op
@@ -59,7 +60,7 @@ def narrow(x: Value, dim: int, start: Dim, length: Dim) -> Value:
     first, size = from_end(start, x.shape[axis]), x.shape[axis]
     outside = below(first, 0) or below(to_sizes([length])[0], 0) or below(size, first + length)
     require(not outside, f"{length} elements from {start} do not fit in a size of {size}")
-    return _take(x, axis, first, length)
+    return take_slice(x, axis, first, length)
 
 
 @op
@@ -69,7 +70,7 @@ def select(x: Value, dim: int, index: Dim) -> Value:
     require(
         not (below(position, 0) or at_most(size, position)), f"{index} is out of range for a size of {size}"
     )
-    return _take(x, axis, position, 1).squeeze(axis)
+    return take_slice(x, axis, position, 1).squeeze(axis)
 
 
 @op
@@ -121,7 +122,9 @@ def split(x: Value, split_size_or_sections: Dim | Sequence[Dim], dim: int = 0) -
         sizes = (*given * whole, size - given[0] * whole)
     total = sum(sizes)
     require(not below(total, size) and not below(size, total), f"{list(sizes)} do not add up to {size}")
-    return tuple(_take(x, axis, start, length) for start, length in zip(accumulate(sizes, initial=0), sizes))
+    return tuple(
+        take_slice(x, axis, start, length) for start, length in zip(accumulate(sizes, initial=0), sizes)
+    )
 
 
 @op

@@ -39,7 +39,7 @@ def per_axis(values: Any, rank: int, what: str, least: int = 1) -> tuple[Any, ..
     """One number for each spatial axis, from one number or from a sequence of one or of `rank`."""
     values = tuple(values) if isinstance(values, Sequence) else (values,)
     valid = len(values) in (1, rank) and all(isinstance(x, Dim) and not below(x, least) for x in values)
-    require(valid, f"{list(values)} is no {what} for {rank} spatial axes")
+    require(valid, f"{list(values)} is not a valid {what} for {rank} spatial axes")
     return values * (rank // len(values))
 
 
@@ -87,8 +87,8 @@ def unfold(x: Value, windows: Sequence[Window], fill: float = 0) -> Value:
 
 
 def batched(x: Value, rank: int) -> Value:
-    """`x` with a batch axis, which torch lets a single sample go without."""
-    require(x.ndim - rank in (1, 2), f"{list(x.shape)} is not channels and {rank} spatial axes")
+    """`x` with a batch axis, which torch makes optional."""
+    require(x.ndim - rank in (1, 2), f"expected channels and {rank} spatial axes, got {list(x.shape)}")
     return x if x.ndim == rank + 2 else x.unsqueeze(0)
 
 

@@ -142,3 +142,12 @@ def test_whole_upscaling_is_a_view():
 def test_a_bad_call_names_its_node_and_cause(call, error, message):
     with pytest.raises(error, match=f"node '{call.name}'.*{message}"):
         build([call])
+
+
+@pytest.mark.parametrize("scale", [0.2, 0.6, 1.1, 1.2, 2.4])
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest_reads_the_elements_that_torch_does(scale, mode):
+    x, g = torch.arange(45.0).view(1, 1, 5, 9), tx.GraphBuilder()
+    graph = g.build(g.input("x", x.shape).interpolate(scale_factor=(scale, scale), mode=mode))
+    expected = F.interpolate(x, scale_factor=scale, mode=mode)
+    assert torch.equal(evaluate(graph, [x])[0], expected)

@@ -195,6 +195,13 @@ def test_opsets_out_of_range(opset, cause, device):
         tx.compile(parse("(float[3] x) => (float[3] y) { y = Add(x, x) }", opset), device=device)
 
 
+def test_an_error_of_onnx_itself_names_the_node():
+    if not onnx.defs.has("Pack"):
+        pytest.skip("needs opset 29")
+    with pytest.raises(tx.GraphError, match=r"'y' \(Unpack\).*bits"):
+        from_onnx(parse("(uint8[3] x) => (uint8[] y) <int64 n = {2}> { y = Unpack<bits=0>(x, n) }", 29))
+
+
 def test_a_function_that_calls_itself(device):
     function = '<domain: "local", opset_import: ["local" : 1]> Again(x) => (y) { y = local.Again(x) }'
     with pytest.raises(tx.GraphError, match="calls itself"):

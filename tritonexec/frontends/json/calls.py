@@ -69,7 +69,7 @@ def _read_parameter(data: Any, parameter: Parameter, names: Collection[str], sco
     if None not in kinds and parameter.kind is not Parameter.VAR_POSITIONAL:
         fits = any(isinstance(value, kind) for kind in kinds if kind)
         require(
-            fits, f"expected {parameter.annotation.replace('Value', 'the name of a value')}, not {data!r}"
+            fits, f"expected {parameter.annotation.replace('Value', 'the name of a value')}, got {data!r}"
         )
     return value
 

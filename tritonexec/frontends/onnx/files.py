@@ -14,7 +14,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the data it stands for: fetch that with `git lfs pull`"
 _MAX_MODEL_BYTES = 2 << 30  # Protobuf's own limit.
 
-_FOREIGN = {
+_OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
     b"\x1f\x8b": "a gzip archive",
     b"\x80": "a Python pickle",
@@ -45,7 +45,9 @@ def read_model(path: Path) -> onnx.ModelProto:
         pass
     if data.startswith(b"\x08"):  # The tag of the IR version, with which every writer starts.
         raise GraphError(f"cannot parse {path} as an ONNX model: it is cut short (truncated) or corrupt")
-    kind = next((kind for magic, kind in _FOREIGN.items() if data[:64].lstrip().startswith(magic)), None)
+    kind = next(
+        (kind for magic, kind in _OTHER_FORMATS.items() if data[:64].lstrip().startswith(magic)), None
+    )
     raise GraphError(f"{path} is not an ONNX model: " + (f"it is {kind}" if kind else "it does not parse"))
 
 
@@ -67,7 +69,7 @@ def read_external(tensor: onnx.TensorProto, nbytes: int, model_path: Path | None
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise GraphError(f"{subject} {_LFS_ADVICE}")
             if (size := path.stat().st_size) < offset + nbytes:
-                raise GraphError(f"{subject} is cut short: it has {size} bytes, and needs {offset + nbytes}")
+                raise GraphError(f"{subject} is cut short: it has {size} bytes, but needs {offset + nbytes}")
             data = torch.empty(nbytes, dtype=torch.uint8)
             file.seek(offset)
             if file.readinto(data.numpy().data) != nbytes:
@@ -81,7 +83,7 @@ def _confined(location: str, model_path: Path, subject: str) -> Path:
     folder = model_path.parent.resolve()
     path = (folder / location).resolve()
     climbs = Path(location).is_absolute() or ".." in Path(location).parts
-    # A download cache links the model and its data alike into one store, so its real folder counts too.
+    # Download caches link both the model and its data into one folder, so that folder is allowed too.
     if climbs or not (path.is_relative_to(folder) or path.parent == model_path.resolve().parent):
         raise GraphError(f"{subject} points outside the model's folder, {folder}")
     return path

@@ -1,4 +1,4 @@
-"""The table of ONNX ops that are written directly in the builder's.
+"""The table of lowerings: functions that write an ONNX op in terms of the builder's ops.
 
 A lowering's signature is its whole declaration. Positional parameters are the op's inputs, and keyword
 parameters its attributes; one that is both was an attribute in an older opset. An input that is
@@ -23,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_STEPS = 2048  # Of one loop, scan or recurrent layer, all of which are unrolled.
 
-USE_BODY = object()  # What a lowering returns to leave a rare form of its op to ONNX's own definition.
+USE_BODY = object()  # A lowering returns this to use ONNX's function body for a rare form of its op.
 
 
 class OperatorCall(Protocol):
@@ -41,24 +41,24 @@ class OperatorCall(Protocol):
         """Lowers a subgraph, which sees the values around the op."""
 
 
-def _whole(x: Any) -> Any:
+def _integer(x: Any) -> Any:
     return x if isinstance(x, Expr) else int(x)
 
 
 def _only(elements: list[Any]) -> Any:
-    require(len(elements) == 1, f"expected one number, and got {len(elements)}")
+    require(len(elements) == 1, f"expected one number, got {len(elements)}")
     return elements[0]
 
 
 _READERS: dict[str, Callable[[list[Any]], Any]] = {
     "bool": lambda elements: bool(_only(elements)),
-    "int": lambda elements: exact(_whole(_only(elements))),
+    "int": lambda elements: exact(_integer(_only(elements))),
     "float": lambda elements: float(exact(_only(elements))),
-    "Dim": lambda elements: _whole(_only(elements)),
+    "Dim": lambda elements: _integer(_only(elements)),
     "Scalar": _only,
-    "list[int]": lambda elements: [exact(_whole(each)) for each in elements],
+    "list[int]": lambda elements: [exact(_integer(each)) for each in elements],
     "list[float]": lambda elements: [float(exact(each)) for each in elements],
-    "list[Dim]": lambda elements: [_whole(each) for each in elements],
+    "list[Dim]": lambda elements: [_integer(each) for each in elements],
 }
 
 
@@ -114,7 +114,7 @@ def lower_all(table: Mapping[str, Any]) -> None:
 
 
 def compatible(*values: Value) -> tuple[Value, ...]:
-    """The values, once it is settled that their shapes broadcast."""
+    """The values, after requiring that their shapes broadcast."""
     broadcast_shape(*(each.shape for each in values))
     return values
 
@@ -131,7 +131,7 @@ def axes_of(axes: Sequence[int], rank: int) -> list[int]:
 
 
 def choice(name: str, value: str, options: Sequence[str] | Mapping[str, Any]) -> str:
-    require(value in options, f"{name} is {value!r}, and must be one of {', '.join(options)}")
+    require(value in options, f"{name} must be one of {', '.join(options)}, got {value!r}")
     return value
 
 

@@ -1,4 +1,7 @@
-"""A parsed model: checked, in order, free of dead nodes, and in plain Python values."""
+"""A parsed model: checked, in order, free of dead nodes, and in plain Python values.
+
+A pickled family holds one, so these classes and their fields keep their names.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ class Operator:
 
     op: str
     domain: str
-    opsets: Mapping[str, int]  # By domain, the versions in force where it stands.
+    opsets: Mapping[str, int]  # The version of each domain, in the graph or function around it.
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -61,7 +64,7 @@ class Body:
     initializers: Mapping[str, torch.Tensor]
     captures: tuple[str, ...]  # The names that it reads and does not define.
     defaults: Mapping[str, Any]  # Of a function's attributes.
-    serialised: bytes = b""  # Kept for a subgraph that a schema's function body is built around.
+    serialised: bytes = b""  # A subgraph's proto, kept if ONNX needs it to build the op's function body.
 
 
 @dataclass(frozen=True, eq=False)

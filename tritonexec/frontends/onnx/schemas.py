@@ -16,7 +16,7 @@ from tritonexec.frontends.onnx.tensors import ELEMENT_TYPES
 from tritonexec.ir.types import TensorType
 
 OLDEST_OPSET = 7
-NEWEST_OPSET = 29  # A later version of an op may mean something else, so it is refused until it is read.
+NEWEST_OPSET = 29  # A later version of an op may mean something else, so it is refused.
 
 # Their bodies draw random numbers, which a replayed graph cannot.
 _RANDOM = ("Bernoulli",)
@@ -54,7 +54,7 @@ def check_signature(schema: defs.OpSchema, node: onnx.NodeProto) -> None:
     ):
         if not least <= count <= most:
             bound = f"at least {least}" if count < least else f"at most {most}"
-            raise GraphError(f"it has {count} {kind}, and takes {bound}")
+            raise GraphError(f"it has {count} {kind}, but takes {bound}")
     for formal, name in zip(schema.inputs, node.input):
         if not name and formal.option != defs.OpSchema.FormalParameterOption.Optional:
             raise GraphError(f"its input {formal.name} is required")
@@ -89,11 +89,14 @@ def function_body(
             value = onnx.GraphProto.FromString(value.serialised) if isinstance(value, Body) else value
             kind: Any = int(schema.attributes[name].type)
             node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
-        serialised = schema.get_context_dependent_function_with_opset_version(
-            _nearest(schema.context_dependent_function_opset_versions, operator.opset),
-            node.SerializeToString(),
-            [_type_proto(each).SerializeToString() for each in types],
-        )
+        try:
+            serialised = schema.get_context_dependent_function_with_opset_version(
+                _nearest(schema.context_dependent_function_opset_versions, operator.opset),
+                node.SerializeToString(),
+                [_type_proto(each).SerializeToString() for each in types],
+            )
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise GraphError(str(error)) from None
     else:
         serialised = schema.get_function_with_opset_version(
             _nearest(schema.function_opset_versions, operator.opset)

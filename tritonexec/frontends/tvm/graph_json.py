@@ -50,7 +50,7 @@ class TvmGraph:
 def read_tvm_json(source: str | bytes | os.PathLike[str] | dict[str, Any]) -> TvmGraph:
     """`source` is the text, a file's path, or the parsed object."""
     if not isinstance(source, str | bytes | os.PathLike | dict):
-        raise GraphError(f"expected the text or the path of a TVM graph, and got {type(source).__name__}")
+        raise GraphError(f"expected the text or the path of a TVM graph, got {type(source).__name__}")
     data = expect(source if isinstance(source, dict) else read_json(source), dict, "a TVM graph")
     require("heads" in data or "format" not in data, "this is not TVM's graph JSON: give it to tx.compile")
     nodes = field(data, "nodes", list)
@@ -136,14 +136,14 @@ def _type(shape: Any, dtype: Any) -> TensorType:
 
 
 def _call(node: dict[str, Any], position: int, rows: list[range]) -> FunctionCall:
-    require(node["op"] == "tvm_op", f'its op must be "null" or "tvm_op", not {reprlib.repr(node["op"])}')
+    require(node["op"] == "tvm_op", f'its op must be "null" or "tvm_op", got {reprlib.repr(node["op"])}')
     attrs = field(node, "attr" if "attr" in node else "attrs", dict)
     inputs = tuple(_reference(each, rows, position) for each in field(node, "inputs", list))
     for key, count in (("num_inputs", len(inputs)), ("num_outputs", len(rows[position]))):
         stated = attrs.get(key, count)
         require(stated in (count, str(count)), f"{key!r} is {reprlib.repr(stated)}, but there are {count}")
     flatten = attrs.get("flatten_data", "0")
-    require(flatten in ("0", "1", 0, 1), f'\'flatten_data\' must be "0" or "1", not {reprlib.repr(flatten)}')
+    require(flatten in ("0", "1", 0, 1), f'\'flatten_data\' must be "0" or "1", got {reprlib.repr(flatten)}')
     return FunctionCall(
         node["name"], field(attrs, "func_name", str), inputs, rows[position], flatten in ("1", 1)
     )
@@ -152,7 +152,7 @@ def _call(node: dict[str, Any], position: int, rows: list[range]) -> FunctionCal
 def _reference(data: Any, rows: list[range], known: int) -> int:
     """Only the first `known` nodes can be referred to, which rules out cycles."""
     parts = _integers(data, "a reference")
-    require(len(parts) in (2, 3), f"a reference is [node, output], not {reprlib.repr(parts)}")
+    require(len(parts) in (2, 3), f"a reference is [node, output], got {reprlib.repr(parts)}")
     node, output = parts[:2]
     require(0 <= node < len(rows), f"there is no node {node}")
     require(node < known, f"it reads node {node}, which does not come before it")

@@ -35,7 +35,7 @@ def from_tvm(graph: TvmGraph, functions: Table) -> Graph:
 
 def _require_functions(calls: Sequence[FunctionCall], functions: Table) -> None:
     if not isinstance(functions, Mapping):
-        raise GraphError(f"expected a dict of functions by name, and got {type(functions).__name__}")
+        raise GraphError(f"expected a dict of functions by name, got {type(functions).__name__}")
     missing: dict[str, list[str]] = {}
     for call in calls:
         if call.function in (_COPY, _RESHAPE):

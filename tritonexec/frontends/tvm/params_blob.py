@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tritonexec.errors import GraphError
+from tritonexec.ir.json.schema import expect
 from tritonexec.ir.types import MAX_RANK, dtype_name
 
 LIST_MAGIC = 0xF7E58D4F05049CB7
@@ -33,7 +34,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {(_BOOL, 8): torch.b
 def write_params(tensors: Mapping[str, torch.Tensor]) -> bytes:
     parts: list[Any] = [struct.pack("<QQQ", LIST_MAGIC, 0, len(tensors))]
     for name in tensors:
-        encoded = name.encode()
+        encoded = expect(name, str, "a tensor's name").encode()
         parts += [struct.pack("<Q", len(encoded)), encoded]
     parts.append(struct.pack("<Q", len(tensors)))
     for name, tensor in tensors.items():
@@ -73,7 +74,8 @@ def read_params(blob: bytes | bytearray | memoryview) -> dict[str, torch.Tensor]
 
 class _Reader:
     def __init__(self, blob: bytes | bytearray | memoryview) -> None:
-        self._rest = memoryview(blob).cast("B")
+        view = memoryview(blob)
+        self._rest = view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
 
     @property
     def remaining(self) -> int:

@@ -26,7 +26,7 @@ def write_custom(op: Custom, sizes: SizeWriter) -> tuple[str, dict[str, Any]]:
 
 def read_custom(definition: Any, operands: list[TensorType], entry: dict[str, Any], scope: Scope) -> Custom:
     """`definition` is the op as the caller supplied it."""
-    require(hasattr(definition, "primitive"), f"expected what `custom_op` makes, and got {definition!r}")
+    require(hasattr(definition, "primitive"), f"expected what `custom_op` makes, got {definition!r}")
     attributes = tuple((key, _read(entry[key], scope)) for key in sorted(entry) if key != "result")
     op = definition.primitive(tuple(operands), attributes)
     result = expect(entry.get("result", 0), int, "'result'")
@@ -35,7 +35,7 @@ def read_custom(definition: Any, operands: list[TensorType], entry: dict[str, An
 
 
 def _write(value: Any, sizes: SizeWriter) -> Any:
-    """A string is a string, so what JSON cannot spell is tagged."""
+    """Sizes, dtypes and special floats are tagged, so that they are not read back as strings."""
     if isinstance(value, tuple):
         return [_write(each, sizes) for each in value]
     if isinstance(value, Expr):

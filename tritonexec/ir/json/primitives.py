@@ -23,7 +23,7 @@ from tritonexec.ir.symbolic.algebra import at_most, below, evaluate
 from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Symbol, Var, lower, upper, variables_of
 from tritonexec.ir.types import TensorType, dtype_name
 
-_MAX_TRIED = 1 << 24
+_MAX_SAMPLES = 1 << 24
 
 _CLASSES: dict[str, Any] = {
     PRIMITIVE + each.__name__.lower(): each
@@ -110,16 +110,16 @@ def require_in_range(remap: Remap, source: Index) -> None:
     """A kernel trusts a remap to stay inside its operand, so one from a file is checked where it can be."""
     for position, size in zip(remap.index, source) if 0 not in remap.shape else ():
         if not (at_most(0, position) and below(position, size)):
-            outside = below(position, 0) or at_most(size, position) or _seen_outside(position, size)
+            outside = below(position, 0) or at_most(size, position) or _samples_outside(position, size)
             require(not outside, f"the index {position} leaves an axis of size {size}")
 
 
-def _seen_outside(position: Dim, size: Dim) -> bool:
+def _samples_outside(position: Dim, size: Dim) -> bool:
     loops = variables_of(Var, position)
     extents = [each.extent for each in loops]
     if variables_of(Symbol, position, size, *extents):
         return False
-    if math.prod(map(upper, extents)) > _MAX_TRIED:
+    if math.prod(map(upper, extents)) > _MAX_SAMPLES:
         ranges = [torch.tensor([0, upper(each) - 1]) for each in extents]
     else:
         ranges = [torch.arange(upper(each)) for each in extents]

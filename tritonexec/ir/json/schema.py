@@ -28,7 +28,7 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer",
 
 def expect(data: Any, kind: type, what: str) -> Any:
     if type(data) is not kind:
-        raise GraphError(f"{what} must be {_KINDS[kind]}, not {reprlib.repr(data)}")
+        raise GraphError(f"{what} must be {_KINDS[kind]}, got {reprlib.repr(data)}")
     if isinstance(data, str) and not data.isascii() and any("\ud800" <= each <= "\udfff" for each in data):
         raise GraphError(f"{what} is not valid Unicode: {ascii(data)[:100]}")
     return data

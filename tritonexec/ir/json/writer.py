@@ -73,7 +73,7 @@ def _describe(node: Node, sizes: SizeWriter) -> tuple[str, dict[str, Any]]:
 def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Writes the whole file or leaves what was there."""
     weights = sum(node.op.tensor.nbytes for node in graph.nodes if isinstance(node.op, Stored))
-    text = _laid_out(graph_to_json(graph)) if weights <= MAX_BYTES else None
+    text = _format(graph_to_json(graph)) if weights <= MAX_BYTES else None
     if text is None or len(text) > MAX_BYTES:
         raise UnsupportedError(
             f"the graph is above the limit of {MAX_BYTES} bytes for JSON: save its program"
@@ -82,10 +82,12 @@ def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
         file.write(text.encode())
 
 
-def _laid_out(document: dict[str, Any]) -> str:
-    def spelled(value: Any) -> str:
+def _format(document: dict[str, Any]) -> str:
+    def format_value(value: Any) -> str:
         if isinstance(value, list):
             return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
         return json.dumps(value)
 
-    return "{\n" + ",\n".join(f'  "{key}": {spelled(value)}' for key, value in document.items()) + "\n}\n"
+    return (
+        "{\n" + ",\n".join(f'  "{key}": {format_value(value)}' for key, value in document.items()) + "\n}\n"
+    )

@@ -156,7 +156,7 @@ def _saved_in(data: bytes, custom_ops: CustomOps) -> Saved:
 
 
 def _options_here(saved: Options, device: machine.Device | None, devices: Devices = None) -> Options:
-    """Without `devices`, a virtual device that had a place of its own keeps it, if this machine has it."""
+    """Without `devices`, a virtual device keeps the real device that it had, if this machine has it."""
     main = machine.default_device() if device is None else machine.real_device(device)
     mapping = machine.real_devices(devices)
     if devices is None:
@@ -171,7 +171,7 @@ def _unpickle(data: bytes, custom_ops: CustomOps) -> Program:
     saved = _saved_in(data, custom_ops)
     gpus = saved.options.targets.values()
     if gpus and not any(gpu.model for gpu in gpus) and not machine.gpu_count():
-        return saved.program(saved.options)  # `tx.build` made it for a GPU elsewhere, and it still is.
+        return saved.program(saved.options)  # `tx.build` made it for another machine's GPU.
     return saved.on(saved.options.device if machine.exists(saved.options.device) else None)
 
 
@@ -186,13 +186,13 @@ def _by_name(custom_ops: CustomOps) -> Mapping[str, Any]:
         [] if custom_ops is None else [*custom_ops] if isinstance(custom_ops, Iterable) else [custom_ops]
     )
     if not all(hasattr(op, "primitive") for op in ops):
-        raise Error(f"custom_ops must be what `tx.custom_op` made, in a list or by name, not {custom_ops!r}")
+        raise Error(f"custom_ops must be what `tx.custom_op` made, in a list or by name, got {custom_ops!r}")
     return {op.name: op for op in ops}
 
 
 @contextlib.contextmanager
 def _loading(name: str) -> Iterator[None]:
-    """Names the file in an error. A file whose checksum is right can still have been made by anyone."""
+    """Names the file in an error. A file may be malformed even though its checksum is right."""
     try:
         with as_graph_error("it is malformed"):
             yield

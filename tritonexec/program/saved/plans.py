@@ -1,4 +1,4 @@
-"""The part of a saved program that spares compiling: its plans and cubins. It can always be left unread."""
+"""A saved program's plans and cubins. They only save compile time, so a reader may always ignore them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def fingerprint(graph: Graph) -> dict[str, str]:
 
 
 def plans_to_json(program: Program, store: TensorStore) -> list[Any] | None:
-    """The plans that run from cubins alone. The interpreter would have to run a file's Python."""
+    """Only plans that have cubins are saved: the interpreter would have to run Python from the file."""
 
     def refer(value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -19,21 +19,21 @@ _SAMPLE_BYTES = 1 << 16
 class TensorStore:
     def __init__(self, tensors: dict[str, torch.Tensor] | None = None) -> None:
         self.tensors = tensors or {}
-        self._alike: dict[Hashable, list[str]] = defaultdict(list)
+        self._candidates: dict[Hashable, list[str]] = defaultdict(list)
 
     def add(self, tensor: torch.Tensor, folder: str = "weights", label: str = "") -> str:
-        """The name of a tensor with the same dtype and bytes. Its shape may be another."""
+        """The name of a tensor with the same dtype and bytes. Its shape may differ."""
         tensor = tensor.detach().cpu().contiguous()
         data = as_bytes(tensor)
-        alike = self._alike[tensor.dtype, len(data), zlib.crc32(data[:_SAMPLE_BYTES])]
-        for name in alike:
+        candidates = self._candidates[tensor.dtype, len(data), zlib.crc32(data[:_SAMPLE_BYTES])]
+        for name in candidates:
             other = self.tensors[name]
             if other.data_ptr() == tensor.data_ptr() or torch.equal(_bits(other), _bits(tensor)):
                 return name
         name = "/".join(
             [folder, str(len(self.tensors)), *([label[:200]] if label.isprintable() and label else [])]
         )
-        alike.append(name)
+        candidates.append(name)
         self.tensors[name] = tensor
         return name
 

@@ -53,21 +53,21 @@ def attention(
     same_shape((q.shape[0], q.shape[3]), (k.shape[0], k.shape[3]))
     divided(q.shape[1], k.shape[1], f"{q.shape[1]} query heads cannot share {k.shape[1]} key heads")
 
-    from_corner = bool(is_causal) and not isinstance(offset, Value) and offset == 0
+    is_top_left = bool(is_causal) and not isinstance(offset, Value) and offset == 0
     keys = call.g.arange(k.shape[2])
-    ahead = keys - (call.g.arange(q.shape[2]).unsqueeze(1) + offset)
-    rules = [ahead <= 0] if is_causal and not from_corner else []
-    rules += [ahead >= -left_window_size] if left_window_size >= 0 else []
-    rules += [ahead <= right_window_size] if right_window_size >= 0 else []
-    rules += [] if key_counts is None else [keys < along(key_counts, 0, 4)]
+    distance = keys - (call.g.arange(q.shape[2]).unsqueeze(1) + offset)
+    conditions = [distance <= 0] if is_causal and not is_top_left else []
+    conditions += [distance >= -left_window_size] if left_window_size >= 0 else []
+    conditions += [distance <= right_window_size] if right_window_size >= 0 else []
+    conditions += [] if key_counts is None else [keys < along(key_counts, 0, 4)]
     mask = None if mask is None else _padded(mask, k.shape[2], q.dtype)
-    for rule in rules:
-        mask = rule if mask is None else _restricted(*compatible(mask, rule))
+    for condition in conditions:
+        mask = condition if mask is None else _restricted(*compatible(mask, condition))
     if mask is not None:
         scores = (*q.shape[:3], k.shape[2])
         same_shape(broadcast_shape(mask.shape, scores), scores)
     scale = 1 / math.sqrt(exact(q.shape[3]) or 1) if scale is None else scale
-    result = q.scaled_dot_product_attention(k, v, mask, is_causal=from_corner, scale=scale, enable_gqa=True)
+    result = q.scaled_dot_product_attention(k, v, mask, is_causal=is_top_left, scale=scale, enable_gqa=True)
     return result.transpose(1, 2).flatten(2) if packed else result, k, v
 
 
@@ -86,5 +86,5 @@ def _padded(mask: Value, keys: Dim, dtype: torch.dtype) -> Value:
     return mask
 
 
-def _restricted(mask: Value, rule: Value) -> Value:
-    return mask & rule if mask.dtype == torch.bool else mask.where(rule, -math.inf)
+def _restricted(mask: Value, condition: Value) -> Value:
+    return mask & condition if mask.dtype == torch.bool else mask.where(condition, -math.inf)

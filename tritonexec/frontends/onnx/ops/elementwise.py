@@ -138,7 +138,7 @@ def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1)
 @lowers("BitCast")
 def bitcast(x: Value, *, to: int) -> Value:
     dtype = dtype_of(to)
-    require(dtype.itemsize == x.dtype.itemsize, f"{x.node.type} has not the width of {dtype}")
+    require(dtype.itemsize == x.dtype.itemsize, f"{x.node.type} does not have the width of {dtype}")
     if dtype.is_floating_point or x.dtype.is_floating_point:
         return x if dtype == x.dtype else x.builder.emit(primitives.Bitcast(dtype), x)
     return x.to(dtype)  # Between integers of one width, a cast keeps the bits.

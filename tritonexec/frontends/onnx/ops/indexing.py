@@ -1,4 +1,4 @@
-"""Reads and writes at positions that are data. A negative position counts from the end."""
+"""Reads and writes at positions given by a tensor. A negative position counts from the end."""
 
 from __future__ import annotations
 
@@ -64,9 +64,8 @@ def _scatter(x: Value, updates: Value, axes: Axes, indices: Sequence[Value], red
     write = Scatter(axes, combine)
     if reduction != "mean":
         return x.builder.emit(write, x, updates, *indices)
-    wide = (
-        torch.float64 if x.dtype.is_floating_point else torch.int64
-    )  # The sum may not fit where the mean does.
+    # The sum may overflow a type that holds the mean.
+    wide = torch.float64 if x.dtype.is_floating_point else torch.int64
     total = x.builder.emit(write, x.to(wide), updates.to(wide), *indices)
     count = x.builder.emit(write, x.ones_like(wide), updates.ones_like(wide), *indices)
     return (total / count if wide.is_floating_point else total // count).to(x.dtype)

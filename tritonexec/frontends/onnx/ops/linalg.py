@@ -76,7 +76,7 @@ def determinant(x: Value) -> Value:
     """Gaussian elimination with partial pivoting, unrolled."""
     side = exact(same(x.shape[-2], x.shape[-1], "the sides of a square matrix"))
     if side > _LARGEST_DETERMINANT:
-        raise UnsupportedError(f"determinants are supported up to {_LARGEST_DETERMINANT} rows, not {side}")
+        raise UnsupportedError(f"determinants are supported up to {_LARGEST_DETERMINANT} rows, got {side}")
     matrix = floating(x)
     result = x.builder.ones(x.shape[:-2], dtype=matrix.dtype)
     for rows in range(side, 0, -1):

@@ -14,7 +14,7 @@ from tritonexec.frontends.onnx.tensors import dtype_of
 from tritonexec.ir.primitives.checks import require
 
 
-def _stashed(x: Value, stash_type: int) -> Value:
+def _in_stash_type(x: Value, stash_type: int) -> Value:
     return floating(x.to(torch.float64) if dtype_of(stash_type) == torch.float64 else x)
 
 
@@ -42,13 +42,15 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Value, ...]:
-    normal, *statistics = standardise(_stashed(x, stash_type), range(axis_of(axis, x.ndim), x.ndim), epsilon)
+    normal, *statistics = standardise(
+        _in_stash_type(x, stash_type), range(axis_of(axis, x.ndim), x.ndim), epsilon
+    )
     return _affine(normal, scale, bias).to(x.dtype), *(each.to(dtype_of(stash_type)) for each in statistics)
 
 
 @lowers("RMSNormalization")
 def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    normal = _stashed(x, stash_type).rms_norm(x.shape[axis_of(axis, x.ndim) :], None, epsilon)
+    normal = _in_stash_type(x, stash_type).rms_norm(x.shape[axis_of(axis, x.ndim) :], None, epsilon)
     return _affine(normal, scale, None).to(scale.dtype)
 
 
@@ -64,7 +66,7 @@ def group_norm(
     stash_type: int = 1,
 ) -> Value:
     width = divided(x.shape[1], num_groups, f"{x.shape[1]} channels do not make {num_groups} groups")
-    if call.opset < 21 and scale.shape == (num_groups,):  # These were once given for each group.
+    if call.opset < 21 and scale.shape == (num_groups,):  # Before opset 21, one for each group.
         scale, bias = scale.repeat_interleave(width), bias.repeat_interleave(width)
     _require_channels(x, scale, bias)
     return x.group_norm(num_groups, scale, bias, epsilon)
@@ -99,12 +101,12 @@ def batch_norm(
     _require_channels(flat, scale, bias, mean, variance)
     if not training_mode:
         return flat.batch_norm(mean, variance, scale, bias, eps=epsilon).reshape(x.shape)
-    seen_variance, seen_mean = floating(flat).var_mean([0, *range(2, flat.ndim)], correction=0)
+    batch_variance, batch_mean = floating(flat).var_mean([0, *range(2, flat.ndim)], correction=0)
     running = [
         (old * momentum + new * (1 - momentum)).to(old.dtype)
-        for old, new in ((mean, seen_mean), (variance, seen_variance))
+        for old, new in ((mean, batch_mean), (variance, batch_variance))
     ]
-    return flat.batch_norm(seen_mean, seen_variance, scale, bias, eps=epsilon).reshape(x.shape), *running
+    return flat.batch_norm(batch_mean, batch_variance, scale, bias, eps=epsilon).reshape(x.shape), *running
 
 
 @lowers("LpNormalization")

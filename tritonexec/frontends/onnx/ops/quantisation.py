@@ -15,8 +15,8 @@ from tritonexec.frontends.onnx.ops.windows import conv
 from tritonexec.frontends.onnx.tensors import dtype_of
 
 
-def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or zero point for the whole of `x`, for each slice along `axis`, or for each block."""
+def _aligned(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """Shapes a scale or zero point, be it per tensor, per axis or per block, to broadcast with `x`."""
     if parameter.numel() == 1 and not block_size:
         return parameter.reshape(())
     axis = axis_of(axis, x.ndim)
@@ -56,8 +56,8 @@ def quantise(
     real = (
         dtype_of(precision) if precision else scale.dtype if scale.dtype.is_floating_point else torch.float64
     )
-    steps = x.to(real) / _spread(scale.to(real), x, axis, block_size)
-    return _saturated(steps, None if zero_point is None else _spread(zero_point, x, axis, block_size), dtype)
+    steps = x.to(real) / _aligned(scale.to(real), x, axis, block_size)
+    return _saturated(steps, None if zero_point is None else _aligned(zero_point, x, axis, block_size), dtype)
 
 
 @lowers("DequantizeLinear")
@@ -70,8 +70,8 @@ def dequantise(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    factor = widened(_spread(scale, x, axis, block_size))
-    steps = _centred(x, None if zero_point is None else _spread(zero_point, x, axis, block_size))
+    factor = widened(_aligned(scale, x, axis, block_size))
+    steps = _centred(x, None if zero_point is None else _aligned(zero_point, x, axis, block_size))
     return (steps.to(factor.dtype) * factor).to(dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -117,7 +117,7 @@ def integer_conv(
     weight_zero: Value | None = None,
     **geometry: Any,
 ) -> Value:
-    weight = _centred(weight, None if weight_zero is None else _spread(weight_zero, weight, 0))
+    weight = _centred(weight, None if weight_zero is None else _aligned(weight_zero, weight, 0))
     return conv(_centred(x, x_zero), weight, **geometry)
 
 
@@ -135,6 +135,6 @@ def quantised_conv(
     **geometry: Any,
 ) -> Value:
     total = integer_conv(x, weight, x_zero, weight_zero, **geometry)
-    total = total if bias is None else total + _spread(bias, total, 1)
-    factor = x_scale * _spread(weight_scale, total, 1) / scale
+    total = total if bias is None else total + _aligned(bias, total, 1)
+    factor = x_scale * _aligned(weight_scale, total, 1) / scale
     return _saturated(total.to(factor.dtype) * factor, zero, zero.dtype)

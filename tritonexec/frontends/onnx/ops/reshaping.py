@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from tritonexec.builder import OPS, Value
 from tritonexec.builder.shapes import remap
-from tritonexec.builder.slicing import slice_bounds
+from tritonexec.builder.slicing import TO_THE_END, slice_bounds, take_slice
 from tritonexec.frontends.onnx.lowering import OperatorCall, axes_of, axis_of, choice, lower_all, lowers
 from tritonexec.frontends.onnx.open_sizes import (
     broadcast_shape,
@@ -17,14 +17,11 @@ from tritonexec.frontends.onnx.open_sizes import (
     same,
     same_shape,
 )
-from tritonexec.ir.primitives import Slice
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.primitives.views import replaced
 from tritonexec.ir.symbolic.algebra import below, ceil_div, maximum, minimum
 from tritonexec.ir.symbolic.expr import Dim, Index, lower, upper
 from tritonexec.ir.symbolic.indices import product
-
-_ENDLESS = 1 << 62
 
 
 def as_shape(sizes: Sequence[Dim]) -> Index:
@@ -86,7 +83,7 @@ def expand(x: Value, shape: list[Dim]) -> Value:
 
 @lowers("Tile")
 def tile(x: Value, repeats: list[Dim]) -> Value:
-    require(len(repeats) == x.ndim, f"{repeats} are no repeats for {x.node.type}")
+    require(len(repeats) == x.ndim, f"expected a count for each axis of {x.node.type}, got {repeats}")
     return x.repeat(as_shape(repeats))
 
 
@@ -122,15 +119,7 @@ def split(
 
 def pieces(x: Value, sizes: Sequence[Dim], axis: int) -> tuple[Value, ...]:
     same(sum(as_shape(sizes)), x.shape[axis], "the sum of the parts and the size of the axis")
-    return tuple(_take(x, axis, start, size) for start, size in zip(accumulate([0, *sizes]), sizes))
-
-
-def _take(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
-    if (length, step) == (x.shape[axis], 1):
-        return x
-    return x.builder.emit(
-        Slice(axis, 0 if length == 0 else start, length, 1 if length in (0, 1) else step), x
-    )
+    return tuple(take_slice(x, axis, start, size) for start, size in zip(accumulate([0, *sizes]), sizes))
 
 
 @lowers("Slice")
@@ -147,17 +136,17 @@ def take_slices(
         "its starts, ends, axes and steps differ in count",
     )
     for axis, start, end, step in zip(axes, starts, ends, steps):
-        x = _take(x, axis, *_bounds(x.shape[axis], start, end, step), step)
+        x = take_slice(x, axis, *_bounds(x.shape[axis], start, end, step), step)
     return x
 
 
 def _bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
-    """The first position and the length, clamped no more than needed so that equal lengths look equal."""
+    """The first position and the length. Needless clamps would keep equal lengths from comparing equal."""
     if step < 0 and upper(start) < 0:
         start = maximum(start, -maximum(size, 1))  # Python would start before the axis, and take nothing.
     if step <= 0 or any(lower(each) < 0 <= upper(each) for each in (start, end)):
         return slice_bounds(size, start, end, step)
-    stop = size if lower(end) >= _ENDLESS else end + size if upper(end) < 0 else minimum(end, size)
+    stop = size if lower(end) >= TO_THE_END else end + size if upper(end) < 0 else minimum(end, size)
     if upper(start) >= 0:
         return minimum(start, size), ceil_div(maximum(stop - start, 0), step)
     first = maximum(start + size, 0)
@@ -188,7 +177,7 @@ def pad(
 ) -> Value:
     choice("mode", mode, ("constant", *_EDGES))
     axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
-    require(len(pads) == 2 * len(axes), f"{pads} are no pads for {len(axes)} axes")
+    require(len(pads) == 2 * len(axes), f"expected two pads for each of {len(axes)} axes, got {pads}")
     amounts = dict(zip(axes, zip(pads, pads[len(axes) :])))
     margins = [tuple(maximum(each, 0) for each in amounts.get(axis, (0, 0))) for axis in range(x.ndim)]
 
@@ -196,7 +185,7 @@ def pad(
         for axis, sides in amounts.items():
             before, after = (maximum(-each, 0) for each in sides)
             (length,) = as_shape([x.shape[axis] - before - after])
-            x = _take(x, axis, before, length)
+            x = take_slice(x, axis, before, length)
         return x
 
     if mode == "constant":

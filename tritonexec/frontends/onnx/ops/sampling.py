@@ -1,4 +1,4 @@
-"""Ops that interpolate an image at coordinates which are data."""
+"""Ops that interpolate an image at coordinates given by a tensor."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def grid_sample(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
     mode = choice("mode", mode.removeprefix("bi"), ("nearest", "linear", "cubic"))
-    require(grid.ndim == x.ndim > 2, f"{grid.node.type} is no grid for {x.node.type}")
+    require(grid.ndim == x.ndim > 2, f"the grid {grid.node.type} does not fit {x.node.type}")
     same_shape((grid.shape[0], grid.shape[-1]), (x.shape[0], x.ndim - 2))
     return x.grid_sample(grid, mode if mode == "nearest" else f"bi{mode}", padding_mode, bool(align_corners))
 
@@ -33,7 +33,7 @@ def roi_align(
     call: OperatorCall,
     x: Value,
     rois: Value,
-    samples: Value,
+    batch_indices: Value,
     *,
     coordinate_transformation_mode: str | None = None,
     mode: str = "avg",
@@ -46,12 +46,14 @@ def roi_align(
         raise UnsupportedError(
             "without a sampling_ratio the count of samples depends on data, which is not supported"
         )
-    placement = coordinate_transformation_mode or ("half_pixel" if call.opset >= 16 else "output_half_pixel")
+    transformation = coordinate_transformation_mode or (
+        "half_pixel" if call.opset >= 16 else "output_half_pixel"
+    )
     centred = (
-        choice("coordinate_transformation_mode", placement, ("half_pixel", "output_half_pixel"))
+        choice("coordinate_transformation_mode", transformation, ("half_pixel", "output_half_pixel"))
         == "half_pixel"
     )
-    same_shape(rois.shape, (*samples.shape, 4))
+    same_shape(rois.shape, (*batch_indices.shape, 4))
     corners = floating(rois) * spatial_scale - (0.5 if centred else 0)
     taps = []
     for axis, column, bins in ((2, 1, output_height), (3, 0, output_width)):
@@ -63,7 +65,7 @@ def roi_align(
         )
         near = (at >= -1) & (at <= x.shape[axis])
         taps.append(taps_around(at.clamp(0, x.shape[axis] - 1).where(near, -2), Filter()))
-    terms = weighted_neighbours(floating(x), taps, samples)
+    terms = weighted_neighbours(floating(x), taps, batch_indices)
     bins_shape = (rois.shape[0], x.shape[1], output_height, sampling_ratio, output_width, sampling_ratio)
     if choice("mode", mode.lower(), ("avg", "max")) == "avg":
         return blend(terms).reshape(bins_shape).mean([3, 5]).to(x.dtype)

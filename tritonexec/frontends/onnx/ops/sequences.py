@@ -28,7 +28,7 @@ lower_all(
 
 def _place(sequence: list[Value], position: int, past_end: bool = False) -> int:
     inside = -len(sequence) <= position < len(sequence) + past_end
-    require(inside, f"{position} is no position in a sequence of {len(sequence)}")
+    require(inside, f"position {position} is outside a sequence of {len(sequence)}")
     return position + len(sequence) if position < 0 else position
 
 

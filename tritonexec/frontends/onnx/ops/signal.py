@@ -30,11 +30,11 @@ def _transform(x: Value, length: int, inverse: int, onesided: int) -> Value:
     parts = exact(x.shape[-1])
     require(parts in (1, 2) and length > 0, f"{x.node.type} has no transform of length {length}")
     if length > _LONGEST:
-        raise UnsupportedError(f"Fourier transforms are supported up to a length of {_LONGEST}, not {length}")
+        raise UnsupportedError(f"Fourier transforms are supported up to a length of {_LONGEST}, got {length}")
     half = length // 2 + 1
     inputs = min(exact(x.shape[-2]), half if inverse else length)
     matrix = _rotations(inputs, half if onesided and not inverse else length, length, 1 if inverse else -1)
-    if inverse:  # Each frequency but the first and the middle one stands for its mirror too.
+    if inverse:  # Each frequency but the first and the middle one also stands for its conjugate.
         mirrored = 2 * torch.arange(inputs) % length != 0
         matrix = matrix[..., :1] * (1 + mirrored).view(-1, 1, 1, 1) / length
     matrix = matrix[:, :parts]

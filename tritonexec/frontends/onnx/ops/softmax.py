@@ -1,4 +1,4 @@
-"""Softmax and its kin, with a logarithm that keeps the digits of a probability close to 1."""
+"""Softmax, LogSoftmax and Hardmax, with a logarithm that keeps the digits of a probability close to 1."""
 
 from __future__ import annotations
 

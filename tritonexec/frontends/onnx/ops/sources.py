@@ -1,4 +1,4 @@
-"""Constants, sizes, ranges, and other tensors that are made from nothing."""
+"""Constants, sizes, ranges, and other tensors that need no input data."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def constant(
     given = [each for each in (value, sparse_value) if each is not None]
     given += [torch.tensor(x, dtype=torch.float32) for x in (value_float, value_floats) if x is not None]
     given += [torch.tensor(x, dtype=torch.int64) for x in (value_int, value_ints) if x is not None]
-    require(len(given) == 1, f"it needs one value, and has {len(given)}")
+    require(len(given) == 1, f"it needs one value, got {len(given)}")
     return literal(call.g, given[0])
 
 
