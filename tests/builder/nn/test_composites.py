@@ -131,7 +131,7 @@ def test_whole_upscaling_is_a_view():
         ),
         (case("conv1d", normal(1, 3, 5), normal(2, 2, 1)), tx.GraphError, "cannot convolve"),
         (case("conv1d", normal(1, 2, 2), normal(2, 2, 3)), tx.GraphError, "does not fit"),
-        (case("max_pool1d", normal(1, 2, 5), 2, 0), tx.GraphError, "no stride"),
+        (case("max_pool1d", normal(1, 2, 5), 2, 0), tx.GraphError, "not a valid stride"),
         (case("interpolate", normal(1, 2, 5), 3, mode="bilinear"), tx.GraphError, "no mode"),
         (case("index", normal(3), [flags(3)]), tx.UnsupportedError, "depends on data"),
         (case("index_select", normal(3), 0, normal(2)), tx.GraphError, "cannot index"),

@@ -58,7 +58,7 @@ def with_size(size, **declaration):
         (document([node("prim.remap", "x", shape=[3], index=["i0", 0])]), "leaves an axis of size 2"),
         (document([node("zeros", 2**40, 2**40)]), r"limit of 2\*\*62"),
         (document([], ["x"], updates=[{"target": "x", "value": "z"}]), "nothing is named 'z'"),
-        (document([], ["x"], calling={"parameters": 3}), "calling convention is malformed"),
+        (document([], ["x"], calling={"parameters": 3}), "call signature is malformed"),
         (with_weight(), "constant 'w': it needs exactly one of"),
         (with_weight(values=[1]), "1 values do not fill"),
         (with_weight(values=[1, 128]), "int8 cannot hold 128"),
@@ -104,7 +104,7 @@ def test_a_wrong_file_is_explained(name, content, message, tmp_path):
 
 
 def test_what_is_no_source_is_explained(tmp_path):
-    wrong = [(tmp_path, "a folder"), (tmp_path / "a.json", "No such file"), (3, "not int")]
+    wrong = [(tmp_path, "a folder"), (tmp_path / "a.json", "No such file"), (3, "got int")]
     for source, message in [*wrong, (tx.GraphBuilder(), "call its build")]:
         with pytest.raises(tx.GraphError, match=message):
             tx.compile(source, device="cpu")
