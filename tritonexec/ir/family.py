@@ -67,7 +67,13 @@ class GraphFamily:
             for node in self.inputs
         )
         graph = self.derive({}, shapes)
-        return graph, {each.name: choices[each.name] for each in graph.symbols if each.name in choices}
+        # Sizes that the graph needs to be equal have become one, under either's name.
+        axes = (pair for a, b in zip(self.inputs, graph.inputs) for pair in zip(a.type.shape, b.type.shape))
+        return graph, {
+            new.name: choices[str(old)]
+            for old, new in axes
+            if isinstance(new, Symbol) and str(old) in choices
+        }
 
     @property
     def advice(self) -> str:
