@@ -1,4 +1,4 @@
-"""The ops that placement adds: copies between devices, and the host's share of a mixed plan."""
+"""The ops that placement adds: copies between devices, and the ops that run on the host beside a GPU."""
 
 from __future__ import annotations
 
@@ -61,13 +61,12 @@ class HostProgram:
 
 @dataclass(frozen=True)
 class OnHost(Opaque):
-    """A run of ops on the host, between two GPU steps. It runs at torch's speed, not the interpreter's."""
+    """A region of ops on the host, between two GPU steps. It runs at torch's speed, not the interpreter's."""
 
     function: HostProgram
     types: tuple[TensorType, ...]
-    sizes: tuple[tuple[str, Dim], ...] = field(
-        repr=False
-    )  # The whole graph's symbols, until they have values.
+    # The whole graph's symbols by name. Specialising the graph replaces them with their values.
+    sizes: tuple[tuple[str, Dim], ...] = field(repr=False)
 
     def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return self.types

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from tritonexec.errors import GraphError
+from tritonexec.ir.blame import node_label
 from tritonexec.ir.symbolic.expr import Symbol, variables_of
 from tritonexec.ir.types import TensorType
 
@@ -27,7 +28,7 @@ class Op:
         raise NotImplementedError
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
-        """The op's meaning, in eager torch. Its attributes hold no symbols by then."""
+        """The op's meaning, in eager torch. Any symbols in its attributes have been given values."""
         raise NotImplementedError
 
 
@@ -42,7 +43,7 @@ class Input(Op):
 
 @dataclass(frozen=True, eq=False)
 class Stored(Op):
-    """A named tensor that travels with the graph."""
+    """A named tensor that the graph holds."""
 
     name: str
     tensor: torch.Tensor = dataclasses.field(repr=False)
@@ -78,14 +79,14 @@ class Node:
     inputs: tuple[Node, ...]
     type: TensorType
     origin: Origin
-    device: str | None = None  # Virtual until placement, and real after it.
+    device: str | None = None  # A virtual device's name, which placement replaces with a real device.
 
     @staticmethod
     def make(op: Op, inputs: Sequence[Node], origin: Origin, device: str | None = None) -> Node:
         try:
             result = op.infer(*(each.type for each in inputs))
         except GraphError as error:
-            raise GraphError(f"node {origin.name!r} ({origin.op}): {error}") from None
+            raise GraphError(f"{node_label(origin.name, origin.op)}: {error}") from None
         return Node(op, tuple(inputs), result, origin, device)
 
     def derive(self, op: Op, *inputs: Node) -> Node:
@@ -159,7 +160,7 @@ class Graph:
         save_graph(self, path)  # type: ignore[arg-type]
 
     def __getstate__(self) -> dict[str, object]:
-        """With the nodes first and in order, pickling and copying never recurse through the graph."""
+        """Lists the nodes first, in order, so that pickling and copying never recurse through the graph."""
         return {"nodes": self.nodes, **{f.name: getattr(self, f.name) for f in dataclasses.fields(self)}}
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ from tritonexec.ir.graph import Graph, Node
 
 
 def node_names(graph: Graph) -> dict[Node, str]:
-    """A source op's result has the op's name; the steps towards it are numbered `name.1`, `name.2`."""
+    """A source op's result has the op's name; its other nodes are numbered `name.1`, `name.2`."""
     last = {node.origin.name: node for node in graph.nodes}
     steps: Counter[str] = Counter()
     names = {}

@@ -39,7 +39,7 @@ class TensorType:
         if len(self.shape) > MAX_RANK:
             raise GraphError(f"rank {len(self.shape)} is above the limit of {MAX_RANK}")
         if any(not isinstance(size, Dim) or isinstance(size, bool) or upper(size) < 0 for size in self.shape):
-            raise GraphError(f"{list(self.shape)} is not a shape: sizes are integers from 0 up")
+            raise GraphError(f"{list(self.shape)} is not a shape: sizes must be non-negative integers")
 
     @property
     def rank(self) -> int:

@@ -173,3 +173,23 @@ def test_a_saved_program_keeps_the_fill_and_the_guard(device, tmp_path):
     tx.compile(graph_of(function, *inputs), device=device).save(tmp_path / "attention.tx")
     loaded = tx.load(tmp_path / "attention.tx", device)
     torch.testing.assert_close(loaded(*inputs), function(*inputs), check_device=False)
+
+
+def test_a_mild_causal_fill_in_float16_at_any_length(device, monkeypatch):
+    monkeypatch.setenv("TRITONEXEC_TILES", "sm_90")
+
+    def function(maker, q, k, v):
+        future = maker.ones(q.shape[0], q.shape[0], dtype=torch.bool).triu(1)
+        return (q @ k.mT).masked_fill(future, -1e4).softmax(-1) @ v
+
+    example = torch.empty(3, 1, 16, dtype=torch.float16)
+    executor = tx.compile(traced(function, *example, **{f"x{i}": ("n", 16) for i in range(3)}), device=device)
+    for length in 130, 200:
+        q, k, v = (
+            torch.zeros(length, 16).half(),
+            torch.ones(length, 16).half(),
+            torch.randn(length, 16).half(),
+        )
+        q[::2, 0] = -40_000
+        want = function(torch, q.float(), k.float(), v.float()).half()
+        torch.testing.assert_close(executor(q, k, v), want, check_device=False, rtol=2e-3, atol=2e-3)

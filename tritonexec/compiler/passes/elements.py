@@ -1,4 +1,4 @@
-"""Works out a tensor's element at a symbolic index, where it follows from counts, sizes and constants.
+"""Works out a tensor's element at a symbolic index, where it follows from `arange`, sizes and numbers.
 
 This is how a mask or an index that is computed from `arange` is understood at every length at once.
 """
@@ -22,7 +22,7 @@ MAX_VISITS = 120  # Nodes that one question may look at, which also bounds its r
 
 
 class Reasoner:
-    """Subclasses may know more: of the order of two indices, or of a node's values."""
+    """A subclass can add facts: about the order of two indices, or about a node's values."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[Node, Index], Element] = {}
@@ -62,7 +62,7 @@ class Reasoner:
                 continue
             if size != 1 or count + 1 != len(pieces) or not isinstance(position, Var):
                 return None
-            # One element in front may carry on the formula of the rest, as -1 does before 0, 1, 2.
+            # A single first element may fit the formula of the rest, as -1 does before 0, 1, 2.
             first = self.element(piece, replaced(index, axis, 0))
             rest = self.element(pieces[-1], index)
             agrees = isinstance(rest, Expr) and algebra.substitute(rest, {position: 0}) == first

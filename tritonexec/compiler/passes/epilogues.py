@@ -47,7 +47,7 @@ def fold_epilogues(graph: Graph, precision: str | None = None) -> Graph:
 
 
 def _find(graph: Graph, matmul: Node, may_scale: bool) -> _Epilogue | None:
-    """Follows the result for as long as it has one user, and keeps what led to the last scale or shift."""
+    """Follows the result for as long as it has one user. The epilogue ends at the last scale or shift."""
     index = loop_index(matmul.type.shape)
     columns = (*index[:-2], 0, index[-1])
     one = torch.ones([1] * len(index), dtype=torch.float64)

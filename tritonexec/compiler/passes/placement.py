@@ -1,6 +1,6 @@
-"""Puts every node on a real device, and copies values across the borders.
+"""Puts every node on a real device, and copies values from one device to another.
 
-Virtual devices are mapped first, so those that share a real device have no border between them.
+Virtual devices are mapped first, so no copy is made between those that share a real device.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def _homes(graph: Graph, options: Options) -> dict[Node, str]:
     """Each node's own device.
 
     A node that names none goes to the default device, unless it computes nothing: a view stays with
-    its operand, an input or a weight lies where it is read, and a state where it is written.
+    its operand, an input or a weight goes where it is read, and a state where it is written.
     """
     homes: dict[Node, str] = {}
     writers = {update.target: update.value for update in graph.updates}
@@ -49,21 +49,21 @@ def _homes(graph: Graph, options: Options) -> dict[Node, str]:
             found = ([homes[user]] if user in homes else readers[user] for user in graph.users[node])
             readers[node] = {device: None for devices in found for device in devices}
 
-    floating: dict[Node, str] = {}
+    inferred: dict[Node, str] = {}
     for node, devices in reversed(readers.items()):
         if node.inputs:
-            floating[node] = floating[node.inputs[0]]
+            inferred[node] = inferred[node.inputs[0]]
         elif writers.get(node) in homes:
-            floating[node] = homes[writers[node]]
+            inferred[node] = homes[writers[node]]
         else:
-            floating[node] = (
+            inferred[node] = (
                 options.device if options.device in devices else next(iter(devices), options.device)
             )
-    return homes | floating
+    return homes | inferred
 
 
-def _repeatable(graph: Graph) -> set[Node]:
-    """The nodes that each device makes for itself, since that copies less than sending them would."""
+def _recomputable(graph: Graph) -> set[Node]:
+    """The nodes that each device recomputes, since that copies less than sending their values would."""
     fixed: set[Node] = set()
     views: set[Node] = set()
     for node in graph.nodes:
@@ -75,23 +75,23 @@ def _repeatable(graph: Graph) -> set[Node]:
 
 
 def _connect(graph: Graph, homes: dict[Node, str]) -> Graph:
-    """Builds each value on the devices that want it, by repeating it there or by one copy from its home."""
-    repeatable = _repeatable(graph)
+    """Builds each value on the devices that want it, by recomputing it there or by one copy from its home."""
+    recomputable = _recomputable(graph)
     wanted: dict[Node, dict[str, None]] = {node: {} for node in graph.nodes}
     for output in graph.outputs:
         wanted[output.node][homes[output.node]] = None
     for update in graph.updates:
         wanted[update.value][homes[update.target]] = None
 
-    makers: dict[Node, list[str]] = {}
+    computed_on: dict[Node, list[str]] = {}
     for node in reversed(graph.nodes):
-        makers[node] = list(wanted[node]) if node in repeatable else [homes[node]]
+        computed_on[node] = list(wanted[node]) if node in recomputable else [homes[node]]
         for operand in node.inputs:
-            wanted[operand].update(dict.fromkeys(makers[node]))
+            wanted[operand].update(dict.fromkeys(computed_on[node]))
 
     new: dict[tuple[Node, str], Node] = {}
     for node in graph.nodes:
-        for device in makers[node]:
+        for device in computed_on[node]:
             inputs = tuple(new[operand, device] for operand in node.inputs)
             new[node, device] = dataclasses.replace(node, inputs=inputs, device=device)
         for device in wanted[node]:

@@ -37,9 +37,7 @@ def permutes(simplifier: Simplifier, node: Node) -> Node | None:
     match node.op, operand_op(node):
         case Permute(second), Permute(first):
             return simplifier.make(node, Permute(tuple(first[axis] for axis in second)), *x.inputs)
-        case Permute(order), _ if (moved := [axis for axis in order if x.type.shape[axis] != 1]) == sorted(
-            moved
-        ):
+        case Permute(order), _ if _is_sorted([axis for axis in order if x.type.shape[axis] != 1]):
             return simplifier.make(node, Reshape(node.type.shape), x)
         case Permute(order), Expand():
             return simplifier.make(node, Expand(node.type.shape), simplifier.make(node, node.op, *x.inputs))
@@ -130,6 +128,10 @@ def joined_slices(simplifier: Simplifier, node: Node) -> Node | None:
             return None
         start += piece.type.shape[axis]
     return simplifier.make(node, Slice(axis, first.op.start, node.type.shape[axis]), *first.inputs)
+
+
+def _is_sorted(axes: list[int]) -> bool:
+    return axes == sorted(axes)
 
 
 def _varying(shape: Index, *expressions: Dim) -> Index:

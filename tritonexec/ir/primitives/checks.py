@@ -1,4 +1,4 @@
-"""What the type rules share."""
+"""Checks that the primitives' type rules share."""
 
 from __future__ import annotations
 
@@ -19,5 +19,5 @@ def require_axes(axes: Sequence[int], rank: int) -> None:
 
 
 def static(dims: Sequence[Any]) -> list[int]:
-    """Dimensions as torch wants them. Ops are evaluated only once their symbols have values."""
+    """Dimensions as plain ints, for torch. Ops are evaluated only once their symbols have values."""
     return [int(size) for size in dims]

@@ -1,4 +1,4 @@
-"""A call of a user's own kernel, as far as graphs and their files know it. `custom/call.py` has the rest."""
+"""A call of a user's own kernel, as graphs and their files record it. `custom/call.py` runs it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Custom(Opaque):
 
 @dataclass(frozen=True)
 class RecordedOp:
-    """Stands in for a custom op in a pickle, where its rules cannot go. It knows one graph's calls."""
+    """Stands in for a custom op in a pickle, which cannot hold its functions. It knows one graph's calls."""
 
     calls: tuple[Custom, ...]
 

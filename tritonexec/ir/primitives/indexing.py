@@ -1,8 +1,9 @@
 """Reads and writes at positions that are themselves data.
 
-`axes` has an entry for each axis of the indexed tensor: the axis of the positions that it follows, or
-None to take the next index operand. All index operands have one shape. An index outside its axis, a
-negative one too, touches no memory and is reported as an error.
+All index operands have one shape. `axes` has an entry for each axis of the indexed tensor: None if the next
+index operand gives the position on it, or else the axis of that shape whose own position it takes. So
+`torch.gather` along the last of two axes has `(0, None)`. An index outside its axis, a negative one too,
+touches no memory and is reported as an error.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ class Gather(Op):
     """Takes `(x, *indices)`, and has the indices' shape."""
 
     axes: Axes
-    problem: str | None = None  # What to report in place of an index out of range.
+    problem: str | None = None  # The message for an index out of range, in place of the usual one.
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, *indices = operands

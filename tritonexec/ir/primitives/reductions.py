@@ -21,16 +21,16 @@ def identity(kind: str, dtype: torch.dtype) -> float:
     """The value that leaves a reduction unchanged, and that an empty one gives."""
     if kind in ARITHMETIC:
         return int(kind == "prod")
-    wants_least = kind in ("max", "argmax")
+    is_maximum = kind in ("max", "argmax")
     if dtype == torch.bool:
-        return not wants_least
+        return not is_maximum
     if dtype.is_floating_point:
-        return float("-inf" if wants_least else "inf")
-    return torch.iinfo(dtype).min if wants_least else torch.iinfo(dtype).max
+        return float("-inf" if is_maximum else "inf")
+    return torch.iinfo(dtype).min if is_maximum else torch.iinfo(dtype).max
 
 
 def _require_accumulator(kind: str, x: TensorType) -> None:
-    require(x.dtype not in (*HALVES, torch.bool), f"{kind} needs its operand cast up from {x}")
+    require(x.dtype not in (*HALVES, torch.bool), f"{kind} cannot accumulate in a half type or bool, got {x}")
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,17 @@ class Reduce(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        require(self.kind in KINDS, f"there is no reduction {self.kind!r}")
+        require(self.kind in KINDS, f"a reduction must be one of {KINDS}, got {self.kind!r}")
         require_axes(self.axes, x.rank)
-        require(self.axes and list(self.axes) == sorted(self.axes), "a reduction's axes must ascend")
+        require(
+            self.axes and list(self.axes) == sorted(self.axes), f"axes must ascend, got {list(self.axes)}"
+        )
         if self.kind in ARITHMETIC:
             _require_accumulator(self.kind, x)
-        require(self.kind not in POSITIONAL or len(self.axes) == 1, f"{self.kind} takes one axis")
+        require(
+            self.kind not in POSITIONAL or len(self.axes) == 1,
+            f"{self.kind} takes one axis, got {len(self.axes)}",
+        )
         kept = tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
         return TensorType(kept, torch.int64 if self.kind in POSITIONAL else x.dtype)
 
@@ -71,7 +76,8 @@ class Scan(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        require(self.kind in ARITHMETIC and x.rank, f"there is no running {self.kind} of {x}")
+        require(self.kind in ARITHMETIC, f"a scan must be one of {ARITHMETIC}, got {self.kind!r}")
+        require(x.rank, f"a scan needs an axis, got {x}")
         _require_accumulator(self.kind, x)
         return x
 
@@ -91,7 +97,7 @@ class TopK(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        require(x.rank, "top-k needs an axis")
+        require(x.rank, f"top-k needs an axis, got {x}")
         return TensorType((*x.shape[:-1], self.k), torch.int64)
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:

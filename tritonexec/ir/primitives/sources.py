@@ -47,7 +47,7 @@ class Iota(Op):
 
 def convert(value: float, dtype: torch.dtype) -> float:
     """The Python number that `value` becomes in `dtype`."""
-    require(isinstance(value, int | float), f"{value!r} is not a number")
+    require(isinstance(value, int | float), f"expected a number, got {value!r}")
     source = torch.float64 if isinstance(value, float) else torch.int64
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
         require(0 <= value < 1 << 64, "an integer is too large for any dtype")

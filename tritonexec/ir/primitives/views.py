@@ -51,7 +51,7 @@ class Reshape(View):
 
 
 def _regroup(index: Index, old: Index, new: Index) -> Index:
-    """Reshapes an index, one run of axes with equal counts at a time, to keep unrelated axes apart."""
+    """Reshapes an index, separately for each group of axes that merge or split, to keep it simple."""
     ends = {product(new[:end]): end for end in range(len(new) + 1)}
     result: Index = ()
     start = 0
@@ -221,7 +221,7 @@ class Concat(Op):
     def pieces_at(
         self, index: Index, operands: Sequence[TensorType]
     ) -> Iterator[tuple[int, Index, list[Condition | bool]]]:
-        """Each operand that may hold this element, the index there, and the tests of its two ends."""
+        """Each operand that may hold this element, the index there, and the conditions for its two ends."""
         position, total = index[self.axis], sum(x.shape[self.axis] for x in operands)
         start: Dim = 0
         for which, x in enumerate(operands):

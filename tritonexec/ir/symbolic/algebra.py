@@ -37,7 +37,7 @@ _cached = functools.lru_cache(maxsize=1 << 14)
 
 @_cached
 def add(a: Dim, b: Dim) -> Dim:
-    return _rejoin(_combine(terms(a), terms(b)))
+    return _join_digits(_combine(terms(a), terms(b)))
 
 
 @_cached
@@ -52,9 +52,9 @@ def floor_div(a: Dim, b: Dim) -> Dim:
     if isinstance(b, int) and (isinstance(a, int) or b <= 0):
         return a // b if isinstance(a, int) else floor_div(-a, -b) if b else 0
     quotient, rest = _divide(a, b)
-    if (period := _period(rest, b)) is not None:
-        return quotient + period
-    for _, high, _, remaining in _digits(rest, b):
+    if (constant := _constant_quotient(rest, b)) is not None:
+        return quotient + constant
+    for _, high, _, remaining in _digit_splits(rest, b):
         return quotient + high // remaining
     for atom in _unit_atoms(rest):
         offset = rest - atom
@@ -72,12 +72,12 @@ def mod(a: Dim, b: Dim) -> Dim:
     if isinstance(b, int) and (isinstance(a, int) or b <= 0):
         return a % b if isinstance(a, int) else -mod(-a, -b) if b else 0
     _, rest = _divide(a, b)
-    if (period := _period(rest, b)) is not None:
-        return rest - period * b
+    if (constant := _constant_quotient(rest, b)) is not None:
+        return rest - constant * b
     for atom in _unit_atoms(rest):
         if isinstance(atom, Mod) and exact_div(atom.right, b) is not None:
             return (rest - atom + atom.left) % b
-    for base, high, low, remaining in _digits(rest, b):
+    for base, high, low, remaining in _digit_splits(rest, b):
         return high % remaining * base + low
     return Mod(rest, b)
 
@@ -181,12 +181,14 @@ def _product(a: Terms, b: Terms) -> dict[Monomial, int]:
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    """`monomial` divided by `factors`, if it has them all."""
     if Counter(factors) - Counter(monomial):
         return None
     return tuple((Counter(monomial) - Counter(factors)).elements())
 
 
 def _unit_atoms(x: Dim) -> list[Atom]:
+    """The atoms that are terms of `x` by themselves, with the coefficient 1."""
     return [monomial[0] for monomial, scale in terms(x).items() if len(monomial) == 1 and scale == 1]
 
 
@@ -214,7 +216,7 @@ def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     return from_terms(quotient), from_terms(rest)
 
 
-def _period(x: Dim, b: Dim) -> int | None:
+def _constant_quotient(x: Dim, b: Dim) -> int | None:
     """`x // b`, where that is one number for all values of `x`."""
     if isinstance(b, int):
         finite = lower(x) > -math.inf and upper(x) < math.inf
@@ -224,7 +226,7 @@ def _period(x: Dim, b: Dim) -> int | None:
     return next((k for k in (0, -1) if at_most(k * b, x) and below(x, (k + 1) * b)), None)
 
 
-def _digits(x: Dim, b: Dim) -> Iterator[tuple[Dim, Dim, Dim, Dim]]:
+def _digit_splits(x: Dim, b: Dim) -> Iterator[tuple[Dim, Dim, Dim, Dim]]:
     """Ways to write `x` as `high * base + low`, where `0 <= low < base` and `b == remaining * base`."""
     strides: dict[Monomial, dict[Monomial, int]] = {}
     for monomial, coefficient in terms(x).items():
@@ -237,11 +239,11 @@ def _digits(x: Dim, b: Dim) -> Iterator[tuple[Dim, Dim, Dim, Dim]]:
         if base in (1, b) or lower(base) < 0 or (remaining := exact_div(b, base)) is None:
             continue
         high, low = _divide(x, base)
-        if high != 0 and _period(low, base) == 0:
+        if high != 0 and _constant_quotient(low, base) == 0:
             yield base, high, low, remaining
 
 
-def _rejoin(polynomial: dict[Monomial, int]) -> Dim:
+def _join_digits(polynomial: dict[Monomial, int]) -> Dim:
     """Undoes a split into digits: `x // n * n + x % n` is `x`, and likewise under an outer mod."""
     remainders = [(atom, monomial) for monomial in polynomial for atom in monomial if isinstance(atom, Mod)]
     for low, monomial in remainders:
@@ -260,7 +262,7 @@ def _rejoin(polynomial: dict[Monomial, int]) -> Dim:
                 whole = ((outer.left - quotient) * low.right + whole) % (low.right * outer.right)
             rest = _combine(_combine(polynomial, wanted, -1), {monomial: polynomial[monomial]}, -1)
             joined = _combine(rest, _product(scale, terms(whole)))
-            return _rejoin(joined) if joined != polynomial else from_terms(joined)
+            return _join_digits(joined) if joined != polynomial else from_terms(joined)
     return from_terms(polynomial)
 
 
@@ -269,8 +271,8 @@ def _never_positive(x: Dim) -> bool:
     if upper(x) <= 0 or isinstance(x, int):
         return upper(x) <= 0
     if not is_size(x):
-        ceiling = _ceiling(x)
-        return ceiling is not None and _never_positive(ceiling)
+        bound = _size_bound(x)
+        return bound is not None and _never_positive(bound)
     for monomial, scale in terms(x).items():
         atom = monomial[0] if len(monomial) == 1 else None
         rest = from_terms(_combine(terms(x), {monomial: -scale}))
@@ -280,11 +282,11 @@ def _never_positive(x: Dim) -> bool:
         if isinstance(atom, Min | Max):
             either = any if isinstance(atom, Min) == (scale > 0) else all
             return either(_never_positive(rest + scale * side) for side in atom.args)
-    return _only_falls(x)
+    return _has_only_negative_terms(x)
 
 
-def _only_falls(x: Dim) -> bool:
-    """Whether no term of `x` is positive once each atom counts from its least value: so `n <= n * m`."""
+def _has_only_negative_terms(x: Dim) -> bool:
+    """Whether all terms of `x` are negative once each atom counts from its minimum. Proves `n <= n * m`."""
     shifted: dict[Monomial, int] = {}
     for monomial, coefficient in terms(x).items():
         product: dict[Monomial, int] = {(): coefficient}
@@ -297,8 +299,8 @@ def _only_falls(x: Dim) -> bool:
 
 
 @_cached
-def _ceiling(x: Dim) -> Dim | None:
-    """An upper bound of `x` in sizes alone, which keeps what numeric ranges lose: `i < n`."""
+def _size_bound(x: Dim) -> Dim | None:
+    """An upper bound of `x` in terms of sizes. Unlike a numeric range, it can prove `i < n`."""
     if is_size(x):
         return x
     if isinstance(x, Var):
@@ -306,7 +308,7 @@ def _ceiling(x: Dim) -> Dim | None:
     if isinstance(x, Mod) and is_size(x.right):
         return x.right - 1
     if isinstance(x, BinaryOp):
-        left, right = _ceiling(x.left), _ceiling(x.right)
+        left, right = _size_bound(x.left), _size_bound(x.right)
         if left is None or right is None or (isinstance(x, FloorDiv | Mod) and not is_size(x.right)):
             return None
         return _RULES[type(x)](left, right)
@@ -314,7 +316,7 @@ def _ceiling(x: Dim) -> Dim | None:
     for monomial, coefficient in terms(x).items():
         product: Dim = coefficient
         for atom in monomial:
-            extreme = atom if is_size(atom) else _ceiling(atom) if coefficient > 0 else atom.lo
+            extreme = atom if is_size(atom) else _size_bound(atom) if coefficient > 0 else atom.lo
             if not isinstance(extreme, Dim) or (atom.lo < 0 and len(monomial) > 1):
                 return None
             product *= extreme

@@ -36,11 +36,11 @@ class Expr:
             if self is None:
                 self = object.__new__(cls)
                 self.args = args
-                self._describe()
+                self._initialise()
                 _interned[(cls, *args)] = self
         return self
 
-    def _describe(self) -> None:
+    def _initialise(self) -> None:
         raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,7 +81,7 @@ Index: TypeAlias = tuple[Dim, ...]
 
 
 class Atom(Expr):
-    """A factor that polynomials do not look into."""
+    """A factor that polynomials treat as a variable."""
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -101,7 +101,7 @@ class Symbol(Variable):
     def __new__(cls, name: str, lo: int = 0, hi: Bound = math.inf) -> Self:
         return super().__new__(cls, name, lo, hi)
 
-    def _describe(self) -> None:
+    def _initialise(self) -> None:
         self.name, self.lo, self.hi = self.args
         self.variables = frozenset([self])
         self.order = (1, self.name, 0)
@@ -115,7 +115,7 @@ class Var(Variable):
     def __new__(cls, name: str, extent: Dim) -> Self:
         return super().__new__(cls, name, extent)
 
-    def _describe(self) -> None:
+    def _initialise(self) -> None:
         self.name, self.extent = self.args
         self.lo, self.hi = 0, max(upper(self.extent) - 1, 0)
         self.variables = frozenset([self])
@@ -127,7 +127,7 @@ class BinaryOp(Atom):
     right: Dim
     template: str
 
-    def _describe(self) -> None:
+    def _initialise(self) -> None:
         self.left, self.right = self.args
         self.lo, self.hi = self._range()
         self.variables = variables(self.left) | variables(self.right)
@@ -178,7 +178,7 @@ class Max(BinaryOp):
 class Sum(Expr):
     """A polynomial. Its arguments are sorted `(monomial, coefficient)` pairs."""
 
-    def _describe(self) -> None:
+    def _initialise(self) -> None:
         self.lo = self.hi = 0
         for monomial, coefficient in self.args:
             lo = hi = coefficient
@@ -255,4 +255,5 @@ def _floor_div(x: Bound, divisor: Bound) -> Bound:
     return -(x < 0) if divisor == math.inf else x // divisor
 
 
-from tritonexec.ir.symbolic import algebra  # noqa: E402  (the operators above and the rules there need each other)
+# Imported last, since the operators above and the rules there need each other.
+from tritonexec.ir.symbolic import algebra  # noqa: E402

@@ -23,6 +23,7 @@ class Condition:
 
 
 def less(a: Dim, b: Dim) -> Condition | bool:
+    """`a < b`, decided if it can be, and else with the loop variables on one side and sizes on the other."""
     if below(a, b) or at_most(b, a):
         return below(a, b)
     difference = terms(a - b)

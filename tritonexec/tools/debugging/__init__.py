@@ -1,4 +1,4 @@
-"""Looks inside a run: at any value of the source graph, and at where a run leaves the reference."""
+"""Looks inside a run: at any value of the source graph, and at where it differs from the reference."""
 
 from tritonexec.tools.debugging.checking import CheckReport, check
 from tritonexec.tools.debugging.values import value_of

@@ -1,4 +1,4 @@
-"""Compares a run of the executor's own plan with the unfused reference, and finds where they part."""
+"""Compares a run of the executor's own plan with the unfused reference, and finds where they first differ."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tritonexec.tools.debugging.nans import NanTracker, label
 from tritonexec.tools.debugging.values import compute, results_by_origin
 from tritonexec.utils.host import on_host
 
-LOOSE = 0.25  # A comparison that allows a larger relative error says little.
+LOOSE_TOLERANCE = 0.25  # A comparison that allows a larger relative error says little.
 
 Place = tuple[int, int]  # A step, and one of its writes.
 
@@ -56,7 +56,7 @@ def check(executor: BaseExecutor, program: Program) -> CheckReport:
             cuda_torch.fill_bytes(output, ones=True)
         dry_run.run()
         tensors = {Role.INPUT: dry_run.inputs, Role.OUTPUT: dry_run.outputs, Role.STATE: dry_run.state}
-        claims = [
+        observed = [
             (node, duplicate(tensors[role][key], "cpu"))  # type: ignore[index]
             for (role, key), (_, node) in results.items()
         ]
@@ -66,10 +66,10 @@ def check(executor: BaseExecutor, program: Program) -> CheckReport:
         nans.observe(node, value)
         if node in source.results:
             expected[node] = value
-    comparisons = compare(reference, claims, expected)
+    comparisons = compare(reference, observed, expected)
 
     findings = [(cause.origin, cause.text + ".") for cause in sorted(nans.harmful)[:1] if not cause.was_given]
-    if wrong := [(node, each) for (node, _), each in zip(claims, comparisons) if not each.agrees]:
+    if wrong := [(node, each) for (node, _), each in zip(observed, comparisons) if not each.agrees]:
         findings.append(_Search(executor, program, reference, results).first_difference(*wrong[0]))
     order = {origin: position for position, origin in enumerate(results_by_origin(source))}
     findings.sort(key=lambda finding: order.get(finding[0], 0))
@@ -103,10 +103,10 @@ def _verdict(comparison: Comparison) -> str:
         return "equal"
     if distance.unequal:
         return f"{distance.unequal} elements are unequal, as rounding in earlier ops explains"
-    caveat = "; too sensitive to rounding for a close check" if limit.largest > LOOSE else ""
+    caveat = "; too sensitive to rounding for a close check" if limit.largest > LOOSE_TOLERANCE else ""
     return (
         f"relative error {distance.largest:.2g} at most ({limit.largest:.2g} allowed), "
-        f"{distance.usual:.2g} at the upper quartile ({limit.usual:.2g} allowed){caveat}"
+        f"{distance.upper_quartile:.2g} at the upper quartile ({limit.upper_quartile:.2g} allowed){caveat}"
     )
 
 
@@ -135,17 +135,17 @@ class _Search:
 
     def first_difference(self, result: Node, comparison: Comparison) -> tuple[Origin, str]:
         """`result` is known to be wrong. It is blamed itself only if the steps are right one at a time."""
-        verdicts = self._judge(self._reference, list(self._buffers))
-        right = {place for place, found in verdicts.items() if any(each.agrees for _, each in found)}
+        comparisons = self._compare_buffers(self._reference, list(self._buffers))
+        right = {place for place, found in comparisons.items() if any(each.agrees for _, each in found)}
         # A pass may have changed what a name stands for, as folding a scale into a weight does.
-        doubtful = [place for place in verdicts if place not in right and place not in self._finals]
-        rewritten = self._judge(replace(self._reference, graph=self._program.graph), doubtful)
-        excused = {place for place, found in rewritten.items() if any(each.agrees for _, each in found)}
-        place = min(verdicts.keys() - right - excused, default=None)
+        unexplained = [place for place in comparisons if place not in right and place not in self._finals]
+        rewritten = self._compare_buffers(replace(self._reference, graph=self._program.graph), unexplained)
+        explained = {place for place, found in rewritten.items() if any(each.agrees for _, each in found)}
+        place = min(comparisons.keys() - right - explained, default=None)
         if place is None:
             text = f"{label(result.origin)} differs in a whole run, but not step by step: {comparison}."
             return result.origin, text
-        node, comparison = verdicts[place][-1]
+        node, comparison = comparisons[place][-1]
         suspects = self._suspects(place[0], right) | {node.origin}
         node, comparison = self._first_wrong(suspects) or (node, comparison)
         step = next(
@@ -156,27 +156,27 @@ class _Search:
         text = f"{label(node.origin)} differs from the reference: {comparison}."
         return node.origin, f"{text}\n  It runs on {step.device} in {where}, which computes: {ops}."
 
-    def _judge(
+    def _compare_buffers(
         self, reference: ReferenceRun, places: Sequence[Place]
     ) -> dict[Place, list[tuple[Node, Comparison]]]:
         """Compares each written buffer with every node that it may hold: those of its name and shape."""
-        namesakes = defaultdict(list)
+        by_name_and_shape = defaultdict(list)
         for node in reference.graph.nodes:
-            namesakes[node.origin.name, concrete(node.type.shape, reference.sizes)].append(node)
-        claims = []
+            by_name_and_shape[node.origin.name, concrete(node.type.shape, reference.sizes)].append(node)
+        observed = []
         for place in places:
             buffer, tensor = self._buffers[place], self._written[place[0]][place[1]]
-            nodes = namesakes[buffer.name, tuple(tensor.shape)] if buffer.role is Role.ARENA else []
+            nodes = by_name_and_shape[buffer.name, tuple(tensor.shape)] if buffer.role is Role.ARENA else []
             for node in [self._finals[place]] if place in self._finals else nodes:
                 if node.type.dtype.is_floating_point == tensor.is_floating_point():
-                    claims.append((place, node, tensor))
-        verdicts = defaultdict(list)
-        for (place, node, _), each in zip(claims, compare(reference, [claim[1:] for claim in claims])):
-            verdicts[place].append((node, each))
-        return verdicts
+                    observed.append((place, node, tensor))
+        comparisons = defaultdict(list)
+        for (place, node, _), each in zip(observed, compare(reference, [each[1:] for each in observed])):
+            comparisons[place].append((node, each))
+        return comparisons
 
     def _suspects(self, last: int, right: set[Place]) -> set[Origin]:
-        """The ops of a step, and of the earlier steps that feed it values which could not be cleared."""
+        """The ops of a step, and of the earlier steps that feed it values not known to be right."""
         suspects: set[Origin] = set()
         wanted: set[Buffer] = set()
         for at in range(last, -1, -1):
@@ -187,10 +187,10 @@ class _Search:
         return suspects
 
     def _first_wrong(self, suspects: set[Origin]) -> tuple[Node, Comparison] | None:
-        """Has kernels store the suspects' results. A fault that only fusion causes does not show then."""
+        """Recompiles with the suspects' results as outputs, which hides a fault that only fusion causes."""
         results = results_by_origin(self._reference.graph)
         nodes = [node for origin, each in results.items() if origin in suspects for node in each]
         values = compute(self._executor, self._program, nodes)
-        claims = [(node, duplicate(value, "cpu")) for node, value in zip(nodes, values)]
-        pairs = zip(nodes, compare(self._reference, claims))
+        observed = [(node, duplicate(value, "cpu")) for node, value in zip(nodes, values)]
+        pairs = zip(nodes, compare(self._reference, observed))
         return next(((node, each) for node, each in pairs if not each.agrees), None)

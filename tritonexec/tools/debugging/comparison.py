@@ -1,7 +1,7 @@
 """Tells a wrong value from one that was only rounded differently.
 
 No fixed tolerance suits both one op in float32 and forty layers in bfloat16. So the reference is evaluated
-again with random errors, a little larger than rounding makes, and a value may stray as those evaluations do.
+again with random errors, a little larger than rounding makes, and a value may differ as much as those do.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from tritonexec.ir.primitives.reference import walk
 from tritonexec.ir.types import HALVES, compute_dtype
 
 MAX_TRIALS = 8
-MARGIN = 2  # A value may stray this many times as far as the worst trial.
+MARGIN = 2  # A value may differ this many times as much as the worst trial.
 # The relative error that always passes.
-FLOORS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+MIN_TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 # The relative error that a trial gives one op. Wide types allow for libdevice, and for long sums.
-STEPS = {torch.float64: 2**-48, torch.float32: 2**-20, torch.float16: 2**-11, torch.bfloat16: 2**-8}
+OP_ERRORS = {torch.float64: 2**-48, torch.float32: 2**-20, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 PRECISIONS = {"tf32": torch.float16, "float16": torch.float16, "bfloat16": torch.bfloat16}  # By mantissa.
 EXACT = {"where", "neg", "abs", "maximum", "minimum", "copysign", "floor", "ceil", "trunc", "round"}
 
@@ -45,7 +45,7 @@ class ReferenceRun:
         graph = self.graph
         if trial is not None:
             random = torch.Generator().manual_seed(trial)
-            graph = graph.map(lambda node, operands: _shaken(node, operands, self.precision, random))
+            graph = graph.map(lambda node, operands: _perturbed(node, operands, self.precision, random))
         values = walk(graph, self.inputs, self.state, self.sizes)
         for node in self.graph.nodes:
             try:
@@ -64,7 +64,7 @@ class Distance(NamedTuple):
 
     unequal: int = 0  # Of the elements that have no error to measure: integers, infinities and NaN.
     largest: float = 0.0
-    usual: float = 0.0  # The upper quartile.
+    upper_quartile: float = 0.0
 
 
 class Comparison:
@@ -72,12 +72,12 @@ class Comparison:
         self.actual, self.expected = actual, expected
         self.distance, self.noise = _distance(actual, expected), Distance()
         dtypes = (actual.dtype, expected.dtype, PRECISIONS.get(precision or "", actual.dtype))
-        self.floor = max(FLOORS.get(dtype, 0) for dtype in dtypes)
+        self.floor = max(MIN_TOLERANCES.get(dtype, 0) for dtype in dtypes)
 
     @property
     def limit(self) -> Distance:
-        unequal, largest, usual = (MARGIN * each for each in self.noise)
-        return Distance(int(unequal), largest + self.floor, usual + self.floor)
+        unequal, largest, upper_quartile = (MARGIN * each for each in self.noise)
+        return Distance(int(unequal), largest + self.floor, upper_quartile + self.floor)
 
     @property
     def agrees(self) -> bool:
@@ -102,20 +102,20 @@ class Comparison:
 
 def compare(
     reference: ReferenceRun,
-    claims: Sequence[tuple[Node, torch.Tensor]],
+    observed: Sequence[tuple[Node, torch.Tensor]],
     expected: Mapping[Node, torch.Tensor] | None = None,
 ) -> list[Comparison]:
-    """Sets each tensor against its node's value. Trials are run only while some tensor needs them."""
-    expected = expected or reference.values({node for node, _ in claims})
-    pairs = [(node, Comparison(actual, expected[node], reference.precision)) for node, actual in claims]
+    """Compares each tensor with its node's value. Trials are run only while some tensor needs them."""
+    expected = expected or reference.values({node for node, _ in observed})
+    pairs = [(node, Comparison(actual, expected[node], reference.precision)) for node, actual in observed]
     for trial in range(MAX_TRIALS):
-        if not (doubtful := [(node, each) for node, each in pairs if not each.agrees]):
+        if not (disagreeing := [(node, each) for node, each in pairs if not each.agrees]):
             break
         try:
-            values = reference.values({node for node, _ in doubtful}, trial)
-        except Error:  # A shaken coordinate became an index out of range.
+            values = reference.values({node for node, _ in disagreeing}, trial)
+        except Error:  # A perturbed coordinate became an index out of range.
             continue
-        for node, each in doubtful:
+        for node, each in disagreeing:
             each.allow_for(values[node])
     return [each for _, each in pairs]
 
@@ -125,7 +125,7 @@ def _number(element: torch.Tensor) -> str:
 
 
 def _errors(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Which elements are unequal beyond measure, and the relative errors of the others."""
+    """Which elements are unequal with no error to measure, and the relative errors of the others."""
     if not expected.is_floating_point():
         return actual != expected, torch.zeros(expected.shape)
     tiny = torch.finfo(expected.dtype).tiny
@@ -141,42 +141,43 @@ def _distance(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
     if not expected.numel():
         return Distance()
     unequal, errors = _errors(actual, expected)
-    usual = errors.flatten().kthvalue(errors.numel() * 3 // 4 + 1).values
-    return Distance(int(unequal.sum()), errors.max().item(), usual.item())
+    upper_quartile = errors.flatten().kthvalue(errors.numel() * 3 // 4 + 1).values
+    return Distance(int(unequal.sum()), errors.max().item(), upper_quartile.item())
 
 
 @dataclass(frozen=True)
-class _Shaken(Op):
+class _Perturbed(Op):
     """`op`, with random errors in its result and, if it accumulates, in its operands."""
 
     op: Op
-    least: float  # The step that the chosen precision allows, whatever the dtype.
+    min_error: float  # The error that the chosen precision allows, whatever the dtype.
     truncates: bool  # As tf32 does, so that errors add up instead of cancelling.
     random: torch.Generator
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
         if not isinstance(self.op, Pointwise | Cast):
-            operands = (*map(self._shake, operands[:3]), *operands[3:])  # A fourth is attention's mask.
-        return self._shake(self.op.evaluate(*operands))
+            operands = (*map(self._perturb, operands[:3]), *operands[3:])  # A fourth is attention's mask.
+        return self._perturb(self.op.evaluate(*operands))
 
-    def _shake(self, x: torch.Tensor) -> torch.Tensor:
+    def _perturb(self, x: torch.Tensor) -> torch.Tensor:
         if not x.is_floating_point():
             return x
-        wide, step = x.to(compute_dtype(x.dtype)), max(STEPS[x.dtype], self.least)
-        errors = torch.rand(x.shape, generator=self.random, dtype=wide.dtype) * 2 - (
-            2 if self.truncates else 1
-        )
+        wide, step = x.to(compute_dtype(x.dtype)), max(OP_ERRORS[x.dtype], self.min_error)
+        lowest = -2 if self.truncates else -1
+        errors = lowest + 2 * torch.rand(x.shape, generator=self.random, dtype=wide.dtype)
         largest = torch.finfo(x.dtype).max
-        shaken = (wide + wide * (errors * step)).clamp(-largest, largest)
+        perturbed = (wide + wide * (errors * step)).clamp(-largest, largest)
         # Small whole numbers are masks, counts and coordinates, which no order of arithmetic changes.
         is_exact = ((wide == wide.round()) & (wide.abs() * step < 1 / 16)) | wide.isinf()
-        return wide.where(is_exact, shaken).to(x.dtype)
+        return wide.where(is_exact, perturbed).to(x.dtype)
 
 
-def _shaken(node: Node, operands: tuple[Node, ...], precision: str | None, random: torch.Generator) -> Node:
+def _perturbed(
+    node: Node, operands: tuple[Node, ...], precision: str | None, random: torch.Generator
+) -> Node:
     op = node.op
     # An outer product, as in RoPE's angles, keeps its type under any precision.
-    contracts = isinstance(op, Matmul | Attention) and operands[0].type.shape[-1] != 1
+    is_product = isinstance(op, Matmul | Attention) and operands[0].type.shape[-1] != 1
     rounds = (
         isinstance(op, Matmul | Attention)
         or (isinstance(op, Pointwise) and op.function not in EXACT)
@@ -184,6 +185,6 @@ def _shaken(node: Node, operands: tuple[Node, ...], precision: str | None, rando
         or (isinstance(op, Cast) and op.dtype in HALVES and not is_widening(operands[0].type.dtype, op.dtype))
     )
     if rounds and node.type.dtype.is_floating_point:
-        least = STEPS[PRECISIONS[precision]] if precision and contracts else 0
-        op = _Shaken(op, least, contracts and precision == "tf32", random)
+        min_error = OP_ERRORS[PRECISIONS[precision]] if precision and is_product else 0
+        op = _Perturbed(op, min_error, is_product and precision == "tf32", random)
     return dataclasses.replace(node, op=op, inputs=operands)

@@ -18,7 +18,7 @@ class Cause:
 
 
 class NanTracker:
-    """Is shown every node's value, in order. A NaN that `where` or a slice throws away does no harm."""
+    """Observes every node's value, in order. A NaN that `where` or a slice throws away does no harm."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph

@@ -26,7 +26,7 @@ def value_of(executor: BaseExecutor, program: Program, name: str) -> torch.Tenso
 
 
 def results_by_origin(graph: Graph) -> dict[Origin, list[Node]]:
-    """What each source op hands on to others, in the order in which the ops finish."""
+    """The nodes of each source op that other ops read, in the order in which the ops finish."""
     results: dict[Origin, list[Node]] = {}
     for node in graph.nodes:
         users = graph.users[node]
