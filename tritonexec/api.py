@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from tritonexec.executor import Executor
 
 PRECISIONS = ("tf32", "float16", "bfloat16")
-MAX_UNASKED_PLANS = 24
+MAX_DEFAULT_PLANS = 24
 
 PathLike = str | os.PathLike[str]
 
@@ -66,12 +66,12 @@ def compile(
         tune: Whether to time candidate kernels on the GPU, and cache the winners.
         share: An executor whose weights and state of the same name the new one uses.
         devices: The real device of each virtual one. Those left out go to `device`.
-        dump: A folder that gets the graph, as text, after each pass.
+        dump: A folder that gets the graph as text after each pass, and the fused kernels.
     """
     from tritonexec.executor import Executor
 
     if share is not None and not isinstance(share, Executor):
-        raise Error(f"share must be an executor, but got a {type(share).__name__}")
+        raise Error(f"share must be an executor, got a {type(share).__name__}")
     if device is None and share is not None:
         device = share.program.options.device
     mapping = real_devices(devices)
@@ -79,7 +79,7 @@ def compile(
     options = _options(main, mapping, targets_of([main, *mapping.values()]), precision, tune, dump)
     program = _program(source, example_inputs, dynamic_shapes, options, share.program.states if share else ())
     if share is not None:
-        _check_writes_are_seen(program, share.program)
+        _check_sharing_order(program, share.program)
     if not program.symbols:
         program.prebuild()
     return Executor(program, share)
@@ -102,21 +102,21 @@ def build(
 
     Args:
         target: The GPU's architecture, such as `"sm_80"` or `"sm_90"`.
-        sizes: The dynamic sizes to build plans for, as in `{"length": range(1, 513)}`. The default is all
-            that their bounds allow, if that makes at most 24 plans, and else the example's.
+        sizes: The dynamic sizes to build plans for, as in `{"length": range(1, 513)}`. The default is every
+            size in their ranges if that takes at most 24 plans, and otherwise the example's sizes.
 
     The other arguments are those of `compile`. Only `tune` needs a GPU, of that architecture.
     """
     from tritonexec.backends.triton.compilation import parse_target
 
     if not isinstance(target, str):
-        raise Error(f'target must be the name of an architecture, such as "sm_90", but got {target!r}')
+        raise Error(f'target must be the name of an architecture, such as "sm_90", got {target!r}')
     main, gpu = _gpu_to_tune_on(parse_target(target)) if tune else ("cuda:0", parse_target(target))
     mapping = real_devices(devices, must_exist=tune)
     targets = {device: gpu for device in (main, *mapping.values()) if not is_host(device)}
     options = _options(main, mapping, targets, precision, tune, dump)
     program = _program(source, example_inputs, dynamic_shapes, options)
-    program.prebuild(_all_sizes(program) if sizes is None else sizes)
+    program.prebuild(_default_sizes(program) if sizes is None else sizes)
     return program
 
 
@@ -150,11 +150,11 @@ def _options(
     if isinstance(precision, torch.dtype):
         precision = str(precision).removeprefix("torch.")
     if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
-        raise Error(f"precision must be None or one of {list(PRECISIONS)}, but got {precision!r}")
+        raise Error(f"precision must be None or one of {list(PRECISIONS)}, got {precision!r}")
     if not isinstance(tune, bool):
-        raise Error(f"tune must be True or False, but got {tune!r}")
+        raise Error(f"tune must be True or False, got {tune!r}")
     if dump is not None and not isinstance(dump, str | os.PathLike):
-        raise Error(f"dump must be the path of a folder, but got {dump!r}")
+        raise Error(f"dump must be the path of a folder, got {dump!r}")
     folder = None if dump is None else os.fspath(dump)
     return Options(device, devices, targets, precision, tune and bool(targets), folder, interpreter_tiles())
 
@@ -180,7 +180,7 @@ def _program(
 
 
 def _with_state(graph: Graph, names: Collection[str]) -> Graph:
-    """A buffer that this graph only reads is no constant, if the executor it shares with writes it."""
+    """Makes state of the buffers that this graph only reads, but the executor it shares with writes."""
 
     def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
         op = node.op
@@ -191,22 +191,22 @@ def _with_state(graph: Graph, names: Collection[str]) -> Graph:
     return graph.map(rebuild) if names else graph
 
 
-def _check_writes_are_seen(program: Program, earlier: Program) -> None:
+def _check_sharing_order(program: Program, earlier: Program) -> None:
     if program.family or isinstance(earlier.source, GraphFamily):
         return
     for node in earlier.source.nodes:
         if isinstance(node.op, Constant) and node.op.name in program.states:
             raise Error(
-                f"this graph writes {node.op.name!r}, which the shared executor only reads and has taken for "
+                f"this graph writes {node.op.name!r}, which the shared executor only reads, and so treats as "
                 "a constant. Compile the one that writes first, and give it as share= to the other"
             )
 
 
-def _all_sizes(program: Program) -> SizeChoices:
+def _default_sizes(program: Program) -> SizeChoices:
     if program.family or any(symbol.hi == math.inf for symbol in program.symbols):
         return {}
     sizes = {s.name: buckets_among(s, range(min(max(s.lo, 1), s.hi), s.hi + 1)) for s in program.symbols}
-    return sizes if math.prod(map(len, sizes.values())) <= MAX_UNASKED_PLANS else {}
+    return sizes if math.prod(map(len, sizes.values())) <= MAX_DEFAULT_PLANS else {}
 
 
 def _gpu_to_tune_on(target: Target) -> tuple[str, Target]:

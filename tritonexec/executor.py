@@ -1,4 +1,4 @@
-"""The executor that users get: the runtime's calls, and those that need files or the compiler."""
+"""The executor that users get: the runtime's methods, plus those that need files or the compiler."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Executor(BaseExecutor):
         Other names are skipped: with a warning if they are weights of the program, or if none is an input.
         """
         values = open_params(params)
-        inputs: dict[Any, Any] = {name: values[name] for name in self._known(values)}
+        inputs: dict[Any, Any] = {name: values[name] for name in self._input_names_among(values)}
         graphs = self.program.prepared.source, self.program.graph
         stored = {node.op.name for graph in graphs for node in graph.nodes if isinstance(node.op, Stored)}
         if skipped := [name for name in values if name not in inputs and (name in stored or not inputs)]:
@@ -55,7 +55,7 @@ class Executor(BaseExecutor):
         if not isinstance(other, Executor):
             raise BindingError(f"expected an executor to share with, got {type(other).__name__}")
         names = params if isinstance(params, list | tuple | set) else open_params(params)
-        tensors: dict[Any, Any] = {name: other.get_input(name) for name in self._known(names)}
+        tensors: dict[Any, Any] = {name: other.get_input(name) for name in self._input_names_among(names)}
         with self._lock:
             self._storage.join()
             self._bindings.bind_inputs(tensors, are_parameters=True)
@@ -84,7 +84,7 @@ class Executor(BaseExecutor):
         """Sets `inputs`, and times whole runs after one to warm up. State and outputs stay as they are.
 
         Args:
-            device: One of the executor's devices, if given. It is there for TVM's callers.
+            device: One of the executor's devices, if given. It exists for compatibility with TVM.
             repeat: The count of results. Each is the mean, in seconds, of `number` runs.
             min_repeat_ms: Raises `number` until a repeat takes this long.
             end_to_end: Includes uploading the inputs and downloading the outputs.
@@ -117,7 +117,7 @@ class Executor(BaseExecutor):
             return check(self, self._program_in_use())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the program, with its weights and its first state, to one file that `tx.load` opens."""
+        """Writes the program, with its weights and its initial state, to one file that `tx.load` opens."""
         self.program.save(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -144,5 +144,5 @@ class Executor(BaseExecutor):
         """The program itself, or its specialisation for the inputs that are set."""
         return cast("Program", self._bindings.size().program)
 
-    def _known(self, names: Iterable[str]) -> list[str]:
+    def _input_names_among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self._inputs.find(name) is not None]

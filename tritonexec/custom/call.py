@@ -17,12 +17,12 @@ from tritonexec.ir.symbolic.expr import Dim, lower, upper
 from tritonexec.ir.types import TensorType
 from tritonexec.plan import ALIGNMENT, Buffer, Code, Launch, Parameter
 
-INTEGER = "int"  # The type of a parameter that is as wide as its value needs.
+INTEGER = "int"  # A parameter that becomes `i32` or `i64` once its range is known.
 
 
 @dataclass(frozen=True)
 class TensorArgument:
-    position: int  # Among the operands, followed by the results.
+    position: int  # In the list of the operands and then the results.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class KernelCall(Custom):
     def interpret(self, *operands: torch.Tensor) -> list[torch.Tensor]:
         from tritonexec.backends.interpreter import interpret
 
-        # Copies, which are dense and aligned, and which a faulty kernel can spoil without harm.
+        # The kernel gets copies: they are dense and aligned, and a faulty kernel cannot harm the originals.
         tensors = [_empty(kind).copy_(x.detach()) for kind, x in zip(self.operands, operands)]
         tensors += map(_empty, self.results)
         flat = [tensor.view(-1) for tensor in tensors]
@@ -64,7 +64,7 @@ class KernelCall(Custom):
         )
 
     def _code(self, aligned: list[bool]) -> Code:
-        """With the promises and the widths that hold for these buffers and this range of sizes."""
+        """The code, with the alignments and integer widths that hold for these buffers and sizes."""
 
         def refined(parameter: Parameter, argument: Any) -> Parameter:
             if isinstance(argument, TensorArgument):

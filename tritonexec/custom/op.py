@@ -51,10 +51,10 @@ def custom_op(
 
     module = bundle(kernel)
     name = module.name if name is None else name
-    require(isinstance(name, str) and name, f"{name!r} is no name for an op")
-    require(callable(outputs), f"outputs must be a function of the op's inputs, not {outputs!r}")
+    require(isinstance(name, str) and name, f"{name!r} cannot name an op: give a string")
+    require(callable(outputs), f"outputs must be a function of the op's inputs, got {outputs!r}")
     is_count = type(num_warps) is int and 1 <= num_warps <= MAX_WARPS and num_warps.bit_count() == 1
-    require(is_count, f"num_warps must be a power of two up to {MAX_WARPS}, not {num_warps!r}")
+    require(is_count, f"num_warps must be a power of two up to {MAX_WARPS}, got {num_warps!r}")
     require(type(num_stages) is int and num_stages >= 1, f"num_stages cannot be {num_stages!r}")
     return CustomOp(name, kernel, Rules(module, outputs, grid, arguments or {}, num_warps, num_stages))
 
@@ -74,9 +74,7 @@ class CustomOp:
             results = torch_operator.call(self._key, inputs, _attributes(keywords))
         else:
             kinds = [type(each).__name__ for each in inputs]
-            raise GraphError(
-                f"{self.name} takes one or more tensors, and all else by keyword; it got {kinds}"
-            )
+            raise GraphError(f"{self.name} takes one or more tensors, and all else by keyword, got {kinds}")
         return results[0] if len(results) == 1 else tuple(results)
 
     def __repr__(self) -> str:
@@ -93,7 +91,7 @@ class CustomOp:
             return [g.emit(dataclasses.replace(op, result=at), *values) for at in range(len(op.results))]
 
     def _allocate(self, inputs: Sequence[torch.Tensor], attributes: Attributes) -> list[torch.Tensor]:
-        """The outputs, unwritten. While torch traces, the sizes may be its own symbols."""
+        """Empty outputs. While torch traces, their sizes may be symbolic."""
         return [inputs[0].new_empty(x.shape, dtype=x.dtype) for x in self._rules.results(inputs, attributes)]
 
     def _run(self, inputs: Sequence[torch.Tensor], attributes: Attributes) -> list[torch.Tensor]:

@@ -28,7 +28,7 @@ MAX_GRID = (2**31 - 1, 65535, 65535)
 
 @dataclass(frozen=True, repr=False)
 class TensorSpec:
-    """What a rule sees of a tensor. A dynamic size has `+ - * // %`, but no value."""
+    """What a rule sees of a tensor. A dynamic size supports `+ - * // %`, but has no value."""
 
     shape: tuple[Any, ...]
     dtype: torch.dtype
@@ -65,7 +65,7 @@ class Rules:
         return hashlib.sha256(self.kernel.source.encode()).hexdigest()[:12]
 
     def results(self, inputs: Sequence[Any], attributes: Attributes) -> list[TensorSpec]:
-        answer = _ask("outputs", self.outputs, _specs(inputs), _taken(self.outputs, attributes))
+        answer = _call_rule("outputs", self.outputs, _specs(inputs), _keywords_for(self.outputs, attributes))
         several = isinstance(answer, list | tuple) and answer and not isinstance(answer[-1], torch.dtype)
         return [_as_spec(each) for each in (answer if several else [answer])]
 
@@ -88,7 +88,7 @@ class Rules:
             else:
                 parameters.append(Parameter(each.name, _scalar_type(each, value)))
                 arguments.append(value)
-        # Codes that are equal compile once, and to Python 1 == 1.0 == True.
+        # Equal codes compile once, and 1 == 1.0 == True in Python, so the source spells out the constants.
         source = f"{self.kernel.source}# With {constants!r}\n"
         settings = (tuple(constants.items()), self.num_warps, self.num_stages)
         return KernelCall(
@@ -104,14 +104,14 @@ class Rules:
         )
 
     def _scalars(self, inputs: Sequence[Any], attributes: Attributes) -> dict[str, Any]:
-        """The kernel's defaults, under the `arguments` rule's answer, under the call's own keywords."""
+        """The call's keywords override the `arguments` rule, which overrides the kernel's defaults."""
         names = [each.name for each in self.kernel.parameters]
-        taken = _taken(self.arguments, attributes)
-        answer = _ask("arguments", self.arguments, _specs(inputs), taken)
-        require(isinstance(answer, Mapping), f"the arguments rule must give a dict, not {answer!r}")
+        taken = _keywords_for(self.arguments, attributes)
+        answer = _call_rule("arguments", self.arguments, _specs(inputs), taken)
+        require(isinstance(answer, Mapping), f"the arguments rule must give a dict, got {answer!r}")
         if unknown := [key for key in answer if key not in names]:
             raise GraphError(f"the kernel has no parameter {unknown[0]!r}: it takes {', '.join(names)}")
-        known = {*names, *taken, *_taken(self.outputs, attributes)}
+        known = {*names, *taken, *_keywords_for(self.outputs, attributes)}
         if unknown := [key for key, _ in attributes if key not in known]:
             raise GraphError(f"neither the kernel nor its rules take the keyword {unknown[0]!r}")
         defaults = {
@@ -134,10 +134,10 @@ class Rules:
         return names
 
     def _grid(self, arguments: dict[str, Any]) -> tuple[Dim, Dim, Dim]:
-        grid = _ask("grid", self.grid, [arguments], {})
+        grid = _call_rule("grid", self.grid, [arguments], {})
         is_grid = isinstance(grid, list | tuple) and 1 <= len(grid) <= 3
         require(
-            is_grid and all(map(_is_size, grid)), f"a grid is a tuple of one to three sizes, not {grid!r}"
+            is_grid and all(map(_is_size, grid)), f"a grid is a tuple of one to three sizes, got {grid!r}"
         )
         x, y, z = (*grid, 1, 1)[:3]
         fits = all(lower(size) <= limit for size, limit in zip(grid, MAX_GRID))
@@ -153,14 +153,14 @@ def _is_size(value: Any) -> bool:
     return isinstance(value, Dim) and upper(value) >= 0
 
 
-def _taken(rule: Any, attributes: Attributes) -> dict[str, Any]:
+def _keywords_for(rule: Any, attributes: Attributes) -> dict[str, Any]:
     """The call's keywords that `rule` has a parameter for."""
     parameters = inspect.signature(rule).parameters if callable(rule) else {}
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {key: value for key, value in attributes if takes_all or key in parameters}
 
 
-def _ask(what: str, rule: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def _call_rule(what: str, rule: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     try:
         return rule(*arguments, **keywords) if callable(rule) else rule
     except (Error, MemoryError):
@@ -177,7 +177,7 @@ def _as_spec(answer: Any) -> TensorSpec:
             return answer
         case [list() | tuple() as shape, torch.dtype() as dtype]:
             return TensorSpec(tuple(shape), dtype)
-    raise GraphError(f"the outputs rule must give an input, a (shape, dtype) pair or a list, not {answer!r}")
+    raise GraphError(f"the outputs rule must give an input, a (shape, dtype) pair or a list, got {answer!r}")
 
 
 def _constant(name: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Custom ops inside torch code: all are one torch operator, which a trace records and the importer undoes."""
+"""Custom ops in torch code. All are one torch operator, which a trace records and the importer lowers."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SERIALS: dict[str, Iterator[int]] = {}
 
 
 def register(op: Any, label: str) -> str:
-    """The key under which traces refer to `op`. Another process that defines the op gives it the same."""
+    """The key under which traces refer to `op`. It is the same in every process that defines `op`."""
     key = f"{label}-{next(_SERIALS.setdefault(label, itertools.count()))}"
     _OPS[key] = op
     return key
@@ -47,7 +47,7 @@ def _find(key: str) -> Any:
 
 
 def _template(value: Any, integers: list[Any]) -> str:
-    """A Python literal. It has `...` for each integer, as torch must see those that are its symbols."""
+    """`value` as a Python literal. Integers go to `integers` and leave `...`, as they may be symbolic."""
     if isinstance(value, tuple):
         return "(" + "".join([_template(each, integers) + "," for each in value]) + ")"
     if isinstance(value, (torch.dtype, float)):  # Dtypes and infinities have no literals.

@@ -1,4 +1,4 @@
-"""A source in, a graph out. Each frontend is imported only when its kind of source comes."""
+"""A source in, a graph out. Each frontend is imported only when a source needs it."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _from_onnx(source: Any) -> Graph | GraphFamily:
 
 
 def _kind_of(path: Path) -> str:
-    """The usual suffix of the file's format. What the file starts with counts for more than its name."""
+    """The usual suffix of the file's format. The file's first bytes count for more than its name."""
     head = read_bytes(path, 512)
     if not head:
         raise GraphError(f"{path} is empty")

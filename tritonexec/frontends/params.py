@@ -13,11 +13,12 @@ import safetensors.torch
 from tritonexec.errors import BindingError, GraphError
 from tritonexec.frontends.tvm.params_blob import read_params
 
-SAFETENSORS_HEADER = slice(8, 9), b"{"  # Its JSON follows a length, where a TVM blob has a reserved word.
+# A safetensors file has 8 bytes of length and then JSON. A TVM blob has a reserved word there.
+SAFETENSORS_HEADER = slice(8, 9), b"{"
 
 
 def open_params(params: object) -> Mapping[str, Any]:
-    """A dict as it is; the bytes or the path of a TVM params blob or of a safetensors file, read."""
+    """Returns a dict as it is, and reads a TVM params blob or a safetensors file from its bytes or path."""
     if isinstance(params, Mapping):
         return params
     where, brace = SAFETENSORS_HEADER

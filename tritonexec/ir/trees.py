@@ -26,7 +26,7 @@ _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 @dataclass(frozen=True)
 class Foreign:
-    """In a saved file, what is left of a constant that JSON cannot hold."""
+    """A constant that JSON cannot hold, such as a slice. A saved file keeps only its `repr`."""
 
     text: str
 
@@ -36,7 +36,7 @@ class Foreign:
 
 @dataclass(frozen=True)
 class TreeSpec:
-    """The shape of one value. A `number` is a Python scalar that the graph computes, as a tensor."""
+    """The nesting of one value. A `number` is a Python scalar that the graph computes, as a tensor."""
 
     kind: str
     children: tuple[TreeSpec, ...] = ()
@@ -53,7 +53,7 @@ class TreeSpec:
         if is_array(value) or isinstance(value, _NUMBERS):
             leaves.append(value)
             return TreeSpec("tensor" if is_array(value) else "number")
-        kind, items = _open(value)
+        kind, items = _unpack(value)
         if kind == "constant" or (kind == "object" and not _holds_array(value)):
             return TreeSpec("constant", value=value)
         children = tuple(TreeSpec.of(each, leaves, depth + 1) for each in items.values())
@@ -89,13 +89,13 @@ class TreeSpec:
             return OrderedDict(items) if cls is OrderedDict else items
         if self.kind == "record" and issubclass(cls, Mapping):
             return cls(**items)  # type: ignore[call-arg]
-        instance = cls.__new__(cls)  # Its constructor has already had its say, when it was traced.
+        instance = cls.__new__(cls)  # Its constructor already ran, during the trace.
         for key, each in items.items():
             object.__setattr__(instance, key, each)
         return instance
 
     def match(self, value: Any, where: str, leaves: list[Any]) -> None:
-        """Appends the tensors of `value`, an argument which must have this shape and these constants."""
+        """Appends the tensors of `value`, an argument which must have this nesting and these constants."""
         if self.kind == "tensor":
             leaves.append(value)
         elif self.kind == "constant":
@@ -106,7 +106,7 @@ class TreeSpec:
                     "compile again, or make it a tensor in the example inputs"
                 )
         else:
-            kind, items = _open(value)
+            kind, items = _unpack(value)
             if self.kind in _SEQUENCES and kind in _SEQUENCES and len(items) == len(self.keys):
                 items = dict(zip(self.keys, items.values()))
             if kind == "constant" or items.keys() != set(self.keys):
@@ -146,7 +146,7 @@ def is_array(value: Any) -> bool:
     return hasattr(type(value), "__dlpack__")
 
 
-def _open(value: Any) -> tuple[str, dict[Any, Any]]:
+def _unpack(value: Any) -> tuple[str, dict[Any, Any]]:
     """The kind of a container, and its items by key."""
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return "namedtuple", dict(zip(value._fields, value))
@@ -166,7 +166,7 @@ def _open(value: Any) -> tuple[str, dict[Any, Any]]:
 def _holds_array(value: Any) -> bool:
     waiting, seen = [value], {id(value)}
     while waiting:
-        for item in _open(waiting.pop())[1].values():
+        for item in _unpack(waiting.pop())[1].values():
             if is_array(item):
                 return True
             if id(item) not in seen and not isinstance(item, type(sys)):
@@ -198,7 +198,8 @@ def _same(baked: Any, value: Any) -> bool:
     return repr(baked) == repr(value) if isinstance(baked, float) else baked is value or bool(baked == value)
 
 
-_SPELLED: dict[str, tuple[type, Callable[[str], Any]]] = {
+# The constants that JSON holds as `{tag: text}`: the class of each, and how to parse the text.
+_TAGGED: dict[str, tuple[type, Callable[[str], Any]]] = {
     "float": (float, float),
     "device": (torch.device, torch.device),
     "dtype": (torch.dtype, lambda text: vars(torch)[text.removeprefix("torch.")]),
@@ -209,7 +210,7 @@ def _constant_to_json(value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if type(value) in (type(None), bool, int, str):
         return value
-    tag = next((tag for tag, (cls, _) in _SPELLED.items() if type(value) is cls), None)
+    tag = next((tag for tag, (cls, _) in _TAGGED.items() if type(value) is cls), None)
     return {tag: str(value)} if tag else {"text": repr(value)}
 
 
@@ -219,7 +220,7 @@ def _constant_from_json(data: Any) -> Any:
     ((tag, text),) = dict(data).items()
     if tag == "text":
         return Foreign(str(text))
-    cls, parse = _SPELLED[tag]
+    cls, parse = _TAGGED[tag]
     if not isinstance(value := parse(text), cls):
         raise GraphError(f"{text!r} is not a {tag}")
     return value

@@ -50,12 +50,12 @@ def buckets_among(symbol: Symbol, wanted: int | Iterable[int]) -> list[int]:
     else:
         sizes = list(wanted) if isinstance(wanted, Iterable) else [wanted]
     if not sizes or not all(isinstance(size, Integral) and symbol.lo <= size <= symbol.hi for size in sizes):
-        raise Error(f"the size {symbol} takes integers from {symbol.lo} to {symbol.hi}, but got {wanted!r}")
+        raise Error(f"the size {symbol} takes integers from {symbol.lo} to {symbol.hi}, got {wanted!r}")
     return list({bucket_of(size): size for size in map(int, sizes)}.values())
 
 
 def samples_around(symbols: Sequence[Symbol], sizes: Mapping[str, int]) -> Iterator[Mapping[str, int]]:
-    """`sizes`, and others from both ends of its bucket: enough to meet a bound, or a common divisor."""
+    """`sizes`, then others from both ends of its bucket, so that some meet any bound or small divisor."""
     yield sizes
     buckets = {symbol.name: narrow(symbol, sizes[symbol.name]) for symbol in symbols}
     for step in range(64):
@@ -91,8 +91,8 @@ def variant_for(
 def _general_strides(shape: Index, strides: Index, sizes: Mapping[str, int], keep_gaps: bool) -> Index:
     """Strides in symbols, which have the given values at `sizes` and are likely to hold at other sizes.
 
-    A stride that just steps over the next faster axis does so at every size. One that leaves a gap may be
-    fixed, as in `buffer[:, :n]`, or the gap may be, as in `tokens[:, 1:]`; `keep_gaps` chooses the latter.
+    A dense stride is taken to be dense at every size. Where a stride leaves a gap, either the stride is
+    constant, as in `buffer[:, :n]`, or the gap is, as in `tokens[:, 1:]`. `keep_gaps` assumes the latter.
     """
     given = [evaluate(stride, sizes) for stride in strides]
     general: list[Dim] = [0] * len(shape)

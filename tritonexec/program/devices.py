@@ -20,12 +20,12 @@ Device = str | torch.device
 def default_device() -> str:
     if os.environ.get("TRITON_INTERPRET") != "1" and torch.cuda.is_available():
         return f"cuda:{torch.cuda.current_device()}"
-    _say_that_the_interpreter_is_slow()
+    _warn_once_of_the_interpreter()
     return "cpu"
 
 
 @functools.cache
-def _say_that_the_interpreter_is_slow() -> None:
+def _warn_once_of_the_interpreter() -> None:
     cause = "TRITON_INTERPRET is 1" if os.environ.get("TRITON_INTERPRET") == "1" else "there is no CUDA GPU"
     warnings.warn(
         f"tritonexec: {cause}, so kernels run in Triton's interpreter, which is slow. "
@@ -53,7 +53,7 @@ def real_devices(devices: object, must_exist: bool = True) -> dict[str, str]:
     if devices is None:
         return {}
     if not isinstance(devices, Mapping) or not all(isinstance(name, str) for name in devices):
-        raise Error(f"devices must map the names of virtual devices to real ones, but got {devices!r}")
+        raise Error(f"devices must map the names of virtual devices to real ones, got {devices!r}")
     return {name: real_device(device, must_exist) for name, device in devices.items()}
 
 
@@ -72,7 +72,7 @@ def gpu_count() -> int:
 
 
 def targets_of(devices: Iterable[str]) -> dict[str, Target]:
-    """What each GPU among `devices` is."""
+    """The architecture of each GPU among `devices`."""
     gpus = [device for device in dict.fromkeys(devices) if not is_host(device)]
     if not gpus:
         return {}
@@ -82,7 +82,7 @@ def targets_of(devices: Iterable[str]) -> dict[str, Target]:
 
 
 def interpreter_tiles() -> Target | None:
-    """The GPU whose schedule the interpreter is told to run, as in `TRITONEXEC_TILES=sm_90`."""
+    """The GPU whose tile sizes the interpreter should use, as in `TRITONEXEC_TILES=sm_90`."""
     if not (name := os.environ.get("TRITONEXEC_TILES")):
         return None
     from tritonexec.backends.triton.compilation import parse_target

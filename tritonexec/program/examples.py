@@ -1,4 +1,4 @@
-"""Reads the sizes that a dynamic graph had in its example, which choose the plan to show before any call."""
+"""Reads the dynamic sizes from the example inputs. They choose the plan to show before any call."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tritonexec.ir.symbolic.expr import Symbol, terms
 
 
 def example_sizes(graph: Graph, source: Any, example_inputs: Any) -> dict[str, int]:
-    """The symbols that the example settles. It is only a hint, so one that does not fit settles none."""
+    """The value of each symbol in the example. These are hints, so one that does not fit is no error."""
     sizes: dict[str, int] = {}
     for node, tensor in zip(graph.inputs, _tensors(graph, source, example_inputs) if graph.symbols else ()):
         for size, given in zip(node.type.shape, getattr(tensor, "shape", ())):

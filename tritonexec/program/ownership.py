@@ -13,25 +13,25 @@ from tritonexec.ir.graph import Graph, Node, Stored
 
 def download(graph: Graph) -> Graph:
     """The graph with its tensors on the host. They keep their strides, and tied ones stay tied."""
-    runs: dict[Hashable, torch.Tensor] = {}
+    spans: dict[Hashable, torch.Tensor] = {}
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cpu:
             return tensor
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        run = tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
-        if (key := view_key(run)) not in runs:
-            runs[key] = _host_copy(run)
-        return runs[key].as_strided(tensor.shape, tensor.stride())
+        span = tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
+        if (key := view_key(span)) not in spans:
+            spans[key] = _host_copy(span)
+        return spans[key].as_strided(tensor.shape, tensor.stride())
 
     return graph if all(each.is_cpu for each in _tensors(graph)) else _with_tensors(graph, moved)
 
 
 def snapshot(source: Graph, optimised: Graph, borrowed: Graph | None) -> tuple[Graph, Graph]:
-    """Both graphs, of host tensors. Those of `optimised` are made dense, and nobody else's.
+    """Both graphs, with `optimised` holding dense host tensors that nothing else can change.
 
-    A tensor is copied if it is one of `borrowed`, the caller's graph. `source`, which serves debugging
-    alone, takes the same copies, and otherwise keeps pointing at the caller's tensors.
+    A tensor is copied if it is not dense or belongs to `borrowed`, the caller's graph. `source` serves only
+    debugging: it shares those copies, and otherwise keeps pointing at the caller's tensors.
     """
     callers = set(map(_storage, _tensors(borrowed) if borrowed else ()))
     copies: dict[Hashable, torch.Tensor] = {}

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from tritonexec.compiler import passes
+from tritonexec.compiler.dump import dump
 from tritonexec.compiler.passes import placement
-from tritonexec.errors import Error
 from tritonexec.ir.graph import Graph
 from tritonexec.options import Options
 from tritonexec.program.ownership import download, snapshot
@@ -32,7 +30,7 @@ def prepare(source: Graph, options: Options, borrowed: bool = True) -> Prepared:
     serial = itertools.count()
 
     def observe(name: str, graph: Graph) -> None:
-        _dump(graph, f"{next(serial):02}_{name}", options)
+        dump(graph, f"{next(serial):02}_{name}", options)
 
     observe("source", source)
     downloaded = download(source)
@@ -42,16 +40,5 @@ def prepare(source: Graph, options: Options, borrowed: bool = True) -> Prepared:
 
 def place(optimised: Graph, options: Options) -> Graph:
     placed = placement.place(optimised, options)
-    _dump(placed, "99_placed", options)
+    dump(placed, "99_placed", options)
     return placed
-
-
-def _dump(graph: Graph, name: str, options: Options) -> None:
-    if options.dump is None:
-        return
-    try:
-        Path(options.dump).mkdir(parents=True, exist_ok=True)
-        path = Path(options.dump, re.sub(r"\W+", "_", name) + ".txt")
-        path.write_text(f"{graph}\n", encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise Error(f"cannot dump the graph into {options.dump!r}: {error.strerror}") from None

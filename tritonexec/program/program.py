@@ -64,12 +64,12 @@ class Program:
 
         self.variants: LruCache[Variant, Plan] = LruCache(MAX_PLANS)
         self._gapped: LruCache[Variant, Variant] = LruCache(MAX_PLANS)
-        self._members: LruCache[Graph, Program] = LruCache(MAX_SPECIALISATIONS)
+        self._specialisations: LruCache[Graph, Program] = LruCache(MAX_SPECIALISATIONS)
 
     @property
     def plans(self) -> list[Plan]:
         """The plans built so far and still kept, the most recently used last."""
-        members = [plan for _, member in self._members.items() for plan in member.plans]
+        members = [plan for _, member in self._specialisations.items() for plan in member.plans]
         return [*members, *(plan for _, plan in self.variants.items())]
 
     @property
@@ -91,21 +91,21 @@ class Program:
         for symbol in self.symbols:
             if symbol.name not in sizes or not symbol.lo <= sizes[symbol.name] <= symbol.hi:
                 found = sizes.get(symbol.name, "nothing")
-                raise BindingError(f"the size {symbol} goes from {symbol.lo} to {symbol.hi}, but got {found}")
+                raise BindingError(f"the size {symbol} goes from {symbol.lo} to {symbol.hi}, got {found}")
         if self.calling:
             self.calling.check_sizes(sizes)
         for rule in self.prepared.rules:
             rule.check(sizes)
 
     def usual_sizes(self, given: Sizes | None = None) -> dict[str, int]:
-        """`given`, completed from the example, and then by small round sizes that the graph takes."""
+        """`given`, completed from the example, and then by small round sizes that the graph accepts."""
         self._check_names(given or {})
         known = {**self.example, **(given or {})}
         guesses = [
             {s.name: known.get(s.name, max(s.lo, min(guess, s.hi))) for s in self.symbols}
             for guess in (2, 1, *(1 << power for power in range(2, 12)))
         ]
-        return next(filter(self._takes, guesses), guesses[0])
+        return next(filter(self._accepts, guesses), guesses[0])
 
     def prebuild(self, sizes: SizeChoices | None = None) -> None:
         """Builds the plans for dense tensors at `sizes`, as in `{"batch": 1, "length": range(1, 513)}`.
@@ -120,7 +120,7 @@ class Program:
         if (count := math.prod(map(len, choices.values()))) > MAX_PLANS:
             raise Error(f"these sizes need {count} plans, and a program keeps at most {MAX_PLANS}")
         wanted = [dict(zip(choices, values)) for values in itertools.product(*choices.values())]
-        possible = [each for each in wanted if any(map(self._takes, samples_around(self.symbols, each)))]
+        possible = [each for each in wanted if any(map(self._accepts, samples_around(self.symbols, each)))]
         if not possible:
             self.check_sizes(wanted[0])
         for each in possible:
@@ -133,7 +133,7 @@ class Program:
         if self.family is None:
             return self
         graph = self.family.specialise(tensors)
-        return self._members.get_or_make(
+        return self._specialisations.get_or_make(
             graph, lambda: Program(prepare(graph, self.options, borrowed=False), self.options)
         )
 
@@ -153,7 +153,7 @@ class Program:
         return f"<Program ({inputs}) -> ({', '.join(self.output_names)}) on {self.options.device}>"
 
     def _variant(self, sizes: Sizes, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Variant:
-        """Strides with a gap are taken as fixed, until two calls show that it is the gap that is fixed."""
+        """A stride with a gap is taken to be constant, until two calls show that the gap is instead."""
         tensors = [
             [(port.type.shape, layout) for port, layout in zip(ports, layouts, strict=True)]
             for ports, layouts in ((self.inputs, inputs), (self.outputs, outputs))
@@ -165,7 +165,7 @@ class Program:
         return fixed if self._gapped.get_or_make(gapped, lambda: fixed) == fixed else gapped
 
     def _dense_plan(self, sizes: Sizes) -> Plan:
-        """The plan for the bucket of `sizes`, which need not be sizes that the graph takes."""
+        """The plan for the bucket of `sizes`, which need not be sizes that the graph accepts."""
         inputs, outputs = ([(p.type.shape, Layout()) for p in ports] for ports in (self.inputs, self.outputs))
         variant = variant_for(self.symbols, sizes, inputs, outputs)
         return self.variants.get_or_make(variant, lambda: self._compile(variant))
@@ -178,7 +178,7 @@ class Program:
         graph = with_sizes(self.graph, dict(variant.sizes))
         return compile_plan(graph, self.options, variant.inputs, variant.outputs)
 
-    def _takes(self, sizes: Sizes) -> bool:
+    def _accepts(self, sizes: Sizes) -> bool:
         try:
             self.check_sizes(sizes)
         except BindingError:
@@ -188,7 +188,7 @@ class Program:
     def _check_names(self, sizes: object) -> None:
         names = [symbol.name for symbol in self.symbols]
         if not isinstance(sizes, Mapping) or not set(sizes) <= set(names):
-            raise Error(f"the program's dynamic sizes are {names}, but got {sizes!r}")
+            raise Error(f"the program's dynamic sizes are {names}, got {sizes!r}")
 
     def _choices(self, sizes: SizeChoices) -> dict[str, list[int]]:
         """For each symbol, one size in each of the buckets asked for."""

@@ -105,10 +105,14 @@ def test_a_changed_python_value_is_named_and_put_back(step, held, name, view):
     assert caught[-1].filename == __file__
 
 
-@pytest.mark.parametrize("make", [itertools.count, lambda: iter([1, 2]), lambda: (n for n in range(9))])
+@pytest.mark.parametrize(
+    "make", [itertools.count, lambda: map(abs, itertools.cycle([1, 2])), lambda: (n for n in range(9))]
+)
 def test_an_iterator_that_advances_is_named(make):
     module = Holding(lambda self, x: x * next(self.ticks))
     module.ticks = make()
+    for _ in range(2):
+        next(module.ticks)
     with pytest.warns(UserWarning, match="'ticks'"):
         trace(module)
 
@@ -173,6 +177,7 @@ def grows(self, x):
         (keeps_the_last, None),
         (allocates_late, None),
         (grows, torch.zeros(0)),
+        (lambda self, x: setattr(self, "held", torch.ones(len(self.held) + 1)) or x, torch.zeros(1)),
         (lambda self, x: self.held.append(x) or sum(self.held), []),
         (lambda self, x: x + self.held.pop(), [torch.zeros(2), torch.ones(2)]),
     ],
@@ -229,6 +234,16 @@ def test_a_global_tensor_is_state(device):
     ex = tx.compile(Holding(accumulate), (torch.ones(2, 2),), device=device)
     assert [ex(torch.ones(2, 2))[0, 0].item() for _ in range(3)] == [1, 2, 3]
     assert list(ex.state) == ["TOTAL"] and not TOTAL.any()
+
+
+def test_a_global_that_shares_an_attributes_name_is_not_a_holder(device):
+    def accumulate(self, x):
+        self.TOTAL = self.TOTAL + x
+        return self.TOTAL
+
+    module = Holding(accumulate)
+    module.TOTAL = TOTAL
+    check(module, (2, 2), device=device, calls=2)
 
 
 def ties(self, x):

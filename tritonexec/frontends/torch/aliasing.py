@@ -1,4 +1,4 @@
-"""Tensors that share storage and are written in place, expressed in values that never change."""
+"""Tensors that share storage and are written in place, expressed as immutable values."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from tritonexec.ir.symbolic.indices import loop_index
 
 @dataclass(eq=False)
 class AliasGroup:
+    """One storage, and the value that it holds at this point of the program."""
+
     value: Value
     outlives_run: bool = False  # An input or a buffer, which writes should change in place.
 
@@ -43,7 +45,7 @@ class Alias:
         if self.parent is None:
             return self.storage.value
         if self.cached is None or self.cached[0] is not self.storage.value:
-            self.cached = self.storage.value, self._seen_in(self.storage.value)
+            self.cached = self.storage.value, self._view_of(self.storage.value)
         return self.cached[1]
 
     def write(self, value: Value) -> None:
@@ -53,12 +55,12 @@ class Alias:
         if all(isinstance(each.op, Reshape | Permute) for each in views) or (
             not self.storage.outlives_run and all(map(_is_invertible, views))
         ):
-            self.storage.value = _undone(base, views, value)
+            self.storage.value = _written_back(base, views, value)
         else:
             self.storage.value = _scattered(base, views, self.read(), value)
         self.cached = self.storage.value, value
 
-    def _seen_in(self, base: Value) -> Value:
+    def _view_of(self, base: Value) -> Value:
         views, alias = [], self
         while alias.parent is not None and alias.view is not None:
             views.append(alias.view)
@@ -66,10 +68,10 @@ class Alias:
         return functools.reduce(lambda value, view: view(value), reversed(views), base)
 
     def _primitives(self) -> list[Node]:
-        """The views between the storage and this tensor, taken of a value that nothing folds through."""
+        """The views between the storage and this tensor. They are applied to a fresh input, so none folds."""
         base = self.storage.value
         probe = base.builder.emit(Input("", base.node.type))
-        views, node = [], self._seen_in(probe).node
+        views, node = [], self._view_of(probe).node
         while node is not probe.node:
             if not isinstance(node.op, View):
                 raise UnsupportedError("it writes through a view of another dtype")
@@ -82,8 +84,8 @@ def _is_invertible(view: Node) -> bool:
     return isinstance(view.op, Reshape | Permute) or (isinstance(view.op, Slice) and view.op.step > 0)
 
 
-def _undone(base: Value, views: Sequence[Node], value: Value) -> Value:
-    """`base`, after its view has become `value`, in pointwise ops that fuse with their neighbours."""
+def _written_back(base: Value, views: Sequence[Node], value: Value) -> Value:
+    """`base` with `value` written into its view, as pointwise ops that fuse with their neighbours."""
     parents = [base]
     for view in views[:-1]:
         parents.append(base.builder.emit(view.op, parents[-1]))
@@ -99,7 +101,7 @@ def _undone(base: Value, views: Sequence[Node], value: Value) -> Value:
 
 
 def _scattered(base: Value, views: Sequence[Node], old: Value, new: Value) -> Value:
-    """The same as one scatter into `base`, which touches only what changes: a row of a cache, say."""
+    """That write as one scatter into `base`, which touches only what changes, such as a row of a cache."""
     g, op = base.builder, new.node.op
     combine, updates, inside = None, new, None
     if isinstance(op, Scatter) and new.node.inputs[0] is old.node:

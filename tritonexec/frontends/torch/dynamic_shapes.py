@@ -90,7 +90,7 @@ class Sizes:
         self.g = g
         self.shape_env = shape_env_of(inputs.values())
         self.symbols: dict[str, Symbol] = {}  # By torch's name.
-        self.items: dict[str, Value] = {}  # What `item()` gave, likewise.
+        self.items: dict[str, Value] = {}  # The results of `item()`, by torch's name.
         self.guards: dict[Formula, None] = {}
         self._dims: dict[Any, Dim] = {}
         taken = [each.name for each in declared.values() if each.name]
@@ -116,7 +116,7 @@ class Sizes:
         return tuple(map(self.dim, tensor.shape))
 
     def number(self, number: Any) -> Any:
-        """A size where `number` is one, and else a value of rank 0."""
+        """`number` as a dimension if it is a size, and otherwise as a value of rank 0."""
         expression = number.node.expr
         formula = formulas.of_sympy(expression)
         if not isinstance(formula, tuple | str):
@@ -126,7 +126,7 @@ class Sizes:
         return self._value(formula)
 
     def conform(self, value: Value, traced: torch.Tensor) -> Value:
-        """Gives `value` torch's spelling of its shape, on which the ops that follow agree."""
+        """Reshapes `value` to torch's expressions for its sizes, which the ops that follow expect."""
         for mine, size in zip(value.shape, traced.shape):
             if isinstance(mine, int) and isinstance(size, torch.SymInt) and mine == size.node.hint:
                 self._prefer(size.node.expr, mine)
@@ -146,7 +146,7 @@ class Sizes:
         return value.reshape(shape)
 
     def assume(self, guard: Formula) -> None:
-        """Takes a guard in torch's names. One about data, and not sizes, cannot be checked."""
+        """Adds a guard that uses torch's names. One about data is skipped, since a guard sees only sizes."""
         if set() < guards.names_in(guard) <= self.symbols.keys():
             self.guards[formulas.renamed(guard, {k: s.name for k, s in self.symbols.items()})] = None
 
@@ -174,7 +174,7 @@ class Sizes:
         return item.isnan() if isinstance(expected, float) and math.isnan(expected) else item == expected
 
     def watch(self) -> Callable[[], None]:
-        """Returns a function that takes up the guards that torch has added in between."""
+        """Returns a function that adopts the guards that torch has added since this call."""
         start = len(self.shape_env.guards) if self.shape_env else 0
 
         def finish() -> None:
@@ -195,6 +195,7 @@ class Sizes:
                 yield condition
 
     def _learn(self, condition: Any) -> None:
+        """From an equality of two expressions, notes the shorter as the way to write the longer."""
         if isinstance(condition, sympy.Eq) and all(side.free_symbols for side in condition.args):
             short, long = sorted(condition.args, key=lambda side: len(str(side)))
             if not long.is_Symbol and {symbol.name for symbol in short.free_symbols} <= self.symbols.keys():
@@ -237,7 +238,7 @@ class Sizes:
 
 def _bounds(span: Any, given: Declared, is_tied: bool) -> tuple[int, float]:
     lo, hi = int(span.lower), int(span.upper) if isinstance(span.upper, sympy.Integer) else math.inf
-    # 2 is torch's stand-in for "any size", with which it accepts 1 as well. It makes 4 of `past + new`.
+    # Torch's lower bound of 2 means "any size", 1 included. For a sum such as `past + new` it becomes 4.
     if (lo == 2 or (lo > 2 and is_tied)) and not given.name:
         lo = 1 if given.lo is None else min(given.lo, lo)
     return lo, hi if hi < 1 << 62 else math.inf

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
+import ctypes
 import functools
 import gc
-import operator
 import pickle
 import random
 import sys
-from collections import deque
+import threading
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CellType, MemberDescriptorType, SimpleNamespace
+from types import CellType, GeneratorType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ Contents = dict[Any, Any]
 
 WHOLE = ""  # The only key of a holder that has no parts to name.
 _MAX_ARRAY_BYTES = 64 << 20  # A larger NumPy array is taken to be read-only, to save copying it.
+# The classes of Python and torch whose attributes are the user's.
+_RECORDS = (nn.Module, SimpleNamespace, argparse.Namespace, threading.local, ChainMap, UserDict, UserList)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 
 
@@ -56,7 +60,7 @@ def attributes_of(value: Any) -> Holder | None:
     """For an object of the user's or of a model library. Loggers, locks and torch's own objects have none."""
     if isinstance(value, type):
         return None if is_infrastructure(value.__module__) else _class(value)
-    if is_infrastructure(type(value).__module__) and not isinstance(value, nn.Module | SimpleNamespace):
+    if is_infrastructure(type(value).__module__) and not isinstance(value, _RECORDS):
         return None
     slots = {
         name: slot
@@ -77,6 +81,12 @@ def attributes_of(value: Any) -> Holder | None:
                 slot.__set__(value, contents[name]) if name in contents else slot.__delete__(value)
 
     return Holder(read, write)
+
+
+def parts_of(value: Any) -> list[tuple[Any, Any]]:
+    """The attributes and the items of `value`, with their keys."""
+    found = filter(None, (attributes_of(value), holder_of(value)))
+    return [item for holder in found for item in holder.read().items()]
 
 
 def is_infrastructure(module: str | None) -> bool:
@@ -141,12 +151,18 @@ def _random_generator(generator: Any) -> Holder:
     )
 
 
-def _progress(iterator: Any) -> str:
-    """Text that changes as a built-in iterator or a generator advances."""
-    line = getattr(getattr(iterator, "gi_frame", None), "f_lasti", None)
-    parts = [each for each in gc.get_referents(iterator) if isinstance(each, int | float | Iterator)]
-    inner = [operator.length_hint(each) if isinstance(each, Iterator) else each for each in parts]
-    return repr((iterator, operator.length_hint(iterator), line, inner))
+def _progress(iterator: Any, depth: int = 4) -> str:
+    """Changes as a built-in iterator or a generator advances."""
+    position: object
+    if isinstance(iterator, GeneratorType):
+        position = iterator.gi_frame and iterator.gi_frame.f_lasti
+    else:  # Most have no way to ask, so this reads the object's memory, past its reference count.
+        position = ctypes.string_at(id(iterator), type(iterator).__basicsize__)[object.__basicsize__ :]
+    parts = gc.get_referents(iterator)
+    parts += [each for part in parts if isinstance(part, tuple) for each in part]  # As `map` and `zip` have.
+    numbers = [each for each in parts if isinstance(each, int | float)]
+    inner = [_progress(each, depth - 1) for each in parts if depth and isinstance(each, Iterator)]
+    return repr((position, numbers, inner))
 
 
 def _refill_dict(table: dict[Any, Any], contents: Contents) -> None:
@@ -156,6 +172,8 @@ def _refill_dict(table: dict[Any, Any], contents: Contents) -> None:
     for key, each in contents.items():
         if key not in table or table[key] is not each:
             table[key] = each
+    for key in contents if list(table) != list(contents) else ():
+        table[key] = table.pop(key)
 
 
 def _refill(container: Any, contents: Contents) -> None:

@@ -113,9 +113,8 @@ class _Importer:
     def _refuse_ties(self, assignments: Sequence[Any]) -> None:
         """After `self.b = self.a`, eager torch would see a write to either in both. States share nothing."""
         moves = {old.storage: new.storage for old, new in assignments if isinstance(new, Alias)}
-        written = [
-            storage for storage, source in self.sources.items() if storage.value.node is not source.node
-        ]
+        weights = (alias.storage for alias in self.weights.values())
+        written = [storage for storage in weights if storage.value.node is not self.sources[storage].node]
         for storage in written:  # What moves into a written place is written by a later call.
             if moves.get(storage) in self.sources and moves[storage] not in written:
                 written.append(moves[storage])
@@ -160,7 +159,7 @@ class _Importer:
             raise UnsupportedError(f"{spec.arg.name!r} is a {spec.kind.name.lower()}, and not a tensor")
         if tensor.layout != torch.strided or tensor.is_quantized or hasattr(tensor, "__tensor_flatten__"):
             raise UnsupportedError(
-                f"the weight {spec.target!r} is sparse, quantised or a tensor subclass: make it a plain tensor"
+                f"the weight {spec.target!r} is sparse, quantised or a subclass: make it a plain tensor"
             )
         key = identity(tensor)
         if key not in self.weights:

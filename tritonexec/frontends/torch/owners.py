@@ -8,12 +8,13 @@ import inspect
 from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 
-from tritonexec.frontends.torch.holders import attributes_of, closure_variable, holder_of
+from tritonexec.frontends.torch.holders import closure_variable, parts_of
 from tritonexec.utils.compat import FakeTensor, storage_id
 
 # A search that meets this many objects outside the modules has strayed into the rest of the program.
@@ -62,10 +63,7 @@ class Owners:
 
 
 def _members(name: str, value: Any) -> list[tuple[str, Any]]:
-    holder = (
-        None if isinstance(value, type | set | torch.Tensor) else attributes_of(value) or holder_of(value)
-    )
-    items = holder.read().items() if holder else ()
+    items = [] if isinstance(value, type | set | torch.Tensor) else parts_of(value)
     is_plain = int | float | str | bytes | None
     return [(f"{name}.{key}".lstrip("."), each) for key, each in items if not isinstance(each, is_plain)]
 
@@ -109,11 +107,16 @@ def _reachable(source: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _variables(function: Any) -> list[tuple[str, Any]]:
-    codes, found = [function.__code__], []
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        found += [(name, value) for value in closure_variable(cell).read().values()]
-    for code in codes:
-        codes += filter(inspect.iscode, code.co_consts)
-        loaded = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
-        found += [(name, function.__globals__[name]) for name in loaded if name in function.__globals__]
-    return found
+    code, table = function.__code__, function.__globals__
+    cells = zip(code.co_freevars, function.__closure__ or ())
+    found = [(name, value) for name, cell in cells for value in closure_variable(cell).read().values()]
+    return found + [(name, table[name]) for name in names_in(code, ("LOAD_GLOBAL",)) if name in table]
+
+
+@functools.lru_cache(4096)
+def names_in(code: CodeType, instructions: tuple[str, ...]) -> list[str]:
+    """What `code` and its inner functions name in the instructions whose names end in one of these ways."""
+    own = [each.argval for each in dis.get_instructions(code) if each.opname.endswith(instructions)]
+    return own + [
+        name for each in code.co_consts if inspect.iscode(each) for name in names_in(each, instructions)
+    ]

@@ -107,7 +107,8 @@ def second_call(call: Callable[[Sequence[torch.Tensor]], Outcome], inputs: Seque
         varies = name in holds_data or keys(change.new) != held[name] or any(keys(c.new) for c in again)
         is_read = not read.isdisjoint(map(numbers.storage, tensors))
         is_dropped = len(tensors) < len(_tensors_in(change.old))
-        if (varies and is_read) or (is_dropped and not is_repeated):
+        is_resized = change.is_assignment and not all(map(_is_state, again))
+        if (varies and is_read) or is_resized or (is_dropped and not is_repeated):
             carried.append(name)
         elif name in holds_data:
             stored.append(name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import site
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator
@@ -16,7 +15,7 @@ import torch
 from tritonexec.frontends.torch import holders
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC
 from tritonexec.frontends.torch.holders import WHOLE, Contents, Holder
-from tritonexec.frontends.torch.owners import SEARCH_LIMIT, has_identity, identity
+from tritonexec.frontends.torch.owners import SEARCH_LIMIT, has_identity, identity, names_in
 from tritonexec.utils.compat import MODULE_TABLES, FakeTensor
 
 INSTALLED_FOLDERS = (*site.getsitepackages(), site.getusersitepackages())
@@ -27,7 +26,7 @@ _LRU_CACHE = type(functools.cache(len))
 
 @dataclass(frozen=True)
 class Change:
-    """A place that holds something else than it did. What was or is missing shows as None."""
+    """A place whose value has changed. A missing value shows as None."""
 
     name: str
     old: Any
@@ -45,7 +44,7 @@ class _Record:
     name: str
     holder: Holder
     saved: Contents
-    is_private: bool  # Reached by attributes and items alone, and so no part of the rest of the program.
+    is_private: bool  # Whether a module or an argument holds it, through attributes and items alone.
 
 
 class Snapshot:
@@ -77,14 +76,13 @@ class Snapshot:
 
     def changes(self, is_only_thread: bool) -> list[Change]:
         changes: list[Change] = []
-        for record, now in self._changed():
-            is_undone = _may_undo(record, now, is_only_thread)
+        for record, now, is_undone in self._changed(is_only_thread):
             changes += self._differences(record.name, record.saved, now, is_undone)
         return changes
 
     def restore(self, is_only_thread: bool) -> None:
-        for record, now in self._changed():
-            if record.holder.write and _may_undo(record, now, is_only_thread):
+        for record, _, is_undone in self._changed(is_only_thread):
+            if is_undone and record.holder.write:
                 record.holder.write(record.saved)
         for function, misses in self._memoised:
             if function.cache_info().misses != misses:  # It may have kept a fake tensor.
@@ -111,10 +109,9 @@ class Snapshot:
     def _visit_code(self, name: str, value: Any) -> None:
         if isinstance(value, type):
             self._record(id(value), value.__name__, holders.attributes_of(value))
-        elif isinstance(value, _LRU_CACHE) and not _is_installed(
-            getattr(value.__wrapped__, "__code__", None)
-        ):
-            self._memoised.append((value, value.cache_info().misses))
+        elif isinstance(value, _LRU_CACHE):
+            if not _is_installed(getattr(value.__wrapped__, "__code__", None)):
+                self._memoised.append((value, value.cache_info().misses))
         elif isinstance(value, FunctionType):
             code = value.__code__
             for variable, cell in zip(code.co_freevars, value.__closure__ or ()):
@@ -129,15 +126,14 @@ class Snapshot:
         """Records what `code` may name in a Python module, and in the modules that it names there."""
         entered.add(id(table))
         is_library = str(table.get("__file__")).startswith(INSTALLED_FOLDERS)
-        for name in _names_in(code):
+        for name in names_in(code, ("_ATTR", "_METHOD") if prefix else ("_GLOBAL",)):
             value = table.get(name)
             if isinstance(value, ModuleType):
                 if id(vars(value)) not in entered and not _is_installed(code):
                     self._visit_globals(f"{prefix}{name}.", vars(value), code, entered)
             elif prefix and (is_library or holders.is_infrastructure(table["__name__"])):
-                if isinstance(
-                    value, MethodType | BuiltinMethodType
-                ):  # As `random.random` is, of a generator.
+                # `random.random` and its like are methods of a hidden generator.
+                if isinstance(value, MethodType | BuiltinMethodType):
                     self._waiting[False].append((prefix + name, value.__self__))
             elif not (is_library and (name not in table or isinstance(value, _DEFINITIONS))):
                 self._record((id(table), name), prefix + name, holders.global_variable(table, name))
@@ -151,11 +147,21 @@ class Snapshot:
                 self._references[id(value)] += 1
                 self._waiting[is_private].append((_joined(name, part), value))
 
-    def _changed(self) -> Iterator[tuple[_Record, Contents]]:
-        for record in self._records.values():
-            saved, now = record.saved, record.holder.read()
-            if saved.keys() != now.keys() or not all(_is_same(saved[key], now[key]) for key in now):
-                yield record, now
+    def _changed(self, is_only_thread: bool) -> list[tuple[_Record, Contents, bool]]:
+        """Each record that differs, its contents now, and whether to undo that.
+
+        A change outside the modules may be another thread's work. It stays, unless there was no other
+        thread, or the trace has left its own values there.
+        """
+        found = [(record, record.holder.read()) for record in self._records.values()]
+        changed = [
+            (record, now)
+            for record, now in found
+            if record.saved.keys() != now.keys() or not all(_is_same(record.saved[k], now[k]) for k in now)
+        ]
+        new = [x for r, now in changed if not r.is_private for k, x in now.items() if x is not r.saved.get(k)]
+        is_ours = is_only_thread or any(isinstance(x, (FakeTensor, *SYMBOLIC)) for x in leaves_of(new))
+        return [(r, now, r.holder.write is not None and (r.is_private or is_ours)) for r, now in changed]
 
     def _differences(self, name: str, before: Contents, now: Contents, is_undone: bool) -> Iterator[Change]:
         if len(before) != len(now) and all(type(key) is int for key in (*before, *now)):
@@ -182,24 +188,13 @@ class Snapshot:
 
 def leaves_of(value: Any) -> list[Any]:
     """The tensors and the symbolic numbers that `value` is or holds."""
-    found, seen = [value], {id(value)}
+    found, seen = [value], {id(value): value}
     for each in found:
         if not isinstance(each, (torch.Tensor, *_PLAIN, *_DEFINITIONS)):
-            for holder in filter(None, (holders.holder_of(each), holders.attributes_of(each))):
-                parts = {id(part): part for part in holder.read().values() if id(part) not in seen}
-                seen |= parts.keys()
-                found += parts.values()
+            parts = {id(part): part for _, part in holders.parts_of(each) if id(part) not in seen}
+            seen |= parts
+            found += parts.values()
     return [each for each in found if isinstance(each, (torch.Tensor, *SYMBOLIC))]
-
-
-def _may_undo(record: _Record, now: Contents, is_only_thread: bool) -> bool:
-    """A change outside the modules may be another thread's work, unless it holds a value of the trace."""
-    if record.holder.write is None:
-        return False
-    if record.is_private or is_only_thread:
-        return True
-    new = [each for key, each in now.items() if each is not record.saved.get(key)]
-    return any(isinstance(each, (FakeTensor, *SYMBOLIC)) for each in leaves_of(new))
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -209,7 +204,9 @@ def _is_same(old: Any, new: Any) -> bool:
 def _wrapped_by(value: Any) -> list[Any] | None:
     """What a piece of code leads to, besides its variables. None for data."""
     if isinstance(value, type):
-        special = [each for name, each in vars(value).items() if holders.is_bookkeeping(name)]
+        special = [
+            each for name, each in vars(value).items() if holders.is_bookkeeping(name) and name != "__init__"
+        ]
         methods = [each for each in special if isinstance(each, FunctionType)]
         return [] if holders.is_infrastructure(value.__module__) else [*value.__bases__, *methods]
     if isinstance(value, MethodType):
@@ -227,12 +224,6 @@ def _wrapped_by(value: Any) -> list[Any] | None:
 
 def _is_installed(code: CodeType | None) -> bool:
     return code is None or code.co_filename.startswith(INSTALLED_FOLDERS)
-
-
-def _names_in(code: CodeType) -> list[str]:
-    """The globals and the attributes that `code` names, in its inner functions too."""
-    inner = [name for each in code.co_consts if inspect.iscode(each) for name in _names_in(each)]
-    return [*code.co_names, *inner]
 
 
 def _joined(name: str, key: Any) -> str:
