@@ -15,8 +15,8 @@ from typing import Any
 from torch import fx
 
 from tritonexec.dynamo import nodes, notices
+from tritonexec.dynamo.capture import capture_stock_modules
 from tritonexec.dynamo.context import Context
-from tritonexec.dynamo.recurrent import capture_recurrent_layers
 from tritonexec.dynamo.segments import compile_graph
 from tritonexec.errors import Error
 
@@ -43,4 +43,4 @@ def backend(
 
 
 backend.reset = notices.reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
-capture_recurrent_layers(backend)
+capture_stock_modules(backend)

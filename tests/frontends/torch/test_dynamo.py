@@ -341,7 +341,10 @@ MODULES = {
         lambda: nn.TransformerEncoder(encoder_layer(), 2, enable_nested_tensor=False),
         (None, PADDING),
     ),
-    "transformer": (lambda: nn.Transformer(8, 2, 1, 1, 16, batch_first=True), (torch.ones(2, 4, 8),)),
+    "transformer": (
+        lambda: nn.Transformer(8, 2, 1, 1, 16, batch_first=True),
+        (torch.ones(2, 3, 8), FUTURE, FUTURE),
+    ),
     "attention": (
         lambda: nn.MultiheadAttention(8, 2, batch_first=True),
         (*[torch.ones(2, 3, 8)] * 2, PADDING),
