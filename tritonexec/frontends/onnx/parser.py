@@ -30,7 +30,7 @@ from tritonexec.ir.types import TensorType
 
 MAX_NESTING = 32
 
-# What exporters call an open size that is tied to no other: nothing that has a letter, or one of these words.
+# What exporters write for an open size that is tied to no other: text without letters, or one of these words.
 _PLACEHOLDER = re.compile(
     r"[\W\d_]*+(none|null|nil|nan|unk|unknown|undefined|unspecified|any|dyn|dynamic|var|variable)?[\W_]*",
     re.IGNORECASE,
