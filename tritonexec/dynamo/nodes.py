@@ -10,12 +10,13 @@ import torch
 from torch import fx
 
 from tritonexec.frontends.torch.decomposition import leaves
+from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC
 from tritonexec.frontends.torch.tracing import OWN_FOLDERS
 from tritonexec.frontends.torch.walking import Problem, source_lines
 from tritonexec.ir.types import DTYPES, dtype_name
 from tritonexec.utils.compat import FakeTensor, storage_id
 
-NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBERS = (int, float, *SYMBOLIC)
 
 
 def example(node: fx.Node) -> Any:
@@ -39,6 +40,15 @@ def is_plain(x: torch.Tensor) -> bool:
 def is_view(node: fx.Node) -> bool:
     results = tensors(node)
     return bool(results) and all(map(is_plain, results)) and storages(node) <= storages(*node.all_input_nodes)
+
+
+def symbols(*values: Any) -> set[Any]:
+    return {each for x in leaves(values, SYMBOLIC) for each in x.node.expr.free_symbols}
+
+
+def layout_symbols(graph: fx.Graph) -> set[Any]:
+    """The symbols on which some tensor's shape or position in its storage depends."""
+    return symbols([(*x.shape, x.storage_offset()) for x in tensors(*graph.nodes) if is_plain(x)])
 
 
 def name(node: fx.Node) -> str:

@@ -95,9 +95,8 @@ class Region:
             ]
             raise Refused(str(error), problems) from error
         except Error as error:
-            if type(error) is Error and isinstance(
-                error.__cause__, OSError | None
-            ):  # A bad option, or the disk.
+            # A bad option or a full disk is no fault of the graph.
+            if type(error) is Error and isinstance(error.__cause__, OSError | None):
                 raise
             raise Refused(str(error).partition("\n")[0]) from error
 

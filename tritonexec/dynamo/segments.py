@@ -28,16 +28,13 @@ _ON_METADATA = """
 
 
 def compile_graph(gm: fx.GraphModule, context: Context) -> Callable[..., Any]:
-    floats = _hoist_floats(gm.graph)
+    numbers = _hoist_numbers(gm.graph)
     views.mark_strided_reads(gm.graph)
-    eager = {
-        *floats,
-        *(x for x in filter(nodes.is_call, gm.graph.nodes) if nodes.name(x) in _ON_METADATA.split()),
-    }
-    units = list(_units(gm.graph))
-    if _leaves_a_mode_on(gm.graph) or eager != set(floats):
+    units, names = list(_units(gm.graph)), _ON_METADATA.split()
+    eager = {node for unit in units for node in unit if nodes.name(node) in names}
+    if eager or _leaves_a_mode_on(gm.graph):
         eager |= _mode_switches(units)
-    forward = _assemble(gm, _runs(units, eager), context)
+    forward = _assemble(gm, _runs(units, eager | numbers), context)
 
     def run(*args: Any) -> Any:
         results = forward(*args)
@@ -83,10 +80,8 @@ def _units(graph: fx.Graph) -> Iterator[Unit]:
     unit: Unit = []
     depth = 0
     for node in filter(nodes.is_call, graph.nodes):
-        source = node.args[0] if node.target is operator.getitem else None
-        is_pick = (
-            isinstance(source, fx.Node) and source in unit and not torch.is_tensor(nodes.example(source))
-        )
+        source: Any = node.args[0] if node.target is operator.getitem else None
+        is_pick = source in unit and not torch.is_tensor(nodes.example(source))
         if unit and not depth and not is_pick:
             yield unit
             unit = []
@@ -135,16 +130,31 @@ def _assemble(gm: fx.GraphModule, runs: Sequence[tuple[Unit, bool]], context: Co
     return fx.GraphModule(gm, graph).forward
 
 
-def _hoist_floats(graph: fx.Graph) -> list[fx.Node]:
-    """Dynamo passes a float that varies as a tensor. Reading it first gives segments the number itself."""
-    first, reads = next(filter(nodes.is_call, graph.nodes), None), []
-    for node in graph.find_nodes(op="placeholder"):
-        x = nodes.example(node)
-        is_float = torch.is_tensor(x) and (x.dtype, x.ndim, x.is_cpu) == (torch.float64, 0, True)
-        if is_float and all(user.target == "item" for user in node.users):
-            reads += node.users
-    for read in reads:
-        read.meta["argument"] = read.all_input_nodes[0].name
-        if first is not None and read is not first:
-            first.prepend(read)
-    return reads
+def _hoist_numbers(graph: fx.Graph) -> set[fx.Node]:
+    """Moves to the front, and returns, the arithmetic on number arguments, which Python does best.
+
+    Arithmetic on sizes stays, so that a trace sees how they are related.
+    """
+    sizes, inputs = nodes.layout_symbols(graph), graph.find_nodes(op="placeholder")
+    known = {node for node in inputs if _is_number(node) and not nodes.symbols(nodes.example(node)) & sizes}
+    hoisted, first_kept = set(), None
+    for node in list(filter(nodes.is_call, graph.nodes)):
+        operands = node.all_input_nodes
+        if _is_number(node) and operands and known.issuperset(operands):
+            known.add(node)
+            hoisted.add(node)
+            node.meta["argument"] = operands[0].meta.get("argument", operands[0].name)
+            if first_kept is not None:
+                first_kept.prepend(node)
+        elif first_kept is None:
+            first_kept = node
+    return hoisted
+
+
+def _is_number(node: fx.Node) -> bool:
+    """Dynamo passes a float that varies as a tensor, and reads it with `item`."""
+    x = nodes.example(node)
+    if node.op == "placeholder" and torch.is_tensor(x):
+        is_scalar = (x.dtype, x.ndim, x.is_cpu) == (torch.float64, 0, True)
+        return is_scalar and all(user.target == "item" for user in node.users)
+    return isinstance(x, nodes.NUMBERS)

@@ -29,12 +29,13 @@ class Versions:
         self.gm, self.region = gm, Region(gm, context)
         self.inputs = gm.graph.find_nodes(op="placeholder")
         self.choices = _choices(gm)
-        self.forms = {slot: forms[0] for slot, forms in self.choices.items()}
-        self.versions: deque[Version] = deque(maxlen=_VERSIONS_KEPT)  # The most recently chosen is first.
+        self.shaped = sorted({at for at, axis in self.choices if axis is not None})
+        self._start_with({slot: forms[0] for slot, forms in self.choices.items()})
 
-        examples = list(enumerate(map(nodes.example, self.inputs)))
-        self.shaped = [at for at, x in examples if any((at, axis) in self.choices for axis in _axes(x))]
-        self.numbers = [at for at, x in examples if not torch.is_tensor(x)]
+    def _start_with(self, forms: Mapping[Slot, Form]) -> None:
+        self.forms = forms
+        self.numbers = [at for (at, axis), form in forms.items() if axis is None and form is not Form.DATA]
+        self.versions: deque[Version] = deque(maxlen=_VERSIONS_KEPT)  # The most recently chosen is first.
         self.chosen: LruCache[Hashable, Version] = LruCache(_CALLS_REMEMBERED)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -67,7 +68,8 @@ class Versions:
             version = self.region.compile(args, forms, traced)
         except Refused:
             forms, version = static, self.region.compile(args, static, graph)
-        self.forms = forms
+        if forms != self.forms:
+            self._start_with(forms)
         return version
 
     def _most_general(self, args: Sequence[Any], graph: Graph) -> tuple[dict[Slot, Form], Graph]:
@@ -96,26 +98,19 @@ class Versions:
 
 def _choices(gm: fx.GraphModule) -> Mapping[Slot, tuple[Form, ...]]:
     """The forms that each variable can take, the best first."""
-    layouts = [(*x.shape, x.storage_offset()) for x in nodes.tensors(*gm.graph.nodes) if nodes.is_plain(x)]
-    in_layouts = {symbol for layout in layouts for size in layout for symbol in _symbols(size)}
+    in_layouts = nodes.layout_symbols(gm.graph)
     choices: dict[Slot, tuple[Form, ...]] = {}
     for at, x in enumerate(map(nodes.example, gm.graph.find_nodes(op="placeholder"))):
         if torch.is_tensor(x):
-            choices |= {(at, axis): (Form.SIZE, Form.STATIC) for axis in _axes(x) if _symbols(x.shape[axis])}
-        elif isinstance(x, torch.SymInt) and _symbols(x):
-            data = () if _symbols(x) & in_layouts else (Form.DATA,)
+            axes = range(x.ndim if nodes.is_plain(x) else 0)
+            choices |= {(at, axis): (Form.SIZE, Form.STATIC) for axis in axes if nodes.symbols(x.shape[axis])}
+        elif isinstance(x, torch.SymInt) and nodes.symbols(x):
+            data = () if nodes.symbols(x) & in_layouts else (Form.DATA,)
             choices[at, None] = (*data, Form.SIZE, Form.STATIC)
         else:
-            choices[at, None] = (Form.DATA, Form.STATIC) if _symbols(x) else (Form.STATIC,)
+            varies = isinstance(x, torch.SymFloat) and nodes.symbols(x)
+            choices[at, None] = (Form.DATA, Form.STATIC) if varies else (Form.STATIC,)
     return choices
-
-
-def _symbols(size: Any) -> set[Any]:
-    return size.node.expr.free_symbols if isinstance(size, torch.SymInt | torch.SymFloat) else set()
-
-
-def _axes(x: Any) -> range:
-    return range(x.ndim if torch.is_tensor(x) and not x.is_nested else 0)
 
 
 def _value(args: Sequence[Any], slot: Slot) -> Any:

@@ -84,8 +84,6 @@ def _is_size(node: fx.Node) -> bool:
     if not isinstance(nodes.example(node), (*nodes.NUMBERS, torch.Size)):
         return False
     if nodes.tensors(*node.all_input_nodes):
-        return (
-            nodes.name(node) in ("size", "numel", "sym_size.int")
-            and node.all_input_nodes[0].op == "placeholder"
-        )
+        is_of_argument = node.all_input_nodes[0].op == "placeholder"
+        return is_of_argument and nodes.name(node) in ("size", "numel", "sym_size.int")
     return all(map(_is_size, node.all_input_nodes))

@@ -1,4 +1,5 @@
 import copy
+import math
 import warnings
 
 import pytest
@@ -285,6 +286,7 @@ def write_at(x, n):
 NUMBERS = {
     "int": (lambda x, n: x + n, [2, 3, 0, -4, 1, 10**12]),
     "float": (lambda x, a: (x * a).clamp(max=a), [0.5, 1.5, -2.5, 0.0, 0.1, 1e-3]),
+    "arithmetic": (lambda x, n: x * math.sqrt(n / 4) + n * 6364136223846793005 % 7, [2, 3, 4, 5, 6]),
     "position": (write_at, [2, 3, 4, 5, 6, 7]),
 }
 
