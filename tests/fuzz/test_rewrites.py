@@ -65,7 +65,9 @@ def attention(rng):
     # A NaN or an infinity at a hidden key need not spread, so only a fill or no mask has them in the keys.
     if style in ("plain", "fill"):
         spoiled(rng, k)
-    spoiled(rng, q, SPECIALS if style == "plain" else [NAN] if style != "fill and add" else [0])
+    # With no keys, torch's fused op spreads one query's NaN to every row, where a sum of nothing is 0.
+    if keys or style != "fused":
+        spoiled(rng, q, SPECIALS if style == "plain" else [NAN] if style != "fill and add" else [0])
     keep, padding = visible(rng, rows, keys), torch.rand(keys) < 0.7
     scale, cap, clears_nan = rng.choice([1, 0.25]), rng.random() < 0.15, rng.random() < 0.25
     is_constant = rng.random() < 0.6
