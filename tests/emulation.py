@@ -11,13 +11,19 @@ from tritonexec import compiler
 from tritonexec.backends.cuda.gpu import slot_value
 from tritonexec.backends.targets import parse_target
 from tritonexec.plan import Buffer, Role
+from tritonexec.runtime.layouts import raw_array
 from tritonexec.runtime.shapes import concrete
 from tritonexec.runtime.stepper import Stepper
 from tritonexec.utils.host import is_host
 
 
 def bytes_of(tensor):
-    return tensor.detach().view(-1).view(torch.uint8).numpy() if tensor.numel() else np.zeros(0, np.uint8)
+    """A view of a dense tensor. `numpy()` would stop its owner from resizing it."""
+    return (
+        raw_array(tensor.data_ptr(), [tensor.nbytes], [1], 1, tensor).view(np.uint8)
+        if tensor.numel()
+        else np.zeros(0, np.uint8)
+    )
 
 
 def run_binary(binary, grid, arguments, dependent=False):
