@@ -2,6 +2,7 @@
 
 With a GPU and no arguments it takes all measurements, within ten minutes on 16 cores. With no GPU it
 reports launches, arenas and compile times for sm_90, and the host's share of a call.
+`python -m bench kernels` prints the counted costs of each kernel.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import torch
 
+from bench import kernels
 from bench.chart import draw
 from bench.jobs import Job, run_jobs
 from bench.report import Report, format_report, is_peer, make_report, read_report, went_wrong
@@ -117,6 +119,9 @@ def measure(options: argparse.Namespace) -> Report:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 1 if tritonexec failed or gave a wrong answer anywhere. A missed target is only noted."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if [*arguments[:1]] == ["kernels"]:
+        return kernels.main(arguments[1:])
     options = parse(arguments)
     if options.show is None:
         report = measure(options)

@@ -118,6 +118,8 @@ class Launch(Step):
     binary: Binary | None = None
     scratch: Buffer | None = None  # Set where `binary.scratch_bytes` is; also among `writes`.
     bytes_moved: Dim = 0
+    tensor_flops: Dim = 0  # On tensor cores, in operations on 16-bit floats that would take as long.
+    trips: Dim = 1  # The most that a program goes round an innermost loop.
     # Pairs (read, written) that may be the same memory: an element is read only to compute itself.
     in_place: frozenset[tuple[Buffer, Buffer]] = frozenset()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from tritonexec.options import Target
 
 KIB = 1024
 
-# Each with the processor count of its usual model, and the shared memory that one program may ask for.
+# Each with the SM count of its usual model, and the shared memory that one program may ask for.
 _ARCHITECTURES = {
     80: Target(80, 108, 163 * KIB),  # A100
     86: Target(86, 72, 99 * KIB),  # A10
@@ -24,6 +25,31 @@ _ARCHITECTURES = {
     120: Target(120, 188, 99 * KIB),  # RTX PRO 6000
     121: Target(121, 48, 99 * KIB),  # GB10
 }
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The most that a GPU does in a second."""
+
+    bytes: float
+    tensor_flops: float  # Dense, on 16-bit floats.
+    instructions: float  # Counted once for a warp: each SM issues four a clock.
+
+
+PEAK_RATES = {
+    80: Rates(2.0e12, 312e12, 108 * 4 * 1.41e9),  # The A100's data sheet.
+    90: Rates(3.0e12, 989e12, 132 * 4 * 1.755e9),  # The H100's, with the bandwidth that a copy reaches.
+}
+
+
+def blocks_per_sm(target: Target, registers: int, warps: int, shared_bytes: int) -> int:
+    """How many programs of a kernel one SM holds at once."""
+    is_data_centre = target.capability in (80, 90, 100, 103)
+    most_warps, most_blocks = (64, 32) if is_data_centre else (48, 16)
+    # Each quarter of an SM has 512 registers a lane, given out in eights. Each program also takes 1 KiB.
+    by_registers = 4 * (512 // (-(-max(registers, 1) // 8) * 8)) // warps
+    by_shared = (target.shared_bytes + KIB) // (shared_bytes + KIB)
+    return min(most_blocks, most_warps // warps, by_registers, by_shared)
 
 
 def parse_target(name: str) -> Target:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import sys
@@ -163,6 +164,8 @@ def _print(arguments: Namespace, data: dict[str, Any], text: str) -> int:
 
 def _strict(data: Any) -> Any:
     """JSON has no NaN or infinity, so those become strings."""
+    if dataclasses.is_dataclass(data):
+        return _strict(vars(data))
     if isinstance(data, dict):
         return {key: _strict(value) for key, value in data.items()}
     if isinstance(data, list):

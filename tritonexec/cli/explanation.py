@@ -6,6 +6,8 @@ from typing import Any
 
 from tritonexec.plan import Buffer, Copy, Launch, Plan, Step
 from tritonexec.program.program import Program
+from tritonexec.tools.counting import CAVEAT, count_plan
+from tritonexec.tools.counting.table import format_costs
 
 _NAMED_OPS = 8
 
@@ -14,7 +16,9 @@ def explanation(program: Program, plan: Plan) -> dict[str, Any]:
     def ports(each: Any) -> list[dict[str, str]]:
         return [{"name": port.name, "type": str(port.type), "device": port.device} for port in each]
 
-    return {
+    target = next(iter(program.options.targets.values()), None)
+    counted: dict[str, Any] = {"costs": count_plan(plan, target)} if target else {}
+    return counted | {
         "inputs": ports(program.inputs),
         "outputs": ports(program.outputs),
         "graph": str(program.graph),
@@ -47,6 +51,8 @@ def explanation_text(data: dict[str, Any], kernels: bool, ptx: bool) -> str:
         f"Weights:  {data['weight_bytes']:,} bytes",
         f"State:    {data['state_bytes']:,} bytes",
     ]
+    if data.get("costs"):
+        lines += ["", CAVEAT, format_costs(data["costs"])]
     for key, wanted in (("source", kernels), ("ptx", ptx)):
         if wanted:
             lines += [f"\n{text}" for text in dict.fromkeys(step.get(key) for step in data["steps"]) if text]

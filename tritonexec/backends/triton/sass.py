@@ -7,8 +7,6 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 
-import triton
-
 _LINE = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@(\S+)\s+)?([A-Z][\w.]*)\s*(.*?)\s*;", re.MULTILINE)
 _WRITES_NO_REGISTER = re.compile(r"ST|RED\b|REDG|BAR|BRA|LDGSTS|WARPGROUP|UTMA|UBLK|SYNCS\.(EXCH|ARR)")
 
@@ -80,6 +78,8 @@ def _descriptor_sources(instruction: SassInstruction) -> set[int]:
 
 
 def _dump(cubin: bytes, flag: str) -> str:
+    import triton  # Late, since a deployment that compiles nothing need not have it.
+
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()

@@ -1,0 +1,100 @@
+"""What a plan's kernels cost, counted in their machine code. It needs no GPU, and times nothing."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tritonexec.backends.targets import PEAK_RATES, blocks_per_sm
+from tritonexec.backends.triton.sass import disassemble
+from tritonexec.ir.symbolic.expr import upper
+from tritonexec.options import Target
+from tritonexec.plan import Launch, Plan
+from tritonexec.tools.counting import machine_code
+
+CAVEAT = "Counted in the SASS, not timed. A bound is the least time that the bytes or the operations allow."
+
+
+@dataclass(frozen=True)
+class KernelCosts:
+    """The figures of one launch, at the largest sizes that its plan serves."""
+
+    name: str
+    launches: int
+    tiles: str
+    registers: int  # For each thread.
+    spilled_bytes: int
+    shared_bytes: int
+    blocks_per_sm: int
+    waves: float  # The programs, over those that the GPU holds at once.
+    access_bits: dict[int, int]  # How many global loads and stores of each width the usual path has.
+    divisions: int  # IEEE divisions on that path.
+    instructions: int  # Executed by all warps together.
+    issue_share: float | None  # Of the instructions that the GPU can issue while it moves the bytes.
+    loop_instructions: int | None  # In one trip of the loop that has the most tensor-core instructions.
+    loop_instructions_per_mma: float | None
+    drains_tensor_cores: bool  # Whether each trip of that loop waits for all of its products.
+    bytes_moved: int
+    tensor_flops: int
+    bound_us: float | None  # None for a GPU whose rates are not known.
+
+
+def count_plan(plan: Plan, target: Target) -> list[KernelCosts]:
+    """One entry for each distinct kernel and grid, in the order of first launch."""
+    alike: dict[object, list[Launch]] = defaultdict(list)
+    for launch in plan.launches:
+        if launch.binary is not None:
+            alike[launch.code, launch.grid].append(launch)
+    return [_count(each[0], len(each), target) for each in alike.values()]
+
+
+def total_bound_us(costs: list[KernelCosts]) -> float | None:
+    bounds = [each.launches * each.bound_us for each in costs if each.bound_us is not None]
+    return sum(bounds) if len(bounds) == len(costs) else None
+
+
+def _count(launch: Launch, launches: int, target: Target) -> KernelCosts:
+    binary, rates = launch.binary, PEAK_RATES.get(target.capability)
+    assert binary is not None
+    code, programs = disassemble(binary.cubin), math.prod(map(upper, launch.grid))
+    path, loops = machine_code.usual_path(code), machine_code.find_loops(code, binary.ptx)
+    on_path = set(path)
+    bodies = [([each for each in loop.body if each in on_path], loop.unrolled) for loop in loops]
+    repeated = sum(len(body) * max(upper(launch.trips) / unrolled - 1, 0) for body, unrolled in bodies)
+    instructions = round(len(path) + repeated) * programs * binary.num_warps
+
+    # A loop that was unrolled whole shows as the code from the first product to the last.
+    unrolled_whole = machine_code.around_products(path), max(upper(launch.trips), 1)
+    main, unrolled = max(
+        bodies, key=lambda each: machine_code.tensor_core_count(each[0]), default=unrolled_whole
+    )
+    products = machine_code.tensor_core_count(main)
+    moved, flops = upper(launch.bytes_moved), upper(launch.tensor_flops)
+    resident = blocks_per_sm(target, binary.registers, binary.num_warps, binary.shared_bytes)
+    issue_share = bound_us = None
+    if rates is not None:
+        bound_us = 1e6 * max(moved / rates.bytes, flops / rates.tensor_flops)
+        issue_share = (
+            instructions / rates.instructions / (moved / rates.bytes) if moved and not flops else None
+        )
+    return KernelCosts(
+        name=launch.name,
+        launches=launches,
+        tiles="x".join(str(size) for _, size in launch.code.constants) + f"/{binary.num_warps}",
+        registers=binary.registers,
+        spilled_bytes=binary.spilled_bytes,
+        shared_bytes=binary.shared_bytes,
+        blocks_per_sm=resident,
+        waves=programs / (resident * target.sm_count),
+        access_bits=dict(sorted(machine_code.access_bits(path).items(), reverse=True)),
+        divisions=machine_code.division_count(path),
+        instructions=instructions,
+        issue_share=issue_share,
+        loop_instructions=len(main) // unrolled if products else None,
+        loop_instructions_per_mma=len(main) / products if products else None,
+        drains_tensor_cores=machine_code.drains_tensor_cores(main),
+        bytes_moved=moved,
+        tensor_flops=flops,
+        bound_us=bound_us,
+    )
