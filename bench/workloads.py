@@ -36,12 +36,21 @@ class Workload:
         torch.manual_seed(0)
         with torch.device(device):
             module, make_inputs = self.make(small)
+            _randomise(module)
 
         def make_inputs_there() -> Inputs:
             with torch.device(device):
                 return make_inputs()
 
         return module.eval().requires_grad_(False), make_inputs_there
+
+
+@torch.no_grad()
+def _randomise(module: nn.Module) -> None:
+    """Libraries start biases at 0 and scales at 1, which a compiler could drop. Trained ones are not so."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_floating_point() and tensor.ndim == 1:
+            tensor += (torch.rand_like(tensor) - 0.5) / 10
 
 
 class Wrapper(nn.Module):

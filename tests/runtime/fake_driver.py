@@ -6,7 +6,6 @@ What the real driver refuses gets its status here. What would crash or corrupt t
 import ctypes
 import functools
 import itertools
-import re
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -117,9 +116,7 @@ class FakeDriver:
         return self.register(code, binary)
 
     def register(self, code, binary):
-        # The only assembly in a kernel is a prefetch, which changes no value and cannot be interpreted.
-        source = re.sub(r"tl\.inline_asm_elementwise\(.*\)", "pass", code.source)
-        self.binaries[binary.cubin] = replace(code, source=source), binary
+        self.binaries[binary.cubin] = code, binary
         return binary
 
     def stream(self, handle):

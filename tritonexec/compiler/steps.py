@@ -63,6 +63,8 @@ def _launch(task: KernelTask, schedule: Schedule) -> Launch:
         grid=(schedule.generated.programs, 1, 1),
         binary=schedule.binary,
         bytes_moved=task.bytes_moved,
+        tensor_flops=schedule.generated.tensor_flops,
+        trips=schedule.generated.trips,
         in_place=task.in_place,
     )
 

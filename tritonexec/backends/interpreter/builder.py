@@ -6,6 +6,7 @@ A broadcast stays a view with strides of zero, and elementwise work is done once
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -149,6 +150,11 @@ class Builder(InterpreterBuilder):
             raise NotImplementedError(f"the interpreter does not have libdevice.{name}")
         kind = numpy_dtype(dtype)
         return _map(lambda *arrays: LIBDEVICE[name](*arrays).astype(kind, copy=False), dtype, *operands)
+
+    def create_inline_asm(self, asm: str, constraints: str, operands: list[Handle], *_: Any) -> Any:
+        if (opcode := asm.split()[0]) not in numerics.ASSEMBLY:
+            raise NotImplementedError(f"the interpreter cannot run the inline assembly {asm!r}")
+        return SimpleNamespace(get_result=lambda position: _map(*numerics.ASSEMBLY[opcode], *operands))
 
     def create_dot(self, a: Handle, b: Handle, accumulator: Handle, precision: Any, *_: Any) -> Handle:
         tf32 = precision == ir.INPUT_PRECISION.TF32

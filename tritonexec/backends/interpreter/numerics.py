@@ -149,3 +149,9 @@ LIBDEVICE: dict[str, Callable[..., Any]] = {
     "llround": _round_half_away,
     "saturatef": lambda x: np.fmin(np.fmax(x, 0), 1),
 }
+
+# The inline assembly in generated kernels, by its first opcode: what it computes, and the type of that.
+ASSEMBLY: dict[str, tuple[Callable[..., np.ndarray], tl.dtype]] = {
+    "ex2.approx.ftz.f32": (lambda x: np.where(x < -126, 0, np.exp2(x)), tl.float32),
+    "prefetch.global.L2": (lambda addresses: np.zeros(addresses.shape, np.int32), tl.int32),
+}

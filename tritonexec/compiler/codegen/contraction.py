@@ -18,6 +18,10 @@ class ContractionEmitter(Emitter):
     def bind_batch(self, position: Dim, axes: Sequence[Var]) -> None:
         self.replace(dict(zip(axes, unflatten(position, [var.extent for var in axes]))))
 
+    def count_products(self, multiply_adds: Dim, dtype: torch.dtype, tf32: bool) -> None:
+        """A TF32 product runs at half the rate of a 16-bit one, and exact float32 takes three."""
+        self.tensor_flops += 2 * multiply_adds * (1 if dtype != torch.float32 else 2 if tf32 else 6)
+
     def dot_operand(self, ref: Ref, shape: Shape, summed: Shape) -> Term:
         """A whole tile of an operand, with zeros past the end of the axis that is summed over."""
         value, inside = self.value(ref), self.mask(summed)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from tritonexec.compiler import kernel as ir
-from tritonexec.compiler.codegen import names, spelling
+from tritonexec.compiler.codegen import division, formulas, names, spelling
 from tritonexec.compiler.codegen.settings import Pointer
 from tritonexec.compiler.codegen.writer import Shape, Term, Writer, arguments, broadcast, common_shape
 from tritonexec.compiler.kernel import Guards, Kernel, Ref, Store
 from tritonexec.ir.primitives import FUNCTIONS
+from tritonexec.ir.symbolic.algebra import ceil_div, minimum
 from tritonexec.ir.symbolic.expr import Dim, Var, variables, variables_of
 
+_CALL = re.compile(r"[\w.]+\([^()]*\)")  # Such an expression needs no parentheses before a cast.
 _ATOMICS = {"sum": "tl.atomic_add", "max": "tl.atomic_max", "min": "tl.atomic_min"}
 
 
@@ -24,6 +28,8 @@ class Emitter(Writer):
         super().__init__(wide)
         self.kernel, self.body, self.pointers = kernel, kernel.body, pointers
         self.dependent = dependent
+        self.trips: Dim = 1  # These two describe the work, as `Launch` has them.
+        self.tensor_flops: Dim = 0
         self.pointer_names = names.pointer_names(kernel, pointers)
         self.value_names = names.value_names(kernel, pointers)
         self.taken_names.update(self.pointer_names)
@@ -68,7 +74,7 @@ class Emitter(Writer):
 
         The previous kernel may still be running until then, on any part of the arena.
         """
-        if self.dependent:
+        if not self._may_touch_memory:
             for ref in early:
                 load = self.body[ref]
                 if isinstance(load, ir.Load) and self.pointers[load.slot].constant and not load.operands:
@@ -78,6 +84,29 @@ class Emitter(Writer):
             self.line("gdc_wait()")
             self.line("gdc_launch_dependents()")
             self._may_touch_memory = True
+
+    @contextmanager
+    def each_tile(self, total: Dim, persistent_programs: int, hints: str = "") -> Iterator[Var]:
+        """The number of a program's one tile, or for persistent programs a loop over their shares of all."""
+        if not persistent_programs:
+            yield self.program(total)
+            return
+        self.wait_for_previous_kernel()
+        bounds = arguments("tl.program_id(0)", self.index(total), persistent_programs, hints or None)
+        with self.scope(f"for tile in tl.range({bounds}):"):
+            tile = Var("tile", total)
+            self.known[tile] = Term(f"tl.cast(tile, {self.index_type})" if self.wide else "tile")
+            yield tile
+        self.trips *= ceil_div(total, persistent_programs)
+
+    @staticmethod
+    def programs_for(total: Dim, persistent_programs: int) -> Dim:
+        return minimum(total, persistent_programs) if persistent_programs else total
+
+    def sharers(self, ref: Ref, shape: Shape) -> int:
+        """How many elements of a tile of this shape read each element of the value."""
+        own = self.known[ref].shape
+        return math.prod(self.constants[block] for block in shape if block != "1" and block not in own)
 
     def pointer(self, slot: int) -> str:
         """The one way to name a buffer, so nothing but a constant can be touched before the wait."""
@@ -101,7 +130,12 @@ class Emitter(Writer):
     def read(self, load: ir.Load) -> Term:
         """An expression that loads the tile."""
         address, mask = self.address(load.slot, load.offset, self.conditions(load.guards))
-        return Term(f"tl.load({arguments(address, mask, mask and 0)})", address.shape)
+        hint = f'eviction_policy="{policy}"' if (policy := self.eviction_policy(load)) else None
+        return Term(f"tl.load({arguments(address, mask, mask and 0, hint)})", address.shape)
+
+    def eviction_policy(self, load: ir.Load) -> str | None:
+        """Tells the caches whether the data will be read again."""
+        return None
 
     def address(
         self, slot: int, offset: Dim, conditions: Sequence[Term], *more: Term
@@ -120,7 +154,7 @@ class Emitter(Writer):
             term = self._expression(instruction)
             if self._sole_casts.get(ref) not in wanted:
                 self.define(ref, term.text, term.shape)
-            elif isinstance(instruction, ir.Apply) and not self._is_call(instruction):
+            elif isinstance(instruction, ir.Apply) and not _CALL.fullmatch(term.text):
                 self.known[ref] = Term(f"({term})", term.shape)
             else:
                 self.known[ref] = term
@@ -157,16 +191,21 @@ class Emitter(Writer):
                 return operands[0]
         raise AssertionError(f"{instruction} is used outside its loop")
 
-    def _template(self, apply: ir.Apply) -> str:
+    def template(self, apply: ir.Apply) -> str:
+        if apply.function in formulas.SPELLINGS:
+            return formulas.SPELLINGS[apply.function]
         template = FUNCTIONS[apply.function].spelling(self.body[apply.operands[-1]].dtype)
         assert template is not None
         return template
 
-    def _is_call(self, apply: ir.Apply) -> bool:
-        return re.fullmatch(r"[\w.]+\([^()]*\)", self._template(apply)) is not None
-
     def _apply(self, apply: ir.Apply, operands: list[Term]) -> Term:
-        template, texts = self._template(apply), [each.text for each in operands]
+        if (
+            apply.function == "div"
+            and apply.dtype == torch.float32
+            and (quotient := self._shared_division(apply))
+        ):
+            return Term(quotient, common_shape(*operands))
+        template, texts = self.template(apply), [each.text for each in operands]
         literals = {
             i: x for i, ref in enumerate(apply.operands) if isinstance(x := self.body[ref], ir.Literal)
         }
@@ -176,6 +215,19 @@ class Emitter(Writer):
             if f"{{{position}}}" in template.split() and spelling.is_plain(literal.spelling, literal.dtype):
                 texts[position] = literal.spelling
         return Term(template.format(*texts), common_shape(*operands))
+
+    def _shared_division(self, apply: ir.Apply) -> str | None:
+        """The quotient by way of a reciprocal, if the divisor is a number or many elements share it."""
+        (dividend, divisor), source = map(self._operand, apply.operands), self.body[apply.operands[1]]
+        if isinstance(source, ir.Literal):
+            return division.by_constant(dividend.text, float(source.spelling))
+        if self.sharers(apply.operands[1], common_shape(dividend, divisor)) < division.MIN_SHARERS:
+            return None
+        if (key := ("reciprocal", apply.operands[1])) not in self.known:
+            parts = ", ".join(map(self.name, ("scale", "high", "low")))
+            self.line(f"{parts} = tx_reciprocal({divisor})")
+            self.known[key] = Term(parts)
+        return f"tx_scaled_times_reciprocal({dividend}, {self.known[key]})"
 
     def _look_up(self, lookup: ir.Lookup, value: Term, guards: Guards) -> Term:
         dtype = self.body[lookup.operands[0]].dtype

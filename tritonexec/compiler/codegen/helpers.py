@@ -12,6 +12,35 @@ def tx_divide(a, b):
     else:
         return a / b
 
+def tx_times_reciprocal(x, high, low):
+    return tl.fma(x, high, x * low)
+
+def tx_reciprocal(x):
+    # 1 / x as scale * (high + low). The scale keeps both parts normal, and they have one sign.
+    scale = tl.where(tl.abs(x) > 2.0**64, 2.0**-64, tl.where(tl.abs(x) < 2.0**-64, 2.0**64, 1.0))
+    high = tx_divide(tl.full((), 1.0, tl.float32), x * scale) * (1 - 2.0**-23)
+    rest = tl.fma(x * -scale, high, 1.0)
+    return scale, high, high * tl.where(rest > 0, tl.fma(rest, rest, rest), 1.0)
+
+def tx_scaled_times_reciprocal(x, scale, high, low):
+    return tx_times_reciprocal(x * scale, high, low)
+
+def tx_exp2(x):
+    # One instruction, where `tl.exp2` takes four to keep results below 2**-126.
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+def tx_fast_exp(x):
+    root = tx_exp2(x * 0.7213475204444817)  # Squaring it brings back the denormal results.
+    return root * root
+
+def tx_one_plus_erf(x):
+    # A minimax polynomial for log2(erfc(|x|)), which keeps the relative accuracy of the negative tail.
+    z = tl.abs(x)
+    p = tl.fma(tl.fma(tl.fma(z, -4.0818554e-06, 3.956282e-05), z, 0.00013324118), z, -0.0041562584)
+    p = tl.fma(tl.fma(tl.fma(tl.fma(p, z, 0.032155544), z, -0.1509077), z, -0.917697), z, -1.6279808)
+    erfc = tx_exp2(p * z)
+    return tl.where(x < 0, erfc, 2.0 - erfc)
+
 def tx_integer_power(base, exponent):
     base, exponent = tl.broadcast(base, exponent)
     result, square = base * 0 + 1, base
@@ -56,4 +85,7 @@ _HELPERS = {_NAME.findall(text)[0]: text.strip() for text in _SOURCE.split("\n\n
 
 
 def helpers_for(body: str) -> list[str]:
-    return [f"@triton.jit\n{_HELPERS[name]}" for name in dict.fromkeys(_NAME.findall(body))]
+    names = [*dict.fromkeys(_NAME.findall(body))]
+    for name in names:  # The list grows by the helpers that these call.
+        names += [each for each in dict.fromkeys(_NAME.findall(_HELPERS[name])) if each not in names]
+    return [f"@triton.jit\n{_HELPERS[name]}" for name in names]

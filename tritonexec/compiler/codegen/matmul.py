@@ -14,6 +14,7 @@ from tritonexec.ir.symbolic.indices import product
 
 # Tiles go down a band of rows before they go across, so that both operands stay in the L2 cache.
 _ROWS_PER_BAND = 8
+_MAX_EARLY_COLUMNS = 64
 _CACHE_LINE = 128
 _MAX_PREFETCHED_LINES = 2048
 
@@ -26,12 +27,18 @@ class MatmulEmitter(ContractionEmitter):
         self.dots = {ref: step for ref, step in products(self.kernel).items() if ref in self.needed}
         self.counts = ceil_div(self.m.extent, tiles.blocks[0]), ceil_div(self.n.extent, tiles.blocks[1])
         total = product([*(var.extent for var in self.batch), *self.counts])
+        self.trips = ceil_div(self.k.extent, tiles.blocks[2])
+        for step in self.dots.values():
+            points = product([var.extent for var in self.kernel.loops])
+            self.count_products(points, self.body[step.operands[0]].dtype, step.tf32)
         if tiles.persistent_programs:
             self._emit_persistent(total, tiles.persistent_programs)
-            return minimum(total, tiles.persistent_programs)
+            return self.programs_for(total, tiles.persistent_programs)
         self._bind_tile(self.program(total))
         self._prefetch_weights()
-        self.wait_for_previous_kernel(ref for ref in self.needed if not self._spans_rows(ref))
+        # A value that is loaded early holds registers throughout the loop, and wide tiles have none to spare.
+        early = self.needed if tiles.blocks[1] <= _MAX_EARLY_COLUMNS else []
+        self.wait_for_previous_kernel(ref for ref in early if not self._spans_rows(ref))
         self._accumulate()
         self._epilogue()
         return total
@@ -134,11 +141,7 @@ class MatmulEmitter(ContractionEmitter):
                     f"[{self.index(matrix.pitch)}, 1], [{arguments(*(blocks[var] for var in loops))}])"
                 )
                 described[ref, side] = self.let("descriptor", text), matrix
-        tile = Var("tile", total)
-        with self.scope(
-            f"for tile in tl.range(tl.program_id(0), {self.index(total)}, {programs}, flatten=True):"
-        ):
-            self.known[tile] = Term(f"tl.cast(tile, {self.index_type})" if self.wide else "tile")
+        with self.each_tile(total, programs, "flatten=True") as tile:
             row, column = self._bind_tile(tile)
             starts = {
                 var: f"tl.cast({self.index(x)}, tl.int32)" for var, x in ((self.m, row), (self.n, column))

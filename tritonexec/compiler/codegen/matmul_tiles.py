@@ -21,6 +21,7 @@ from tritonexec.options import Target
 
 _SHAPES = [(128, 128), (128, 64), (64, 64), (64, 32), (64, 16), (16, 32)]  # The largest first.
 _COSTLY_EPILOGUE = 10
+_MIN_STAGES = 3  # With fewer, loads do not overlap products.
 
 
 def interpreter_tiles(kernel: Kernel) -> Tiles:
@@ -38,16 +39,20 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     sizes = _Product(kernel, target)
     shapes = sizes.shapes()
     best = sizes.largest_that_fills(shapes)
+    cost = sum(FUNCTIONS[each.function].cost for each in kernel.body if isinstance(each, Apply))
+    is_large = shapes[best] == (128, 128)
+    if is_large and cost >= _COSTLY_EPILOGUE:  # Its registers would leave room for one program an SM.
+        best += 1
     default = sizes.tiles(*shapes[best])
     rows, columns, depth = default.blocks
     deeper = [sizes.tiles(rows, columns, max(depth // 2, 32), 5), sizes.tiles(rows, columns, 2 * depth, 3)]
     neighbours = [
         sizes.tiles(*each) for each in shapes[best + 1 : best + 3] + shapes[max(best - 1, 0) : best]
     ]
-    plain, last_resort = [default, *deeper, *neighbours], Tiles((16, 16, 16))
-    persistent = sizes.persistent(pointers) if columns == 128 else []
+    # The next smaller tile comes second, for a default whose registers leave room for only one program an SM.
+    plain, last_resort = [default, *neighbours[:1], *deeper, *neighbours[1:]], Tiles((16, 16, 16))
+    persistent = sizes.persistent(pointers) if is_large else []
     # A persistent program has its SM to itself, so no other program's products overlap its epilogue.
-    cost = sum(FUNCTIONS[each.function].cost for each in kernel.body if isinstance(each, Apply))
     if cost < _COSTLY_EPILOGUE and upper(sizes.k.extent) >= 512:
         return [*persistent, *plain, last_resort]
     return [*plain, *persistent, last_resort]
@@ -65,8 +70,8 @@ class _Product:
         return batch * block_count(self.m.extent, rows) * block_count(self.n.extent, columns)
 
     def shapes(self) -> list[tuple[int, int]]:
-        """The tile shapes whose accumulators fit in registers. float32 needs room for three products."""
-        most = 128 * 128 // len(self.dots) // (4 if self.itemsize == 4 else 1)
+        """The tile shapes whose accumulators fit in registers. Exact float32 takes three products."""
+        most = 128 * 128 // len(self.dots) // (4 if self.itemsize == 4 and not self.dots[0].tf32 else 1)
         clipped = (
             (next_power_of_2(self.m.extent, 16, a), next_power_of_2(self.n.extent, 16, b)) for a, b in _SHAPES
         )
@@ -83,16 +88,18 @@ class _Product:
 
     def tiles(self, rows: int, columns: int, depth: int = 0, stages: int = 0) -> Tiles:
         crowded = self.programs(rows, columns) > self.target.sm_count  # Two programs must share an SM.
+        room = self.target.shared_bytes
+        bytes_per_k = (rows + columns * len(self.dots)) * self.itemsize
         if not depth:
-            long_and_thin = columns == 16 and upper(self.k.extent) >= 2048
-            depth = (
-                32 if self.itemsize == 4 else 64 if crowded or rows == 128 else 256 if long_and_thin else 128
-            )
+            depth = 32 if self.itemsize == 4 else 64 if crowded or rows == 128 else 128
+            if self.target.has_dependent_launch:  # Leave half an SM, where the next kernel can start early.
+                room = room // 2 - 1024
+                while depth > 32 and _MIN_STAGES * bytes_per_k * depth > room:
+                    depth //= 2
         while depth > 32 and not divides(depth, self.k.extent):
             depth //= 2
         depth = next_power_of_2(self.k.extent, 16, depth)
-        fitting = self.target.shared_bytes // ((rows + columns * len(self.dots)) * depth * self.itemsize)
-        stages = max(1, min(stages or (3 if rows == 128 else 4), fitting))
+        stages = max(1, min(stages or (3 if rows == 128 else 4), room // (bytes_per_k * depth)))
         return Tiles((rows, columns, depth), 8 if rows * columns * len(self.dots) >= 128 * 128 else 4, stages)
 
     def persistent(self, pointers: Sequence[Pointer]) -> list[Tiles]:

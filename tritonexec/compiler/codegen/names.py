@@ -62,7 +62,7 @@ def _load_name(is_constant: bool, reader: ir.Instruction | None, position: int) 
 def _result_name(instruction: ir.Instruction) -> str:
     match instruction:
         case ir.Apply(function=function):
-            return function
+            return function.removeprefix("fast_")
         case ir.Accumulate(kind=kind):
             return f"row_{kind}"
         case ir.Running(kind=kind):

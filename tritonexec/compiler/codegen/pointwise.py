@@ -1,7 +1,7 @@
 """The template for kernels with no inner loop.
 
 Where all traffic runs along one axis, a program takes a flat run of elements: the blocks are (x,). Where
-loads and stores disagree, it takes a tile that is long enough for both: the blocks are (y, x).
+loads and stores disagree, or rows share a divisor, it takes a tile: the blocks are (y, x).
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import torch
 
 from tritonexec.compiler.codegen.domain import (
     Domain,
@@ -29,9 +31,9 @@ from tritonexec.compiler.codegen.settings import (
 )
 from tritonexec.compiler.codegen.writer import Term, arguments, broadcast, shape_text
 from tritonexec.compiler.fusion.layout import step_along
-from tritonexec.compiler.kernel import Kernel, Load, Store
+from tritonexec.compiler.kernel import Apply, Kernel, Load, Store
 from tritonexec.ir.symbolic.algebra import ceil_div, substitute
-from tritonexec.ir.symbolic.expr import Dim, Var, upper, variables
+from tritonexec.ir.symbolic.expr import Dim, Var, upper, variables, variables_of
 from tritonexec.ir.symbolic.indices import product, unflatten
 from tritonexec.options import Target
 
@@ -62,7 +64,7 @@ def _loops(kernel: Kernel) -> _Loops:
         if not scatters
         else Domain(kernel.axes, {v: v for v in kernel.axes}, ())
     )
-    axes, other = list(domain.axes), _second_axis(domain)
+    axes, other = list(domain.axes), _second_axis(domain) or _divisor_axis(kernel, domain)
     if other is None:
         x, values = merge("x", axes)
         return _Loops(domain.replaced([x], values).values, Var("outer", 1), None, x)
@@ -88,6 +90,19 @@ def _second_axis(domain: Domain) -> Var | None:
             and 8 * distinct_addresses(offset, domain.axes) >= total
         ):
             return fastest
+    return None
+
+
+def _divisor_axis(kernel: Kernel, domain: Domain) -> Var | None:
+    """An axis for the rows, if a divisor is the same along each. A flat tile would hide that."""
+    if len(domain.axes) < 2 or upper(product([var.extent for var in domain.axes])) < _MIN_TWO_PATHS:
+        return None
+    for each in kernel.body:
+        if isinstance(each, Apply) and (each.function, each.dtype) == ("div", torch.float32):
+            behind = kernel.expressions_behind(each.operands[1:])
+            used = variables_of(Var, *(substitute(x, domain.values) for x in behind))
+            if used and domain.axes[-1] not in used:
+                return domain.axes[-2]
     return None
 
 

@@ -6,6 +6,7 @@ reduction that needs an earlier one's result, and a last pass for what is stored
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -34,6 +35,13 @@ from tritonexec.options import Target
 
 _ALONG = ("1", "R")
 _MAX_RESIDENT = 1 << 14  # The longest row that is kept in registers.
+# From this length an SM takes one row at a time, so that the rows in flight stay in the L2 for a second pass.
+_MIN_ROW_PER_SM = 1 << 16
+_RUN_PER_THREAD = 8  # Neighbouring 16-bit elements that one thread loads together.
+
+
+def _is_read_twice(kernel: Kernel) -> bool:
+    return any(kernel.inner[0] in variables(store.offset) for store in kernel.stores)
 
 
 def _rows(kernel: Kernel) -> int:
@@ -61,7 +69,7 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         blocks = [(width, next_power_of_2(row.extent, most=4096 // width)) for width in widths]
     elif upper(row.extent) <= _MAX_RESIDENT:
         run = next_power_of_2(row.extent)
-        streams = not any(row in variables(store.offset) for store in kernel.stores)  # As a GEMV does.
+        streams = not _is_read_twice(kernel)  # As a GEMV does.
         first = min(previous_power_of_2((8192 if streams else 2048) // run), max(spare, 128 // run, 1))
         blocks = [(next_power_of_2(rows, most=each), run) for each in (first, 2 * first, max(first // 2, 1))]
         blocks = [each for each in blocks if each[0] * run <= _MAX_RESIDENT] + [(first, run // 4)] * (
@@ -69,6 +77,12 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         )
     else:
         blocks = [(1, 8192), (1, 4096), (1, 16384)]
+        if _is_read_twice(kernel) and upper(row.extent) >= _MIN_ROW_PER_SM:
+            itemsize = max((load.dtype.itemsize for load in kernel.loads), default=4)
+            return [
+                Tiles((1, 65536 // max(itemsize, 2)), 32, 1, target.sm_count),
+                *(Tiles(each, 16) for each in blocks),
+            ]
     warps = [_warps(*each) for each in blocks]
     others = [Tiles(blocks[0], each) for each in (warps[0] // 2, warps[0] * 2) if 1 <= each <= 32]
     return [*map(Tiles, blocks, warps), *others]
@@ -90,11 +104,18 @@ class ReductionEmitter(Emitter):
         (self.row,), main = self.kernel.inner, _main_offset(self.kernel)
         x, values = merge("x", sorted(self.kernel.axes, key=lambda var: -abs(step_along(main, var))))
         self.replace(values)
-        program = self.program(ceil_div(x.extent, tiles.blocks[0]))
-        self.tile(x, f"{self.index(program)} * X", ("X", "1"))
-        needed = self.missing(ref for store in self.kernel.stores for ref in (store.value, *store.lookups))
-        (self._emit_resident if upper(self.row.extent) <= tiles.blocks[1] else self._emit_passes)(needed)
-        return program.extent
+        self._eviction: str | None = None
+        total, persistent = ceil_div(x.extent, tiles.blocks[0]), tiles.persistent_programs
+        with self.each_tile(total, persistent) as tile:
+            self.tile(x, f"{self.index(tile)} * X", ("X", "1"))
+            needed = self.missing(
+                ref for store in self.kernel.stores for ref in (store.value, *store.lookups)
+            )
+            (self._emit_resident if upper(self.row.extent) <= tiles.blocks[1] else self._emit_passes)(needed)
+        return self.programs_for(total, persistent)
+
+    def eviction_policy(self, load: Load) -> str | None:
+        return self._eviction if variables(load.offset).issuperset(self.kernel.loops) else None
 
     def _emit_resident(self, needed: list[Ref]) -> None:
         self.tile(self.row, 0, _ALONG)
@@ -118,6 +139,11 @@ class ReductionEmitter(Emitter):
 
     def _emit_passes(self, needed: list[Ref]) -> None:
         self.wait_for_previous_kernel(needed)
+        self.trips = ceil_div(self.row.extent, self.constants["R"])
+        has_two_passes = _is_read_twice(self.kernel) and any(
+            isinstance(each, Accumulate) for each in self.body
+        )
+        self._eviction = "evict_last" if has_two_passes else None
         pending = {ref: step for ref in needed if isinstance(step := self.body[ref], Accumulate)}
         while pending:
             ready = {
@@ -140,6 +166,7 @@ class ReductionEmitter(Emitter):
             if self.varies(each.value) or self.row in variables(each.offset)
         ]
         if along:
+            self._eviction = "evict_first" if has_two_passes else None
             scans = {ref: step for ref in needed if isinstance(step := self.body[ref], Running)}
             carries = {ref: self._start("carry", step, ("X", "1")) for ref, step in scans.items()}
             with self._loop([store.value for store in along]):
@@ -161,8 +188,10 @@ class ReductionEmitter(Emitter):
 
     def _pass(self, steps: dict[Ref, Accumulate], softmax_sums: dict[Ref, Ref]) -> None:
         """One pass along the rows. Each lane keeps a partial result, and the lanes meet after the loop."""
+        if softmax_sums:  # A thread's own run shares one running maximum, so the loop needs no exchange.
+            self.constants["RUNS"] = max(self.constants["R"] // _RUN_PER_THREAD, 1)
         shapes = {
-            ref: ("X" if self._varies_by_row(ref) else "1", "1" if ref in softmax_sums else "R")
+            ref: ("X" if self._varies_by_row(ref) else "1", "RUNS" if ref in softmax_sums else "R")
             for ref in steps
         }
         partial = {ref: self._start(f"partial_{step.kind}", step, shapes[ref]) for ref, step in steps.items()}
@@ -176,7 +205,7 @@ class ReductionEmitter(Emitter):
             for ref, step in steps.items():
                 new, old = self._elements(step), partial[ref]
                 if ref in softmax_sums:
-                    self._online_softmax(new, old, extra[ref])
+                    self._online_softmax(new, old, extra[ref], self._exponential(softmax_sums[ref]))
                 elif step.kind in POSITIONAL:
                     symbol = ">" if step.kind == "argmax" else "<"
                     first_nan = f"({new} != {new}) & ({old} == {old})"
@@ -189,18 +218,35 @@ class ReductionEmitter(Emitter):
                     )
         for ref, step in steps.items():
             if ref in softmax_sums:
-                row_max = self.known[ref] = partial[ref]
-                # The difference is NaN for an infinite maximum, as the plain sum would be.
-                self.define(softmax_sums[ref], f"{extra[ref]} + ({row_max} - {row_max})", row_max.shape)
+                row_max = self.define(ref, _across("max", partial[ref]), (shapes[ref][0], "1"))
+                rescale = self._exponential(softmax_sums[ref]).format(f"{partial[ref]} - {row_max}")
+                self.define(
+                    softmax_sums[ref], _across("sum", Term(f"{extra[ref]} * {rescale}")), row_max.shape
+                )
             else:
                 self._finish(ref, step, partial[ref], extra.get(ref))
 
-    def _online_softmax(self, new: Term, row_max: Term, total: Term) -> None:
-        new_max = self.let("new_max", f"tx_max({row_max}, {_across('max', new)})")
+    def _exponential(self, total: Ref) -> str:
+        """The spelling of the exponential that this sum adds up."""
+        power = self.body[self.body[total].operands[0]]
+        assert isinstance(power, Apply)
+        # The sum is 1 at least, so it does not miss the denormals that `tx_exp2` flushes.
+        return (
+            f"tx_exp2(({{0}}) * {math.log2(math.e)})"
+            if power.function == "fast_exp"
+            else self.template(power)
+        )
+
+    def _online_softmax(self, new: Term, run_max: Term, total: Term, exp: str) -> None:
+        runs = self.let(
+            "runs",
+            f"tl.reshape({broadcast(new, (run_max.shape[0], 'R'))}, ({run_max.shape[0]}, RUNS, R // RUNS))",
+        )
+        new_max = self.let("new_max", f"tx_max({run_max}, tl.reduce({runs}, 2, tx_max))")
         shift = self.let("shift", f'tl.where({new_max} == float("-inf"), 0.0, {new_max})')
-        added = _across("sum", Term(f"libdevice.exp({new} - {shift})"))
-        self.line(f"{total} = {total} * libdevice.exp({row_max} - {shift}) + {added}")
-        self.line(f"{row_max} = {new_max}")
+        added = exp.format(f"{runs} - {shift}[:, :, None]")
+        self.line(f"{total} = {total} * {exp.format(f'{run_max} - {shift}')} + tl.sum({added}, 2)")
+        self.line(f"{run_max} = {new_max}")
 
     def _sum_of_exponentials(self, maximum: Ref, pending: dict[Ref, Accumulate]) -> Ref | None:
         """The `sum(exp(x - max(x)))` that belongs to this reduction, which can share its pass."""
@@ -208,7 +254,9 @@ class ReductionEmitter(Emitter):
         difference = Apply(step.dtype, (step.operands[0], maximum), "sub")
         for ref, total in pending.items():
             power = self.body[total.operands[0]]
-            is_exponential = total.kind == "sum" and isinstance(power, Apply) and power.function == "exp"
+            is_exponential = (
+                total.kind == "sum" and isinstance(power, Apply) and power.function in ("exp", "fast_exp")
+            )
             if step.kind == "max" and is_exponential and self.body[power.operands[0]] == difference:
                 return ref
         return None

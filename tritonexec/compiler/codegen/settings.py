@@ -28,7 +28,7 @@ class Tiles:
     blocks: tuple[int, ...]
     num_warps: int = 4
     num_stages: int = 1
-    persistent_programs: int = 0  # If set, this many programs share all tiles, and load them by TMA.
+    persistent_programs: int = 0  # If set, this many programs share all tiles. A matmul's load by TMA.
 
 
 def next_power_of_2(size: Dim, least: int = 1, most: int = MAX_BLOCK) -> int:

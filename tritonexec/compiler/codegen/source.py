@@ -8,6 +8,7 @@ from typing import Any
 
 from tritonexec.compiler.codegen import attention, matmul, matmul_tiles, pointwise, reduction
 from tritonexec.compiler.codegen.emitter import Emitter
+from tritonexec.compiler.codegen.formulas import with_cheaper_formulas
 from tritonexec.compiler.codegen.helpers import helpers_for
 from tritonexec.compiler.codegen.names import identifier
 from tritonexec.compiler.codegen.settings import Pointer, Tiles
@@ -36,6 +37,8 @@ class Generated:
     code: Code
     sizes: tuple[Symbol, ...]
     programs: Dim
+    trips: Dim = 1
+    tensor_flops: Dim = 0
 
 
 def candidates(kernel: Kernel, pointers: Sequence[Pointer], target: Target | None) -> list[Tiles]:
@@ -47,6 +50,7 @@ def candidates(kernel: Kernel, pointers: Sequence[Pointer], target: Target | Non
 
 
 def generate(kernel: Kernel, pointers: Sequence[Pointer], tiles: Tiles, dependent: bool = False) -> Generated:
+    kernel = with_cheaper_formulas(kernel)
     for wide in (False, True):
         emitter = _TEMPLATES[kernel.template][1](kernel, pointers, wide, dependent)
         programs = emitter.emit(tiles)
@@ -70,7 +74,7 @@ def generate(kernel: Kernel, pointers: Sequence[Pointer], tiles: Tiles, dependen
         # `exp(x * c - max(x * c))` could overflow. Dots and libdevice have explicit multiply-adds anyway.
         contract=False,
     )
-    return Generated(code, tuple(emitter.sizes), programs)
+    return Generated(code, tuple(emitter.sizes), programs, emitter.trips, emitter.tensor_flops)
 
 
 def _identifiers(ops: Sequence[str]) -> list[str]:

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tritonexec.backends.targets import blocks_per_sm
 from tritonexec.backends.triton.compilation import try_compile_all
 from tritonexec.compiler.codegen import Generated, Pointer, Tiles, candidates, generate
 from tritonexec.compiler.kernel import Kernel, Template
+from tritonexec.ir.symbolic.expr import upper
 from tritonexec.options import Target
 from tritonexec.plan import Binary
 
-MAX_SPILLED_TRIES = 4
+MAX_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ def interpreted(problem: Problem) -> Schedule:
 def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) -> dict[Problem, Schedule]:
     """Compiles every problem's first choice at once, then the next for those that did not fit.
 
-    A choice must compile, which includes that shared memory suffices. Its accumulators should stay in
-    registers; if no choice's do, the one that spills least wins.
+    A choice must compile, which includes that shared memory suffices. If the first few all have a
+    `_drawback`, the one with the least wins.
     """
     remaining = {problem: list(each) for problem, each in choices.items()}
     compiled: dict[Problem, list[tuple[int, Schedule]]] = {problem: [] for problem in choices}
@@ -60,10 +62,21 @@ def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) 
         for problem, generated in attempts.items():
             tiles, result, found = remaining[problem].pop(0), results[generated.code], compiled[problem]
             if isinstance(result, Binary):
-                accumulates = problem.kernel.template in (Template.MATMUL, Template.ATTENTION)
-                found.append((result.spilled_bytes * accumulates, Schedule(tiles, generated, result)))
+                schedule = Schedule(tiles, generated, result)
+                found.append((_drawback(problem.kernel.template, schedule, target), schedule))
             elif not (found or remaining[problem]):
                 raise result
-            if not remaining[problem] or len(found) == MAX_SPILLED_TRIES or (found and not found[-1][0]):
+            if not remaining[problem] or len(found) == MAX_TRIES or (found and not found[-1][0]):
                 del remaining[problem]
     return {problem: min(found, key=lambda each: each[0])[1] for problem, found in compiled.items()}
+
+
+def _drawback(template: Template, schedule: Schedule, target: Target) -> int:
+    """The bytes of a spilled accumulator, or 1 if no second program on an SM can hide an epilogue."""
+    binary = schedule.binary
+    assert binary is not None
+    if template not in (Template.MATMUL, Template.ATTENTION):
+        return 0
+    is_alone = blocks_per_sm(target, binary.registers, binary.num_warps, binary.shared_bytes) < 2
+    takes_waves = upper(schedule.generated.programs) > target.sm_count
+    return binary.spilled_bytes or int(template is Template.MATMUL and is_alone and takes_waves)
