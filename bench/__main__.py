@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 
-from bench import kernels
+from bench import growth, kernels
 from bench.chart import draw
 from bench.jobs import Job, run_jobs
 from bench.report import Report, format_report, is_peer, make_report, read_report, went_wrong
@@ -97,6 +97,11 @@ def plan_jobs(
         first.append(Job("robustness.soak", {"workload": "bert_1x128", **where}))
     if "scaling" in names:
         second += [Job("host.scaling", {"nodes": nodes}) for nodes in ((10, 100) if small else (1000, 10000))]
+        second += [
+            Job("growth.scaling", {"workload": make.__name__, "length": length})
+            for make, size in growth.SIZES.items()
+            for length in ((2,) if small else (size, 10 * size))
+        ]
     if "sanitizer" in names and device == "cuda":
         second += [
             Job("robustness.sanitize", {"tool": tool, "device": device}) for tool in ("memcheck", "racecheck")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tritonexec.compiler.codegen.settings import MAX_BLOCK, divides
-from tritonexec.ir.symbolic.algebra import substitute
+from tritonexec.ir.symbolic.algebra import exact_div, is_size, substitute
 from tritonexec.ir.symbolic.expr import (
     BinaryOp,
     Dim,
@@ -22,7 +22,9 @@ from tritonexec.ir.symbolic.expr import (
     Symbol,
     Var,
     format_terms,
+    from_terms,
     lower,
+    terms,
     upper,
 )
 from tritonexec.ir.symbolic.indices import Condition, at_least, less
@@ -30,6 +32,8 @@ from tritonexec.ir.symbolic.indices import Condition, at_least, less
 # For each axis the name of its block, or "1" where the value is broadcast. A scalar has ().
 Shape: TypeAlias = tuple[str, ...]
 
+_LONG_SUM = 4  # A sum of more sizes than this gets a name.
+_TERMS_PER_LINE = 16  # Triton's frontend recurses once for each term of a sum.
 _NARROW_LIMIT = (1 << 31) - 2 * MAX_BLOCK  # Leaves room for the last block's overhang.
 # Python's and Triton's names that a kernel uses, and the variables of the templates' loops.
 _RESERVED = (*keyword.kwlist, "float", "range", "triton", "tl", "libdevice", "step", "tile", "channel")
@@ -48,6 +52,9 @@ class Term:
     @property
     def operand(self) -> str:
         return f"({self.text})" if " " in self.text or self.text.startswith("-") else self.text
+
+
+_Products: TypeAlias = list[tuple[list[Term], int]]  # The factors and the coefficient of each.
 
 
 def common_shape(*terms: Term | None) -> Shape:
@@ -79,6 +86,7 @@ class Writer:
         self.known: ChainMap[Hashable, Term] = ChainMap()
         self._replaced: dict[Var, Dim] = {}
         self._memo: dict[Expr, Dim] = {}
+        self._long_sums: list[Dim] = []
         self._uses_of_name: Counter[str] = Counter()
         self._depth = 1
         self.taken_names = set(_RESERVED)
@@ -197,13 +205,39 @@ class Writer:
         if isinstance(x, Symbol):
             return Term(self.sizes.setdefault(x, f"size{len(self.sizes)}"))
         if isinstance(x, Sum):
-            products = [([self._spell(atom) for atom in monomial], scale) for monomial, scale in x.args]
-            self.needs_wide |= any(abs(scale) > _NARROW_LIMIT for _, scale in products)
-            text = format_terms([([each.text for each in factors], scale) for factors, scale in products])
-            return Term(text, common_shape(*(each for factors, _ in products for each in factors)))
+            sizes = from_terms({m: scale for m, scale in x.args if m and all(map(is_size, m))})
+            if len(terms(sizes)) <= _LONG_SUM:
+                return self._total(self._products(x))
+            return self._total([*self._products(x - sizes), *self._long_sum(sizes)])
         if isinstance(x, BinaryOp) and x not in self.known:
             self.known[x] = self._spell_binary(x)
         return self.known[x]
+
+    def _products(self, x: Dim) -> _Products:
+        return [([self._spell(atom) for atom in monomial], scale) for monomial, scale in terms(x).items()]
+
+    def _total(self, products: _Products) -> Term:
+        self.needs_wide |= any(abs(scale) > _NARROW_LIMIT for _, scale in products)
+        text = format_terms([([each.text for each in factors], scale) for factors, scale in products])
+        return Term(text, common_shape(*(each for factors, _ in products for each in factors)))
+
+    def _long_sum(self, sizes: Dim) -> _Products:
+        """Builds on a recent sum, so each piece of a concatenation adds one term to the start of the last."""
+        recent = [each for each in self._long_sums[-2:] if each in self.known]
+        for base in recent:
+            if (factor := exact_div(sizes, base)) is not None:
+                return [([self.known[base], *factors], scale) for factors, scale in self._products(factor)]
+        start = min([0, *recent], key=lambda base: len(terms(sizes - base)))
+        named: _Products = [([self.known[start]], 1)] if start != 0 else []
+        self.note_range(sizes)
+        rest = self._products(sizes - start)
+        for first in range(0, len(rest), _TERMS_PER_LINE):
+            self.known[sizes] = self.let(
+                "offset", self._total(named + rest[first : first + _TERMS_PER_LINE]).text
+            )
+            named = [([self.known[sizes]], 1)]
+        self._long_sums.append(sizes)
+        return [([self.known[sizes]], 1)]
 
     def _spell_binary(self, x: BinaryOp) -> Term:
         if isinstance(x, Min | Max):

@@ -44,7 +44,9 @@ def _as_sums(a: Value, b: Value, target: Target) -> Value:
     """A GEMV as a reduction; a depthwise convolution as a sum of shifted products."""
     dtype, depth = compute_dtype(a.dtype), a.shape[-1]
     left, right = a.to(dtype).unsqueeze(-2), b.mT.to(dtype).unsqueeze(-3)
-    if depth != 0 and is_window(a, depth):
+    # A GEMV stays a reduction even on windows: its depth is mostly channels, not taps worth unrolling.
+    is_gemv = a.ndim == 2 and b.shape[-1] != 1 and upper(a.shape[0]) <= MAX_GEMV_ROWS
+    if depth != 0 and is_window(a, depth) and not is_gemv:
         return functools.reduce(operator.add, map(operator.mul, left.unbind(-1), right.unbind(-1)))
     return reduce_rows("sum", left * right, target)
 

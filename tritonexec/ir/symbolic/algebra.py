@@ -129,10 +129,14 @@ def substitute(x: Dim, values: Mapping[Any, Dim], memo: dict[Expr, Dim] | None =
         if isinstance(x, BinaryOp):
             memo[x] = _RULES[type(x)](substitute(x.left, values, memo), substitute(x.right, values, memo))
         else:
-            memo[x] = sum(
+            # Adding the terms one by one is quadratic, so those that stay as they are go in at once.
+            kept = {m: c for m, c in x.args if all(isinstance(a, Variable) and a not in values for a in m)}
+            changed = (
                 math.prod((substitute(atom, values, memo) for atom in monomial), start=coefficient)
                 for monomial, coefficient in x.args
+                if monomial not in kept
             )
+            memo[x] = sum(changed) + from_terms(kept)
     return memo[x]
 
 
@@ -275,6 +279,8 @@ def _never_positive(x: Dim) -> bool:
         return bound is not None and _never_positive(bound)
     for monomial, scale in terms(x).items():
         atom = monomial[0] if len(monomial) == 1 else None
+        if not isinstance(atom, FloorDiv | Min | Max):
+            continue
         rest = from_terms(_combine(terms(x), {monomial: -scale}))
         if isinstance(atom, FloorDiv) and isinstance(atom.right, int):
             slack = 0 if scale > 0 else atom.right - 1
@@ -287,15 +293,15 @@ def _never_positive(x: Dim) -> bool:
 
 def _has_only_negative_terms(x: Dim) -> bool:
     """Whether all terms of `x` are negative once each atom counts from its minimum. Proves `n <= n * m`."""
-    shifted: dict[Monomial, int] = {}
+    shifted: Counter[Monomial] = Counter()
     for monomial, coefficient in terms(x).items():
         product: dict[Monomial, int] = {(): coefficient}
         for atom in monomial:
             if atom.lo == -math.inf:
                 return False
             product = _product(product, {(atom,): 1, (): atom.lo})
-        shifted = _combine(shifted, product)
-    return all(coefficient < 0 for coefficient in shifted.values())
+        shifted.update(product)
+    return all(coefficient <= 0 for coefficient in shifted.values())
 
 
 @_cached
@@ -312,8 +318,9 @@ def _size_bound(x: Dim) -> Dim | None:
         if left is None or right is None or (isinstance(x, FloorDiv | Mod) and not is_size(x.right)):
             return None
         return _RULES[type(x)](left, right)
-    total: Dim = 0
-    for monomial, coefficient in terms(x).items():
+    sizes = {monomial: scale for monomial, scale in terms(x).items() if all(map(is_size, monomial))}
+    total = from_terms(sizes)
+    for monomial, coefficient in _combine(terms(x), sizes, -1).items():
         product: Dim = coefficient
         for atom in monomial:
             extreme = atom if is_size(atom) else _size_bound(atom) if coefficient > 0 else atom.lo
