@@ -175,6 +175,7 @@ class Kernel:
     inner: tuple[Var, ...]
     body: tuple[Instruction, ...]
     stores: tuple[Store, ...]
+    results: tuple[tuple[Ref, str], ...] = ()  # Each source op's result, with that op's kind, to name it by.
     source_ops: tuple[str, ...] = ("copy",)
     main_ops: tuple[str, ...] = ("copy",)  # For its name: the source ops less views, unless all are views.
 
@@ -222,7 +223,3 @@ class Kernel:
         for load in self.loads:
             read.setdefault(load.slot, set()).add(load.offset)
         return {slot: written.get(offset, set()) for slot, (offset, *others) in read.items() if not others}
-
-    def in_place_slots(self) -> list[tuple[int, int]]:
-        """Pairs (read, written) that may share memory."""
-        return [(read, written) for read, slots in self.overwriters.items() for written in slots]

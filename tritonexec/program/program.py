@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tritonexec import compiler
 from tritonexec.errors import BindingError, Error
 from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Graph, Input, State
@@ -17,7 +18,7 @@ from tritonexec.ir.specialise import with_sizes
 from tritonexec.options import Options
 from tritonexec.plan import Layout, Plan, Port
 from tritonexec.program.buckets import Variant, buckets_among, samples_around, variant_for
-from tritonexec.program.preparation import Prepared, place, prepare
+from tritonexec.program.preparation import Prepared, prepare
 from tritonexec.utils.host import on_host
 from tritonexec.utils.lru import LruCache
 from tritonexec.utils.reporting import only_our_errors
@@ -43,7 +44,7 @@ class Program:
         self.family = prepared if isinstance(prepared, GraphFamily) else None
         self.prepared = prepared if isinstance(prepared, Prepared) else _signature_of(prepared)
         self.source: Graph | GraphFamily = self.family or self.prepared.source
-        self.graph = graph = place(self.prepared.optimised, options)
+        self.graph = graph = compiler.place(self.prepared.optimised, options)
         self.symbols = graph.symbols
         self.calling = graph.calling
         self.value_inputs = self.family.value_inputs if self.family else ()
@@ -173,10 +174,8 @@ class Program:
     @only_our_errors("compiling")
     @on_host()
     def _compile(self, variant: Variant) -> Plan:
-        from tritonexec.compiler import compile_plan
-
         graph = with_sizes(self.graph, dict(variant.sizes))
-        return compile_plan(graph, self.options, variant.inputs, variant.outputs)
+        return compiler.compile_plan(graph, self.options, variant.inputs, variant.outputs)
 
     def _accepts(self, sizes: Sizes) -> bool:
         try:

@@ -14,6 +14,7 @@ from tritonexec.runtime.engine import MAX_INSTANCES, Engine
 from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.names import Names
 from tritonexec.runtime.tensors import BoundTensor, adopt, duplicate, signature
+from tritonexec.utils.compat import tensor_guard
 from tritonexec.utils.lru import LruCache
 
 MAX_FAST_PATHS = 2 * MAX_INSTANCES  # With `out` and without.
@@ -59,7 +60,7 @@ class Calls:
         fast_path = self._fast_paths.get(signature(given))
         if fast_path is not None and fast_path is self.last:
             # Its guard failed on something that does not matter here, such as grad mode.
-            fast_path.guard = cuda_torch.guard(given)
+            fast_path.guard = tensor_guard(given)
         self.last = fast_path
         return fast_path
 
@@ -113,7 +114,7 @@ class Calls:
         self, given: Sequence[Any], instance: Instance, allocators: Sequence[Callable[[], torch.Tensor]]
     ) -> None:
         if (key := signature(given)) is not None:
-            fast_path = FastPath(instance, allocators, len(given), cuda_torch.guard(given))
+            fast_path = FastPath(instance, allocators, len(given), tensor_guard(given))
             self.last = self._fast_paths.put(key, fast_path)
 
 

@@ -8,6 +8,7 @@ from tests.runtime.conftest import Real
 from tests.runtime.graphs import compiled, graph, same
 from tests.tools.profiling.graphs import cache_of_two, mlp
 from tritonexec.compiler import passes, steps
+from tritonexec.compiler.codegen import formulas
 from tritonexec.ir.graph import with_inputs
 from tritonexec.ir.primitives import FUNCTIONS, Pointwise
 
@@ -65,7 +66,7 @@ def test_a_wrong_pass_is_found(device, monkeypatch):
     def swap(node, operands):
         return with_inputs(node, operands[::-1] if node.op == Pointwise("sub") else operands)
 
-    monkeypatch.setattr(passes, "fold_epilogues", lambda graph: graph.map(swap))
+    monkeypatch.setattr(passes, "fold_epilogues", lambda graph, **options: graph.map(swap))
     ex = compiled(Real(device), lambda g, x: mlp(g, (x - x.sin()).named("gap")), x=[8, 16])
     assert ex.check(x=X * 10).op == "gap"
 
@@ -153,6 +154,6 @@ def test_real_models_raise_no_alarm(device, name, dtype, precision):
 
 def test_a_wrong_op_is_named_in_a_half_precision_model(device, monkeypatch):
     module, inputs = model("bert", torch.bfloat16)
-    misspell(monkeypatch, "erf", "libdevice.erf({0}) + 0.5")
+    monkeypatch.setitem(formulas.SPELLINGS, "one_plus_erf", "tx_one_plus_erf({0}) + 0.5")
     torch.nn.init.normal_(module.encoder.layer[0].output.dense.weight)
     assert tx.compile(module, inputs, device=device).check(**inputs).op == "gelu"

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from tritonexec.errors import BindingError
+from tritonexec.utils import compat
 
 # torch never returns pinned memory to the system, so larger uploads wait for the stream instead.
 STAGING_LIMIT = 64 << 20
@@ -25,8 +25,7 @@ def start() -> None:
 
 
 def stream_getter() -> Callable[[int], int]:
-    """The function from a GPU's index to its current stream's handle, at 2% of the public call's cost."""
-    return torch._C._cuda_getCurrentRawStream
+    return compat.raw_stream_getter()
 
 
 def current_stream_is_external(index: int) -> bool:
@@ -38,12 +37,7 @@ def current_stream_is_external(index: int) -> bool:
 def stall(index: int, cycles: int) -> None:
     """Keeps the current stream busy for a while."""
     with torch.cuda.device(index):
-        torch.cuda._sleep(cycles)
-
-
-def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A test, in one C call, that as many distinct tensors have these types, devices, shapes and strides."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        compat.cuda_sleep(cycles)
 
 
 def torch_name(device: str) -> str:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from tritonexec.builder import OPS
 from tritonexec.compiler import kernel as ir
 from tritonexec.compiler.codegen.settings import Pointer
 
@@ -33,6 +34,7 @@ def value_names(kernel: ir.Kernel, pointers: Sequence[Pointer]) -> list[str]:
         for position, operand in enumerate(instruction.operands):
             is_cast = isinstance(instruction, ir.Convert) and ref in readers
             readers[operand] = readers[ref] if is_cast else (instruction, position)
+    ops = _source_ops(kernel)
     names: list[str] = []
     for ref, instruction in enumerate(kernel.body):
         if isinstance(instruction, ir.Load):
@@ -40,8 +42,19 @@ def value_names(kernel: ir.Kernel, pointers: Sequence[Pointer]) -> list[str]:
         elif isinstance(instruction, ir.Convert | ir.Checked):
             names.append(names[instruction.operands[0]])
         else:
-            names.append(_result_name(instruction))
+            names.append(ops.get(ref) or _result_name(instruction))
     return names
+
+
+def _source_ops(kernel: ir.Kernel) -> dict[ir.Ref, str]:
+    """The instructions that give a source op's result, short of its rounding. Only our own op names count."""
+    ops: dict[ir.Ref, str] = {}
+    for ref, op in kernel.results:
+        while isinstance(kernel.body[ref], ir.Convert):
+            (ref,) = kernel.body[ref].operands
+        if op.lower() in OPS and op != "to":
+            ops.setdefault(ref, op.lower())
+    return ops
 
 
 def _load_name(is_constant: bool, reader: ir.Instruction | None, position: int) -> str:

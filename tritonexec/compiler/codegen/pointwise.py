@@ -201,7 +201,7 @@ class PointwiseEmitter(Emitter):
         thread_layouts = {
             (offset, guards, each.dtype.itemsize, each.aligned) for offset, guards, each in pointers
         }
-        if len(stores) > 1 and len(thread_layouts) > 1 and self.kernel.in_place_slots():
+        if len(stores) > 1 and len(thread_layouts) > 1 and any(self.kernel.overwriters.values()):
             self.line("tl.debug_barrier()")
         for store in stores:
             self.store(store, tile)

@@ -80,7 +80,7 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         if _is_read_twice(kernel) and upper(row.extent) >= _MIN_ROW_PER_SM:
             itemsize = max((load.dtype.itemsize for load in kernel.loads), default=4)
             return [
-                Tiles((1, 65536 // max(itemsize, 2)), 32, 1, target.sm_count),
+                Tiles((1, 65536 // max(itemsize, 2)), 16, 1, target.sm_count),
                 *(Tiles(each, 16) for each in blocks),
             ]
     warps = [_warps(*each) for each in blocks]

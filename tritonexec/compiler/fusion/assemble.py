@@ -223,7 +223,10 @@ class _Assembly:
         origins = self._origins(lowering.nodes)
         main = [each for each in origins if each in self.computed] or origins
         ops = [tuple(dict.fromkeys(each.op for each in chosen)) for chosen in (origins, main) if chosen]
-        kernel = Kernel(group.template, loops.axes, loops.inner, tuple(lowering.body), tuple(stores), *ops)
+        results = tuple((ref, origin.op) for origin, ref in lowering.results.items())
+        kernel = Kernel(
+            group.template, loops.axes, loops.inner, tuple(lowering.body), tuple(stores), results, *ops
+        )
         return [*tasks, KernelTask(tuple(lowering.slots), group.device, origins, kernel)]
 
 

@@ -14,7 +14,7 @@ import torch
 from tritonexec.compiler import kernel as ir
 from tritonexec.compiler.fusion.loops import Group
 from tritonexec.compiler.kernel import Guards, Ref, Store, guards_among
-from tritonexec.ir.graph import Node
+from tritonexec.ir.graph import Node, Origin
 from tritonexec.ir.primitives import (
     FUNCTIONS,
     Attention,
@@ -32,6 +32,7 @@ from tritonexec.ir.primitives import (
     Scatter,
     View,
 )
+from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.primitives.sources import convert
 from tritonexec.ir.symbolic.algebra import at_most
 from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Var, variables_of
@@ -49,6 +50,7 @@ class BodyBuilder:
         self.body: list[ir.Instruction] = []
         self.slots: dict[Buffer, int] = {}
         self.nodes: dict[Node, None] = {}  # Those that the kernel computes, in order.
+        self.results: dict[Origin, Ref] = {}  # A source op's last node is lowered last.
         self._refs: dict[ir.Instruction, Ref] = {}
         self._elements: dict[Element, Ref] = {}
         self._lookups: dict[Var, Ref] = {}
@@ -80,6 +82,8 @@ class BodyBuilder:
                     self._elements[element] = result
                     if element[0] not in self.memory:
                         self.nodes[element[0]] = None
+                        if not isinstance(element[0].op, View):
+                            self.results[element[0].origin] = result
                 continue
             element = node, self.group.members.get(node, index), guards
             if (result := self._elements.get(element)) is None:
@@ -226,6 +230,10 @@ class BodyBuilder:
         instruction = self.body[value]
         if instruction.dtype == dtype:
             return value
+        if isinstance(instruction, ir.Convert) and not instruction.bitwise:
+            source = self.body[instruction.operands[0]].dtype
+            if source == dtype and is_widening(source, instruction.dtype) and dtype.is_floating_point:
+                return instruction.operands[0]
         if isinstance(instruction, ir.Literal) and dtype == compute_dtype(instruction.dtype):
             return self._add(ir.Literal(dtype, (), instruction.spelling))
         return self._add(ir.Convert(dtype, (value,)))

@@ -53,7 +53,7 @@ def drains_tensor_cores(code: Code) -> bool:
 def find_loops(code: Code, ptx: str) -> list[Loop]:
     """The innermost loops. `ptxas` has unrolled one as often as it has multiplied that one's accesses."""
     position = {each.address: at for at, each in enumerate(code)}
-    ends = {position[each.target]: at for at, each in enumerate(code) if _jumps_back(each, position, at)}
+    ends = {position[each.target or 0]: at for at, each in enumerate(code) if _jumps_back(each, position, at)}
     spans = [
         (start, end)
         for start, end in ends.items()
@@ -79,7 +79,7 @@ def usual_path(code: Code) -> list[SassInstruction]:
     best: dict[int, tuple[int, int, int]] = {len(code): (0, 0, len(code))}
     for at in reversed(range(len(code))):
         instruction = code[at]
-        target = position.get(instruction.target, -1) if instruction.opcode.startswith("BRA") else -1
+        target = position.get(instruction.target or 0, -1) if instruction.opcode.startswith("BRA") else -1
         choices = [at + 1] * instruction.may_fall_through + [target] * (target > at) or [len(code)]
         following = min(choices, key=lambda each: best[each][:2])
         bits = sum(access_bits([instruction]))
