@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tritonexec.errors import Error
-from tritonexec.ir.family import GraphFamily
+from tritonexec.ir.family import GraphFamily, NarrowedGraph
 from tritonexec.ir.graph import Constant, Graph, Node, State
 from tritonexec.options import Options, Target
 from tritonexec.program.buckets import buckets_among
@@ -116,6 +116,9 @@ def build(
     targets = {device: gpu for device in (main, *mapping.values()) if not is_host(device)}
     options = _options(main, mapping, targets, precision, tune, dump)
     program = _program(source, example_inputs, dynamic_shapes, options)
+    if sizes and (family := program.family_for(sizes)):
+        graph, sizes = family.member_for(sizes)
+        program = _program(graph, None, None, options)
     program.prebuild(_default_sizes(program) if sizes is None else sizes)
     return program
 
@@ -176,7 +179,10 @@ def _program(
     if isinstance(graph, GraphFamily):
         return Program(graph, options)
     example = example_sizes(graph, source, example_inputs)
-    return Program(prepare(_with_state(graph, shared_state), options), options, example)
+    fallback = graph.fallback if isinstance(graph, NarrowedGraph) else None
+    # A fallback keeps the source's weights, so a copy of them would double the memory.
+    prepared = prepare(_with_state(graph, shared_state), options, borrowed=fallback is None)
+    return Program(prepared, options, example, fallback)
 
 
 def _with_state(graph: Graph, names: Collection[str]) -> Graph:

@@ -96,6 +96,7 @@ class Handmade:
     calling = None
     value_inputs = ()
     output_names = ("y",)
+    declared_inputs = property(lambda self: self.inputs)
 
     def __post_init__(self):
         buffers = [each for step in self.steps for each in (*step.reads, *step.writes)]

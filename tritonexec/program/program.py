@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import os
@@ -12,7 +13,7 @@ import torch
 
 from tritonexec import compiler
 from tritonexec.errors import BindingError, Error
-from tritonexec.ir.family import GraphFamily
+from tritonexec.ir.family import GraphFamily, fallback_member
 from tritonexec.ir.graph import Graph, Input, State
 from tritonexec.ir.specialise import with_sizes
 from tritonexec.options import Options
@@ -37,8 +38,13 @@ class Program:
     """
 
     def __init__(
-        self, prepared: Prepared | GraphFamily, options: Options, example: Sizes | None = None
+        self,
+        prepared: Prepared | GraphFamily,
+        options: Options,
+        example: Sizes | None = None,
+        fallback: GraphFamily | None = None,
     ) -> None:
+        self.fallback = fallback
         self.options = options
         self.example = dict(example or {})
         self.family = prepared if isinstance(prepared, GraphFamily) else None
@@ -55,6 +61,10 @@ class Program:
             for node in graph.inputs
             if isinstance(node.op, Input)
         )
+        self.declared_inputs = self.inputs
+        if fallback:
+            pairs = zip(self.inputs, fallback.inputs)
+            self.declared_inputs = tuple(dataclasses.replace(port, type=node.type) for port, node in pairs)
         self.outputs = tuple(Port(each.name, each.node.type, str(each.node.device)) for each in graph.outputs)
         self.output_names = self.family.output_names if self.family else tuple(p.name for p in self.outputs)
         self.states: dict[str, tuple[torch.Tensor, str]] = {
@@ -131,12 +141,20 @@ class Program:
     @on_host()
     def specialised(self, tensors: Sequence[torch.Tensor]) -> Program:
         """The program for a call on `tensors`, where the graph itself depends on them."""
-        if self.family is None:
+        if self.family:
+            graph = self.family.specialise(tensors)
+        elif self.fallback and (member := fallback_member(self.graph, self.fallback, tensors)):
+            graph = member
+        else:
             return self
-        graph = self.family.specialise(tensors)
         return self._specialisations.get_or_make(
             graph, lambda: Program(prepare(graph, self.options, borrowed=False), self.options)
         )
+
+    def family_for(self, sizes: SizeChoices) -> GraphFamily | None:
+        """The family to take a member from, if `sizes` are not just those of this program's graph."""
+        is_own = isinstance(sizes, Mapping) and set(sizes) <= {symbol.name for symbol in self.symbols}
+        return self.family or (None if is_own else self.fallback)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained file, which `tx.load` opens."""

@@ -185,7 +185,7 @@ class Bindings:
         return slot
 
     def _checked_input(self, position: int, value: Any, cast: bool = False) -> BoundTensor:
-        port = self._program.inputs[position]
+        port = self._program.declared_inputs[position]
         given = adopt(value, self._inputs.labels[position], port.type.dtype, cast)
         given.check_input(port)
         if given.tensor.shape != port.type.shape:

@@ -95,7 +95,7 @@ class Calls:
         return instance, results
 
     def _input(self, position: int, value: Any) -> BoundTensor:
-        port = self._engine.program.inputs[position]
+        port = self._engine.program.declared_inputs[position]
         given = adopt(value, self._inputs.labels[position], port.type.dtype)
         given.check_input(port)
         if port.mutated:

@@ -22,6 +22,10 @@ class Compiled(Protocol):
     def inputs(self) -> Sequence[Port]: ...
 
     @property
+    def declared_inputs(self) -> Sequence[Port]:
+        """`inputs` itself, or looser types if `specialised` also serves calls that `inputs` do not fit."""
+
+    @property
     def outputs(self) -> Sequence[Port]: ...
 
     @property

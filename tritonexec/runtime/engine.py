@@ -46,6 +46,7 @@ class Engine:
         shapes = [tuple(each.shape) if isinstance(each, torch.Tensor) else each for each in inputs]
         if is_family(program):
             solve_sizes(program.inputs, shapes, complete=False)
+        if is_family(program) or program.declared_inputs is not program.inputs:
             program = program.specialised([self._as_tensor(*each) for each in enumerate(inputs)])
         sizes = solve_sizes(program.inputs, shapes)
         program.check_sizes(sizes)

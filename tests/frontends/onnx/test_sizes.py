@@ -36,12 +36,20 @@ def test_shape_arithmetic_costs_no_kernel(device):
 
 
 @pytest.mark.parametrize("names", [("n", "m"), ("?", "?")])
-def test_open_sizes_that_broadcast_must_agree(names, device):
+def test_open_sizes_that_broadcast_agree_or_are_one(names, device):
     model = parse(f"(float[{names[0]}, 4] a, float[{names[1]}, 4] b) => (float[k, 4] y) {{ y = Add(a, b) }}")
-    ex = assert_agrees(model, device, [floats(3, 4)] * 2, [floats(1, 4)] * 2, [floats(0, 4)] * 2)
-    for rows in (1, 5):
-        with pytest.raises(tx.BindingError, match="'b'"):
-            ex(floats(3, 4), floats(rows, 4))
+    rows = [(3, 3), (1, 1), (0, 0), (3, 1), (1, 5), (0, 1), (3, 3)]
+    ex = assert_agrees(model, device, *([floats(n, 4), floats(m, 4)] for n, m in rows))
+    with pytest.raises(tx.BindingError, match="'b'"):
+        ex(floats(3, 4), floats(5, 4))
+
+
+def test_an_open_size_of_one_broadcasts_to_a_fixed_size(device):
+    model = parse("(float[n, 2, 3] a, float[5, 3, 2] b) => (float[5, 2, 2] y) { y = MatMul(a, b) }")
+    ex = tx.compile(model, device=device)
+    for n in (5, 1, 5):
+        ex.run(a=floats(n, 2, 3), b=floats(5, 3, 2))
+        np.testing.assert_allclose(ex.get_output(0).cpu(), floats(n, 2, 3) @ floats(5, 3, 2), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["*", "?", "", " ", "unk", "-1", "None", "<unknown>", "Dynamic"])
@@ -93,6 +101,24 @@ def test_sizes_choose_one_member_of_a_family():
     for sizes in ({"m": 2}, {"n": -1}, {"n": "2"}, 2):
         with pytest.raises(tx.Error, match="got"):
             family.member_for(sizes)
+
+
+def test_a_member_is_built_saved_and_loaded(tmp_path, device):
+    model = lstm_over_an_open_axis()
+    tx.build(model, sizes={"n": 2}).save(tmp_path / "lstm.tx")
+    ex = tx.load(tmp_path / "lstm.tx", device)
+    for x in (floats(2, 2, 3), floats(2, 1, 3)):
+        np.testing.assert_allclose(outputs(ex, x)[0], judge(model)(x)[0], atol=1e-5)
+    with pytest.raises(tx.BindingError, match="input 'x'"):
+        ex(floats(3, 2, 3))
+
+
+def test_a_size_that_broadcasts_can_be_built():
+    model = parse("(float[n] a, float[m] b) => (float[k] y) { y = Add(a, b) }")
+    cases = [({"n": range(1, 9)}, "[(m,), (m,)]", 2), ({"n": 3, "m": 1}, "[(n,), (1,)]", 1)]
+    for sizes, shapes, plans in cases:
+        program = tx.build(model, sizes=sizes)
+        assert (str([port.type.shape for port in program.inputs]), len(program.plans)) == (shapes, plans)
 
 
 def test_open_sizes_that_never_meet_stay_apart(device):
