@@ -147,6 +147,7 @@ def test_custom_ops_come_from_a_module(cli):
 
 
 def test_an_onnx_file_runs(cli):
+    pytest.importorskip("onnx_ir")
     onnx = pytest.importorskip("onnx")
     text = """<ir_version: 8, opset_import: ["": 18]> g (float[n, 3] x) => (float[n, 3] y) { y = Neg(x) }"""
     onnx.save(onnx.parser.parse_model(text), "neg.onnx")

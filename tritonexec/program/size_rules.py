@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tritonexec.errors import BindingError
+from tritonexec.ir.blame import node_label
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Pad, Reduce, Reshape, Slice, TopK
 from tritonexec.ir.primitives.reductions import ARITHMETIC
@@ -40,7 +41,7 @@ def size_rules(graph: Graph) -> tuple[SizeRule, ...]:
     rules: dict[guards.Formula, SizeRule] = {}
     for node in graph.nodes if graph.symbols else ():
         for condition in _conditions(node):
-            rules.setdefault(condition, SizeRule(condition, f"node {node.origin.name!r} ({node.origin.op})"))
+            rules.setdefault(condition, SizeRule(condition, node_label(node.origin.name, node.origin.op)))
     return tuple(rules.values())
 
 

@@ -24,6 +24,7 @@ def cache_of_two(g, x):
 
 def shaped_by_a_value(device):
     """An ONNX model whose graph depends on the value of its input `shape`."""
+    pytest.importorskip("onnx_ir")
     onnx = pytest.importorskip("onnx")
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["" : 18]>

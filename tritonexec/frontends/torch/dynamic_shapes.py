@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from typing import Any
 import sympy
 import torch
 
-from tritonexec.builder import OPS, GraphBuilder, Value
+from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch import formulas
 from tritonexec.frontends.torch.arguments import Axes, distinct
@@ -229,11 +227,7 @@ class Sizes:
             number = self.symbols[formula] if isinstance(formula, str) else formula
             return self.g.full((), number, torch.float64 if isinstance(number, float) else torch.int64)
         head, *operands = formula
-        values = [self._value(each) for each in operands]
-        if head in ("/", "sqrt", "float"):
-            values = [each.to(torch.float64) for each in values]
-        rule = _ON_VALUES[head]
-        return rule(values[0]) if len(values) == 1 else functools.reduce(rule, values)
+        return formulas.apply_to_values(head, [self._value(each) for each in operands])
 
 
 def _bounds(span: Any, given: Declared, is_tied: bool) -> tuple[int, float]:
@@ -242,32 +236,3 @@ def _bounds(span: Any, given: Declared, is_tied: bool) -> tuple[int, float]:
     if (lo == 2 or (lo > 2 and is_tied)) and not given.name:
         lo = 1 if given.lo is None else min(given.lo, lo)
     return lo, hi if hi < 1 << 62 else math.inf
-
-
-def _rounding(name: str) -> Callable[[Value], Value]:
-    return lambda x: OPS[name](x).to(torch.int64)
-
-
-_ON_VALUES: dict[str, Callable[..., Value]] = {
-    "+": operator.add,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.invert,
-    "pow": operator.pow,
-    "float": operator.pos,
-    "abs": abs,
-    "min": OPS["minimum"],
-    "max": OPS["maximum"],
-    "sqrt": OPS["sqrt"],
-    **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "round")},
-}
