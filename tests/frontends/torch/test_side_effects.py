@@ -134,7 +134,7 @@ def test_values_outside_the_module_are_watched_too(only_thread):
         trace(nn.Sequential(Shared()))
     for name in ("STEPS", "calls", "Shared.made", "seen", "random.random"):
         assert repr(name) in str(caught[-1].message)
-    assert (STEPS, calls, Shared.made) == (0, 0, 0)
+    assert (STEPS, calls, Shared.made) == (1, 1, 1), "as after one call"
 
 
 def test_a_value_in_an_argument_is_watched():

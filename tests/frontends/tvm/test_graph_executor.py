@@ -1,7 +1,6 @@
 import copy
 import json
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ import tritonexec as tx
 from graphs import zero_copy
 from tests.frontends.tvm.graphs import document, node
 from tritonexec import graph_executor
-from tritonexec.frontends.tvm import importer
 from tritonexec.frontends.tvm.graph_json import read_tvm_json
 from tritonexec.frontends.tvm.importer import from_tvm
 from tritonexec.ir.primitives.reference import evaluate
@@ -63,11 +61,12 @@ def test_a_copy_crosses_devices_even_as_an_output():
     assert [each.tolist() for each in ex(A, B, C)] == [*RESULTS, RESULTS[0]]
 
 
-def test_reshapes_flattening_weights_and_several_outputs(device, monkeypatch):
-    weight, trace = torch.randn(6), mock.Mock(wraps=importer.from_torch)
-    monkeypatch.setattr(importer, "from_torch", trace)
+@pytest.mark.filterwarnings("ignore:the source changes the Python state")
+def test_reshapes_flattening_weights_and_several_outputs(device):
+    weight, seen = torch.randn(6), []
 
     def scale(x):
+        seen.append(x.shape)
         return x * weight
 
     nodes = [
@@ -89,7 +88,7 @@ def test_reshapes_flattening_weights_and_several_outputs(device, monkeypatch):
     x = torch.randn(2, 3)
     y = (x.flatten() * weight * weight).view(3, 2)
     assert_close(ex(x), (y[:1], y[1:], y[1:, 1:] > 0, x), check_device=False)
-    assert [call.args[1][0].shape for call in trace.call_args_list if call.args[0] is scale] == [(6,)]
+    assert seen == [(6,)]
     with pytest.raises(tx.BindingError, match="split:0"):
         ex.get_output("split")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import site
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -88,6 +88,17 @@ class Snapshot:
             if function.cache_info().misses != misses:  # It may have kept a fake tensor.
                 function.cache_clear()
 
+    def outside_effects(self) -> list[Callable[[], None]]:
+        """Actions that repeat the changes to closures and globals, such as a line added to a log.
+
+        Those that hold the trace's own tensors or sizes are left out.
+        """
+        return [
+            functools.partial(record.holder.write, now)
+            for record, now, _ in self._changed(is_only_thread=True)
+            if record.holder.write and not record.is_private and not _holds_traced(_new_values(record, now))
+        ]
+
     def _visit(self, name: str, value: Any, is_private: bool) -> None:
         if id(value) in self._seen:
             return
@@ -159,8 +170,8 @@ class Snapshot:
             for record, now in found
             if record.saved.keys() != now.keys() or not all(_is_same(record.saved[k], now[k]) for k in now)
         ]
-        new = [x for r, now in changed if not r.is_private for k, x in now.items() if x is not r.saved.get(k)]
-        is_ours = is_only_thread or any(isinstance(x, (FakeTensor, *SYMBOLIC)) for x in leaves_of(new))
+        new = [x for record, now in changed if not record.is_private for x in _new_values(record, now)]
+        is_ours = is_only_thread or _holds_traced(new)
         return [(r, now, r.holder.write is not None and (r.is_private or is_ours)) for r, now in changed]
 
     def _differences(self, name: str, before: Contents, now: Contents, is_undone: bool) -> Iterator[Change]:
@@ -195,6 +206,14 @@ def leaves_of(value: Any) -> list[Any]:
             seen |= parts
             found += parts.values()
     return [each for each in found if isinstance(each, (torch.Tensor, *SYMBOLIC))]
+
+
+def _new_values(record: _Record, now: Contents) -> list[Any]:
+    return [value for key, value in now.items() if value is not record.saved.get(key)]
+
+
+def _holds_traced(values: list[Any]) -> bool:
+    return any(isinstance(each, (FakeTensor, *SYMBOLIC)) for each in leaves_of(values))
 
 
 def _is_same(old: Any, new: Any) -> bool:

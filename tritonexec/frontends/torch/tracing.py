@@ -57,6 +57,9 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
             program, outcome = tracer.trace()
         verdict = tracer.judge(outcome)
     verdict.report()
+    # The user's own variables show one call, however many traces it took to judge the source.
+    for repeat in outcome.outside_effects:
+        repeat()
     return Exported(
         program,
         CallSignature(arguments.parameters, outcome.tree, tuple(guards)),
@@ -164,7 +167,8 @@ class _Tracer:
         results: list[Any] = []
         tree, inputs = TreeSpec.of(result, results), set(map(id, tensors))
         reached = [x for _, x in snapshot.tensors if x.layout == torch.strided and id(x) not in inputs]
-        return Outcome(tree, results, snapshot.changes(is_only_thread()), reached)
+        effects = snapshot.outside_effects() if is_only_thread() else []
+        return Outcome(tree, results, snapshot.changes(is_only_thread()), reached, effects)
 
     def _snapshot(self, arguments: dict[str, Any]) -> Snapshot:
         return Snapshot([*self.owners.modules.items(), *arguments.items()], [("", self.source)])
