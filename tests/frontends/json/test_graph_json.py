@@ -75,6 +75,14 @@ def test_every_primitive_round_trips(tmp_path):
     require_round_trip(graph, tmp_path)
 
 
+def test_version_2_still_loads_and_means_the_same(device):
+    graph = tx.load_graph(FIXTURE.with_name("graph_v2.json"))
+    q, hidden = torch.full((2, 4), 100.0), torch.tensor([[False, True], [True, True]])
+    k, v = -q, torch.tensor([[1.0], [3.0]])
+    assert tx.compile(graph, device=device)(q, k, v, hidden).tolist() == [[3], [2]]
+    assert graph_to_json(graph)["version"] == 2 and graph_to_json(tx.load_graph(FIXTURE))["version"] == 1
+
+
 def test_version_1_still_loads_and_means_the_same():
     inputs = [torch.randn(2, 3, 8), torch.randint(0, 10, (2, 3)), torch.randn(2, 6, 4)]
     torch.testing.assert_close(evaluate(tx.load_graph(FIXTURE), inputs), evaluate(every_primitive(), inputs))

@@ -35,7 +35,7 @@ def with_size(size, **declaration):
         ([], "a graph must be an object"),
         ({"name": "a package"}, "not a graph"),
         ({"nodes": [], "arg_nodes": [], "heads": []}, "TVM's graph JSON"),
-        (document([], version=2), "version 2.*upgrade"),
+        (document([], version=3), "version 3.*upgrade"),
         (document([], ouputs=[]), "did you mean 'outputs'"),
         (document([], []), "needs an output"),
         (document([], ["z"]), "'outputs': nothing is named 'z'"),

@@ -14,7 +14,10 @@ from tritonexec.errors import GraphError
 from tritonexec.ir.types import DTYPES, dtype_name
 
 FORMAT = "tritonexec.graph"
-VERSION = 1
+VERSION = 2
+# The version that brought in each later attribute. A file states the lowest that holds it, so that an earlier
+# release reads all that it can.
+ATTRIBUTE_VERSIONS = {("prim.attention", "fill"): 2, ("prim.attention", "clears_nan"): 2}
 MAX_NODES = 1_000_000
 MAX_ELEMENTS = 1 << 62
 

@@ -15,7 +15,7 @@ from tritonexec.ir.graph import Graph, Input, Node, Origin, State, Stored
 from tritonexec.ir.json.custom import write_custom
 from tritonexec.ir.json.expressions import SizeWriter
 from tritonexec.ir.json.primitives import write_attribute, write_primitive
-from tritonexec.ir.json.schema import FORMAT, VERSION
+from tritonexec.ir.json.schema import ATTRIBUTE_VERSIONS, FORMAT
 from tritonexec.ir.json.tensors import write_contents
 from tritonexec.ir.primitives.custom import Custom, custom_calls
 from tritonexec.ir.printer import node_names
@@ -54,9 +54,10 @@ def graph_to_json(
         if node.origin != Origin(names[node], kind):
             entry["origin"] = [node.origin.name, node.origin.op]
     outputs = [(output.name, names[output.node]) for output in graph.outputs]
+    versions = (ATTRIBUTE_VERSIONS.get((each["op"], key), 1) for each in sections["nodes"] for key in each)
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": max(versions, default=1),
         "sizes": sizes.declarations,
         **sections,
         "outputs": [name if name == value else {"name": name, "value": value} for name, value in outputs],
