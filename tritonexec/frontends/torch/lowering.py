@@ -224,6 +224,7 @@ class AtenLowering:
         try:
             result = Decomposer(fake_mode, self.lower, constant).run(definition, args, kwargs)
         except Error:
+            adopt_new_guards()  # If the definition made a size static, that is the cause to report.
             raise
         except Exception as error:
             first_line = str(error).partition("\n")[0]
