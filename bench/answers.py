@@ -19,6 +19,8 @@ def as_tuple(result: Any) -> tuple[Tensor, ...]:
 
 def relative_error(actual: Tensor, truth: Tensor) -> float:
     """The largest difference over the largest true value. NaN counts as a huge difference."""
+    if not truth.is_floating_point():  # Such as indices, which are right or wrong.
+        return float(not torch.equal(actual.to(truth.device), truth))
     difference = (actual.to(truth.device, torch.float32) - truth).abs().max().float()
     return float((difference / truth.abs().max()).float().nan_to_num(nan=torch.finfo(torch.float32).max))
 
@@ -31,7 +33,7 @@ class Answer:
         eager = as_tuple(copy.deepcopy(module)(*inputs))
         self._types = [(x.shape, x.dtype) for x in eager]
         self.output_bytes = sum(x.nbytes for x in eager)
-        last_place = max(torch.finfo(x.dtype).eps for x in eager)
+        last_place = max((torch.finfo(x.dtype).eps for x in eager if x.is_floating_point()), default=0)
         self.tolerance = max(2 * self._error(eager), last_place, 1e-4)
 
     def _error(self, outputs: tuple[Tensor, ...]) -> float:

@@ -34,6 +34,9 @@ def offline(workload: str, small: bool) -> Study:
     with without_kernels():
         ex = tx.compile(module, sets[0], device="cpu")
         record["us"] = where.microseconds([partial(ex, *inputs) for inputs in sets])
+        # Times on the host vary from run to run, and their ratio far less.
+        eager_us = where.microseconds([partial(module, *inputs) for inputs in sets])
+        record |= {"speedup": eager_us / record["us"], "best_peer": "eager"}
         yield record | call_costs(ex, sets, where)
 
 

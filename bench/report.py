@@ -57,10 +57,10 @@ def _rated(record: Record, records: Sequence[Record]) -> Record:
     record = dict(record)
     if "us" not in record or went_wrong(record):
         return record
-    rivals = (
+    alike = (
         each for each in records if all(each.get(key) == record.get(key) for key in ("study", "workload"))
     )
-    peers = [each for each in rivals if is_peer(each) and "us" in each and not went_wrong(each)]
+    peers = [each for each in alike if is_peer(each) and "us" in each and not went_wrong(each)]
     if peers:
         best = min(peers, key=lambda each: each["us"])
         record |= {"speedup": best["us"] / record["us"], "best_peer": best["runner"]}
@@ -81,7 +81,7 @@ def missed_targets(record: Record) -> Iterator[str]:
         yield f"{spec.max_launches} launches"
     if record["arena_bytes"] > 1.1 * record["live_bytes"]:
         yield "arena within 10% of live"
-    if spec.speedup and record.get("speedup", spec.speedup) * slack < spec.speedup:
+    if is_timed and spec.speedup and record.get("speedup", spec.speedup) * slack < spec.speedup:
         yield f"{spec.speedup / slack:.2f}x"
     if spec.copy_share and record.get("copy_share", 1) < spec.copy_share:
         yield f"{spec.copy_share:.0%} of copy"
@@ -121,7 +121,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 _TITLES = {
     "compare": "Time of a call",
-    "offline": "Plans for sm_90; the times are the host's share of a call, without the driver's",
+    "offline": "Plans for sm_90, and the host's share of a small call beside eager torch's whole call on the CPU",
     "against_static": "A dynamic plan of BERT against a static one",
     "stream": "BERT on a stream of mixed lengths",
     "sweep": "BERT at every length",

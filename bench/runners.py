@@ -50,14 +50,23 @@ def _tuned_torch_compile(module: nn.Module, inputs: Inputs, workload: Workload) 
     return torch.compile(module, dynamic=False)
 
 
+def _aot_inductor(module: nn.Module, inputs: Inputs, workload: Workload) -> Function:
+    from torch._inductor import aoti_compile_and_package, aoti_load_package
+
+    package = aoti_compile_and_package(torch.export.export(module, inputs))
+    return aoti_load_package(package, run_single_threaded=True)  # Without that, it cannot be captured.
+
+
 # In the order of measurement. A capture that fails can spoil its process, so captures come last. The
 # default plan is made before the tuned one, or it would find the tuner's winners in the cache.
 RUNNERS = {
     "eager": Runner(lambda module, *_: module, compiles=False),
     "compile": _torch_compile(None),
     "reduce-overhead": _torch_compile("reduce-overhead"),
+    "aot-inductor": Runner(_aot_inductor),
     "tritonexec": _tritonexec(tune=False),
     "tritonexec-tuned": _tritonexec(tune=True),
     "eager-graph": Runner(lambda module, *_: module, compiles=False, captured=True),
+    "aot-inductor-graph": Runner(_aot_inductor, captured=True),
     "compile-tuned": Runner(_tuned_torch_compile, captured=True, tunes=True),
 }

@@ -1,6 +1,7 @@
 """The studies themselves, on the small configurations."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -48,6 +49,25 @@ def test_a_runner_that_is_wrong_or_raises_is_reported_and_the_rest_go_on(device,
     assert eager["correct"]
 
 
+def test_a_tuner_runs_only_in_its_turn(device, monkeypatch):
+    made = []
+    for name, runner in RUNNERS.items():
+        monkeypatch.setitem(
+            RUNNERS, name, replace(runner, make=lambda module, *_, n=name: made.append(n) or module)
+        )
+    study = comparison.compare("add_sub_4", ["tritonexec", "tritonexec-tuned", "compile-tuned"], device, True)
+    assert next(study) == TURN and made == ["tritonexec"]
+    assert len(records_of(study)) == len(made) == 3
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not shutil.which("g++"), reason="AOTInductor needs a C++ compiler")
+def test_aot_inductor_is_a_peer(device):
+    (record,) = records_of(comparison.compare("add_sub_4", ["aot-inductor"], device, True))
+    assert record.get("correct"), record
+
+
 @pytest.mark.parametrize("value", [float("nan"), 0.5])
 def test_one_bad_element_makes_an_answer_wrong(value):
     module, make_inputs = WORKLOADS["add_layer_norm"].build(small=True)
@@ -88,7 +108,7 @@ def test_the_models_that_the_sanitizer_watches_are_right(device):
 def test_with_no_gpu_a_workload_is_built_and_its_calls_are_timed():
     (record,) = records_of(host.offline("add_sub_4", small=False))
     assert (record["launches"], record["arena_bytes"]) == (1, 0)
-    assert {"us", "out_us", "bound_us", "compile_s"} <= set(record)
+    assert {"us", "out_us", "bound_us", "compile_s", "speedup"} <= set(record)
 
 
 def test_a_job_that_is_out_of_time_is_dropped_and_named(tmp_path):

@@ -23,7 +23,13 @@ def check(name, device, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=long)], ids=str
+    "dtype",
+    [
+        torch.float32,
+        pytest.param(torch.float16, marks=pytest.mark.core),
+        pytest.param(torch.bfloat16, marks=long),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("name", zoo.REQUIRED)
 def test_main_models(device, name, dtype):

@@ -9,6 +9,7 @@ from tests.compiler.support import checked_plan
 from tritonexec.backends.triton.compilation import OutOfSharedMemory
 from tritonexec.compiler.tuning import scheduling
 
+pytestmark = pytest.mark.core
 long = pytest.mark.long
 HALF = torch.float16
 
