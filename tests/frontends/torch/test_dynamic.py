@@ -172,4 +172,4 @@ def test_a_decomposition_serves_dynamic_sizes_or_says_that_it_cannot(device):
     ex = compiled(function, [(6, 3)], [{0: Dim("n", min=3)}], device)
     check_shapes(ex, function, device, [(4, 3)])
     with pytest.raises(tx.UnsupportedError, match="needs the size 'n' to be static"):
-        compiled(lambda x: x.cummax(0), [(6,)], [{0: Dim("n")}], device)
+        compiled(lambda x: torch.searchsorted(x, x), [(6,)], [{0: Dim("n")}], device)

@@ -288,7 +288,7 @@ def _explained(names: Sequence[str]) -> Iterator[None]:
         if re.search("DataDependent|DynamicOutputShape", type(error).__name__):
             raise UnsupportedError(
                 "the source takes a branch or a shape from the values in a tensor, which a compiled graph "
-                f"cannot do; use torch.where or torch.cond{where}"
+                f'cannot do; use torch.where, torch.cond, or torch.compile(backend="tritonexec"){where}'
             ) from error
         if "metadata mutating ops" in text:
             raise layout_error("a tensor that it keeps", where) from error
