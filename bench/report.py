@@ -121,7 +121,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 _TITLES = {
     "compare": "Time of a call",
-    "offline": "Plans for sm_90, and the host's share of a small call beside eager torch's whole call on the CPU",
+    "offline": "Plans for sm_90, and the host's share of a small call, against eager torch on the CPU",
     "against_static": "A dynamic plan of BERT against a static one",
     "stream": "BERT on a stream of mixed lengths",
     "sweep": "BERT at every length",
