@@ -145,6 +145,13 @@ class Running(Aggregate):
 
 
 @dataclass(frozen=True)
+class Sorted(Running):
+    """The row in descending order, up to position `count`. Its kind is "max", whose identity sorts last."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class Dot(Aggregate):
     tf32: bool
 

@@ -58,7 +58,7 @@ def test_gelu_on_every_input(dtype, device):
 
 
 @halves
-@pytest.mark.parametrize("length", [2, 70_000])
+@pytest.mark.parametrize("length", [2, 60_000])
 def test_softmax_on_every_difference(length, dtype, device):
     x = every_value(dtype)
     x = (

@@ -41,7 +41,7 @@ ONE_KERNEL = {
     "ragged and long": (lambda x: x + 1, (70_001,)),
     "a norm and its operand": (add_and_normalise, (7, 50), (7, 50)),
     "sibling reductions": (lambda x: (x.amax(0), x.argmin(0), x.sum(0)), (300, 70)),
-    "softmax in passes": (lambda x: x.softmax(-1), (2, 140_000)),
+    "softmax in passes": (lambda x: x.softmax(-1), (2, 60_000)),
     "scan in passes": (lambda x: x.double().cumsum(1) * 2, (2, 20_000)),
     "epilogue through a permute": (
         lambda x, w, y: (x @ w).permute(0, 2, 1) + y,

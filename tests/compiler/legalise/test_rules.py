@@ -9,6 +9,7 @@ from tritonexec.backends.triton.compilation import parse_target
 from tritonexec.compiler.legalise import legalise
 from tritonexec.compiler.passes import simplify
 from tritonexec.ir.primitives import Attention, Concat, Matmul, Reduce, Scan, Scatter, TopK
+from tritonexec.ir.primitives.reductions import Sort
 from tritonexec.ir.primitives.reference import evaluate
 
 MIN = torch.finfo(torch.float32).min
@@ -27,7 +28,7 @@ def legalised(function, *inputs):
 
 def loops(graph):
     """Each op that gets a loop of its own, with the shape of its first operand."""
-    nodes = nodes_of(graph, Matmul | Attention | Reduce | Scan | TopK)
+    nodes = nodes_of(graph, Matmul | Attention | Reduce | Scan | Sort | TopK)
     return [(getattr(x.op, "kind", type(x.op).__name__), x.inputs[0].type.shape) for x in nodes]
 
 
@@ -81,16 +82,13 @@ def test_a_reduction_is_split_where_its_rows_are_few_and_long(kind, shape, expec
     ("k", "largest", "length", "expected"),
     [
         (1, True, 100, [("argmax", (100,))]),
-        (1, False, 100, [("sum", (100, 100)), ("argmax", (1, 100))]),
-        (
-            3,
-            True,
-            300,
-            [("sum", (5, 64, 64)), ("argmax", (5, 3, 64)), ("sum", (15, 15)), ("argmax", (3, 15))],
-        ),
+        (1, False, 100, [("argmax", (100,))]),
+        (3, True, 300, [("Sort", (300,))]),
+        (3, False, 5000, [("max", (157, 32)), ("Sort", (157,)), ("Sort", (96,))]),
+        (2000, True, 5000, [("Sort", (5, 1024))]),
     ],
 )
-def test_top_k_counts_the_elements_that_beat_each_one(k, largest, length, expected):
+def test_top_k_sorts_no_more_than_it_must(k, largest, length, expected):
     x = integers(length)
     x[7] = torch.nan
     assert loops(legalised(lambda g, x: x.topk(k, largest=largest)[1], x)) == expected

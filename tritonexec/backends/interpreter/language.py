@@ -54,6 +54,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
     for owner in (tl.dtype, tl.block_type, tl.pointer_type):
         patches[owner, "to_ir"] = lambda dtype, builder: dtype
     patches[tl.tensor, "reduce"], patches[tl.tensor, "associative_scan"] = reductions.reduce, reductions.scan
+    patches[tl, "topk"] = reductions.topk
     patches[tl.tensor, "T"] = property(lambda x: SEMANTIC.permute(x, (1, 0)))
     patches[tl.tensor, "__repr__"] = lambda x: repr(x.handle.data)
     # Triton's own interpreter can leave a `__bool__` behind, with which `other=0` reads as no `other`.

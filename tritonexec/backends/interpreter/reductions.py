@@ -50,6 +50,12 @@ def scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_: Any)
     return results[0] if isinstance(input, tl.tensor) else tuple(results)
 
 
+def topk(x: tl.tensor, k: Any, dim: Any = None, descending: Any = True) -> tl.tensor:
+    """One sort in NumPy, where Triton's network would take a pass over the block for each of its steps."""
+    ordered = np.sort(x.handle.data)[..., :: -1 if descending else 1]
+    return _as_tensors([ordered[..., : int(k)].copy()], [x])[0]
+
+
 def _on_arrays(combiner: Any, blocks: Sequence[tl.tensor]) -> Callable[[Arrays, Arrays], Arrays]:
     known = _KNOWN_COMBINERS.get(id(combiner))
     if known and not blocks[0].dtype.is_bool():

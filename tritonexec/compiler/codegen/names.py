@@ -78,6 +78,8 @@ def _result_name(instruction: ir.Instruction) -> str:
             return function.removeprefix("fast_")
         case ir.Accumulate(kind=kind):
             return f"row_{kind}"
+        case ir.Sorted():
+            return "sorted"
         case ir.Running(kind=kind):
             return f"cum{kind}"
         case ir.Dot():

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tritonexec.compiler.codegen import spelling
+from tritonexec.compiler.codegen import sorting, spelling
 from tritonexec.compiler.codegen.domain import distinct_addresses, fastest_axis, merge
 from tritonexec.compiler.codegen.emitter import Emitter
 from tritonexec.compiler.codegen.settings import (
@@ -25,7 +25,7 @@ from tritonexec.compiler.codegen.settings import (
 )
 from tritonexec.compiler.codegen.writer import Term, broadcast, common_shape, shape_text
 from tritonexec.compiler.fusion.layout import step_along
-from tritonexec.compiler.kernel import Accumulate, Aggregate, Apply, Kernel, Load, Ref, Running
+from tritonexec.compiler.kernel import Accumulate, Aggregate, Apply, Kernel, Load, Ref, Running, Sorted
 from tritonexec.ir.primitives.reductions import POSITIONAL, identity
 from tritonexec.ir.symbolic.algebra import ceil_div
 from tritonexec.ir.symbolic.expr import Dim, upper, variables
@@ -63,6 +63,8 @@ def interpreter_tiles(kernel: Kernel) -> Tiles:
 
 def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
     (row,), rows = kernel.inner, _rows(kernel)
+    if any(isinstance(each, Sorted) for each in kernel.body):
+        return sorting.gpu_tiles(rows, row.extent, target)
     spare = previous_power_of_2(rows // (2 * target.sm_count))  # Rows a program can take with all SMs busy.
     if fastest_axis(_main_offset(kernel), kernel.loops) not in (row, None):  # Memory runs across rows.
         widths = [next_power_of_2(rows, most=each) for each in (min(max(spare, 16), 64), 32, 128)]
@@ -125,6 +127,8 @@ class ReductionEmitter(Emitter):
         for ref in needed:
             if isinstance(step := self.body[ref], Accumulate):
                 self._finish(ref, step, self._elements(step), self.known[self.row])
+            elif isinstance(step, Sorted):
+                sorting.emit(self, ref, step, self._elements(step))
             elif isinstance(step, Running):
                 self._scan(ref, step, None)
         for store in self.kernel.stores:

@@ -111,6 +111,8 @@ def view_hash(user: Node, position: int) -> int | None:
     op = user.op
     if isinstance(op, Reshape) or not isinstance(op, View | Pad | Concat | Gather):
         return None
+    if isinstance(op, Gather) and position > 0:  # An index has the shape of the result.
+        return None
     return hash((op, position, user if isinstance(op, Gather) else None))
 
 

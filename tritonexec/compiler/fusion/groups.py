@@ -3,7 +3,7 @@
 Most nodes are lazy: they belong to no kernel, and whoever needs one recomputes it at the index it wants.
 That is how chains of pointwise ops and views fuse. One pass in graph order places the rest:
 
-- An anchor (matmul, attention, reduction, scan) opens a group, whose loop variables are the anchor's own.
+- An anchor (matmul, attention, reduction, scan, sort) opens a group, which takes its loop variables.
 - A node that follows members of a group one-to-one becomes a member too: an epilogue. Its index, in the
   group's variables, is pushed forward through reshapes and permutes.
 - A lazy node that must reach memory becomes a root of a pointwise group. So does a scatter, unless the
@@ -50,6 +50,7 @@ from tritonexec.ir.primitives import (
     Bitcast,
     Cast,
     Expand,
+    Gather,
     Matmul,
     Opaque,
     Pointwise,
@@ -57,7 +58,7 @@ from tritonexec.ir.primitives import (
     Scatter,
     View,
 )
-from tritonexec.ir.primitives.reductions import POSITIONAL
+from tritonexec.ir.primitives.reductions import POSITIONAL, Sort
 from tritonexec.ir.symbolic.expr import Index, upper, variables
 from tritonexec.ir.symbolic.indices import flatten, product
 from tritonexec.plan import Buffer
@@ -316,11 +317,15 @@ class Grouping:
         return True
 
     def _follow_members(self, node: Node) -> bool:
-        if not isinstance(node.op, Pointwise | Cast | Bitcast | View) or not (
-            found := self._member_operands(node)
-        ):
+        may_follow = isinstance(node.op, Pointwise | Cast | Bitcast | View | Gather)
+        if not may_follow or not (found := self._member_operands(node)):
             return False
         group, (operand, *_) = found
+        # A sort fetches the values at the positions that it finds.
+        if isinstance(node.op, Gather) and (
+            node.inputs[0] in group.members or not isinstance(group.anchors[0].op, Sort)
+        ):
+            return False
         index: Index | None = operand
         if isinstance(node.op, Expand):
             index = broadcast_index(node, operand, group)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tritonexec.compiler.fusion.cost import FusionCost
 from tritonexec.compiler.fusion.roles import under_reshapes_and_permutes
-from tritonexec.compiler.kernel import MAX_PRODUCTS, Guards, Template
+from tritonexec.compiler.kernel import MAX_PRODUCTS, Guards, Template, guards_among
 from tritonexec.ir.graph import Node
 from tritonexec.ir.primitives import (
     Attention,
@@ -18,6 +18,7 @@ from tritonexec.ir.primitives import (
     Scatter,
     View,
 )
+from tritonexec.ir.primitives.reductions import Sort
 from tritonexec.ir.symbolic.algebra import maximum
 from tritonexec.ir.symbolic.expr import Index, Var, variables
 from tritonexec.ir.symbolic.indices import Condition, flatten, less, loop_index, product, unflatten
@@ -83,7 +84,7 @@ def is_sibling(node: Node, group: Group) -> bool:
     if isinstance(node.op, Attention):
         assert isinstance(first.op, Attention)
         return node.inputs == first.inputs and dataclasses.replace(node.op, part=first.op.part) == first.op
-    if isinstance(node.op, Scan) or isinstance(first.op, Scan):
+    if isinstance(node.op, Scan | Sort) or isinstance(first.op, Scan | Sort):
         return False
     same = node.inputs[0].type.shape == group.shape and _row_axes(node) == _row_axes(first)
     return same and len(group.anchors) < MAX_REDUCTIONS
@@ -120,7 +121,8 @@ def lay_out_roots(group: Group, roots: list[Node]) -> None:
 def locate(node: Node, group: Group) -> tuple[Index, Guards]:
     """The element of `node` that a point of the loops computes, and guards against points past its end."""
     if node in group.members:
-        return group.members[node], ()
+        op = group.anchors[0].op  # A sort's result may be shorter than the row that its loop covers.
+        return group.members[node], guards_among([less(group.inner[0], op.k)] if isinstance(op, Sort) else [])
     views = []
     while node is not under_reshapes_and_permutes(node):
         views.append(node)

@@ -33,9 +33,10 @@ from tritonexec.ir.primitives import (
     View,
 )
 from tritonexec.ir.primitives.pointwise import is_widening
+from tritonexec.ir.primitives.reductions import Sort
 from tritonexec.ir.primitives.sources import convert
 from tritonexec.ir.symbolic.algebra import at_most
-from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Var, variables_of
+from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Var, upper, variables_of
 from tritonexec.ir.symbolic.indices import Condition, at_least, less, offset_of, unflatten
 from tritonexec.ir.types import compute_dtype
 from tritonexec.plan import Buffer
@@ -128,6 +129,8 @@ class BodyBuilder:
                 return (yield from self._reduce(node, op, index))
             case Scan():
                 return self._add(ir.Running(dtype, ((yield node.inputs[0], index, ()),), op.kind))
+            case Sort(k=k):
+                return self._add(ir.Sorted(dtype, ((yield node.inputs[0], index, ()),), "max", upper(k)))
             case Matmul():
                 return (yield from self._matmul(node, op, index))
             case Attention():

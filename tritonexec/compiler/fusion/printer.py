@@ -62,6 +62,8 @@ def _instruction(instruction: ir.Instruction, names: Sequence[str]) -> str:
             return f"0 <= ({var} := {operands[0]}) < {var.extent}{_where(guards)}"
         case ir.Apply(function=function) | ir.Accumulate(kind=function):
             pass
+        case ir.Sorted(count=count):
+            function = f"largest_{count}"
         case ir.Running(kind=kind):
             function = f"running_{kind}"
         case ir.Convert(bitwise=bitwise):

@@ -24,6 +24,7 @@ from tritonexec.ir.primitives import (
     View,
 )
 from tritonexec.ir.primitives.pointwise import is_widening
+from tritonexec.ir.primitives.reductions import Sort
 from tritonexec.ir.primitives.views import Packed
 
 
@@ -34,7 +35,7 @@ def is_fixed(node: Node) -> bool:
 
 def is_anchor(node: Node) -> bool:
     """Whether the op has a loop of its own, and so is computed once, in one kernel."""
-    return isinstance(node.op, Matmul | Attention | Reduce | Scan)
+    return isinstance(node.op, Matmul | Attention | Reduce | Scan | Sort)
 
 
 def is_transparent(node: Node) -> bool:

@@ -11,6 +11,7 @@ from tritonexec.compiler.legalise import reductions
 from tritonexec.compiler.legalise.attention import attention
 from tritonexec.compiler.legalise.matmuls import matmul
 from tritonexec.compiler.legalise.ranking import top_k
+from tritonexec.compiler.legalise.scans import scan
 from tritonexec.compiler.legalise.scatters import scatter
 from tritonexec.compiler.rewriting import Replacements, filled, rewrite, values_for
 from tritonexec.errors import GraphError
@@ -63,8 +64,8 @@ def _legal(graph: Graph, node: Node, operands: list[Value], target: Target) -> V
             is_norm = _leads_to(graph, node, Expand)
             length = reductions.SPLIT_NORM_LENGTH if is_norm else reductions.SPLIT_LENGTH
             return reductions.reduce(op, first, target, length)
-        case Scan() if first.shape[-1] == 1:
-            return first
+        case Scan() as op:
+            return scan(op, first, target)
         case TopK() as op:
             return top_k(op, first, target)
         case Scatter() as op:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tritonexec.builder import Value
-from tritonexec.ir.primitives import Pad
+from tritonexec.ir.primitives import Gather, Pad
 from tritonexec.ir.primitives.views import replaced
 from tritonexec.ir.symbolic.expr import Dim
 
@@ -19,6 +19,11 @@ def positions(like: Value, axis: int) -> Value:
     size = like.shape[axis]
     line = like.builder.arange(size).reshape(replaced((1,) * like.ndim, axis % like.ndim, size))
     return line.expand(like.shape)
+
+
+def taken(x: Value, index: Value) -> Value:
+    """Gathers along the last axis. `index` has the other axes of `x` as its first ones."""
+    return x.builder.emit(Gather((*range(x.ndim - 1), None)), x, index)
 
 
 def padded(x: Value, axis: int, size: Dim, fill: float) -> Value:

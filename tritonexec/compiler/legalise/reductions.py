@@ -1,13 +1,14 @@
-"""Reductions that are too short for a loop, or too few to fill a GPU."""
+"""Reductions that are too short for a loop, or whose rows are too few to fill a GPU."""
 
 from __future__ import annotations
 
 import functools
+import math
 
 from tritonexec.builder import OPS, Value
-from tritonexec.compiler.legalise.axes import in_chunks
-from tritonexec.compiler.rewriting import behind_views
-from tritonexec.ir.primitives import Gather, Reduce, Remap
+from tritonexec.compiler.legalise.axes import in_chunks, taken
+from tritonexec.compiler.rewriting import behind_views, function_of
+from tritonexec.ir.primitives import Expand, Reduce, Remap
 from tritonexec.ir.primitives.reductions import COMBINERS, POSITIONAL, identity
 from tritonexec.ir.symbolic.algebra import ceil_div
 from tritonexec.ir.symbolic.expr import Dim, upper
@@ -17,6 +18,7 @@ from tritonexec.options import Target
 MAX_UNROLLED = 64
 SPLIT_LENGTH = 1 << 15
 SPLIT_NORM_LENGTH = 1 << 18  # Splitting a norm adds several launches, so it pays only for longer rows.
+_SPLIT_SOFTMAX_LENGTH = 1 << 16  # A softmax adds only two.
 _MIN_CHUNK = 4096
 
 
@@ -35,20 +37,50 @@ def reduce(op: Reduce, x: Value, target: Target, split_length: int = SPLIT_LENGT
     if length == 0:
         return g.full(result.shape, identity(kind, x.dtype), x.dtype)
     kept = [axis for axis in range(x.ndim) if axis not in op.axes]
-    rows = x.permute(*kept, *op.axes).reshape(*result.shape, length)
+
+    def as_rows(each: Value) -> Value:
+        return each.permute(*kept, *op.axes).reshape(*result.shape, length)
+
+    rows = as_rows(x)
     if length == 1 or (kind in COMBINERS and is_window(x, length)):
         return functools.reduce(OPS[COMBINERS[kind]], rows.unbind(-1))
+    softmax = _shifted_exponent(op, x)
+    if kind == "max" or softmax:
+        split_length = min(split_length, _SPLIT_SOFTMAX_LENGTH)
     chunks = min(2 * target.sm_count // upper(result.numel), upper(length) // _MIN_CHUNK)
     if upper(length) < split_length or chunks < 4:
         return g.emit(op, x)
     chunk = ceil_div(length, 16 * chunks) * 16
+    if softmax:
+        logits, shift = softmax
+        parts = in_chunks(as_rows(logits), -1, chunks, chunk, -math.inf)
+        return _sum_of_exponentials(parts, shift.reshape(*result.shape, 1))
     parts = in_chunks(rows, -1, chunks, chunk, identity(kind, x.dtype))
     if kind not in POSITIONAL:
         return reduce_rows(kind, reduce_rows(kind, parts))
     best_chunk = reduce_rows(kind, reduce_rows(kind.removeprefix("arg"), parts))
-    return best_chunk * chunk + g.emit(
-        Gather((*range(result.rank), None)), reduce_rows(kind, parts), best_chunk
-    )
+    return best_chunk * chunk + taken(reduce_rows(kind, parts), best_chunk)
+
+
+def _shifted_exponent(op: Reduce, x: Value) -> tuple[Value, Value] | None:
+    """`(logits, shift)`, if this is a softmax's `sum(exp(logits - shift))` with one shift for each row."""
+    if op.kind != "sum" or function_of(x.node) != "exp" or function_of(x.node.inputs[0]) != "sub":
+        return None
+    logits, spread = x.node.inputs[0].inputs
+    if not isinstance(spread.op, Expand) or any(each.device != x.node.device for each in (logits, spread)):
+        return None
+    (shift,) = spread.inputs
+    if shift.type.shape != tuple(1 if axis in op.axes else size for axis, size in enumerate(x.shape)):
+        return None
+    return Value(x.builder, logits), Value(x.builder, shift)
+
+
+def _sum_of_exponentials(parts: Value, shift: Value) -> Value:
+    """Shifts each chunk by its own maximum, so that its sum need not wait for the maximum of the row."""
+    maxima = reduce_rows("max", parts)
+    own_shifts = maxima.masked_fill(maxima.isinf(), 0)
+    sums = reduce_rows("sum", (parts - own_shifts.unsqueeze(-1)).exp())
+    return reduce_rows("sum", sums * (maxima - shift).exp())
 
 
 def reduce_rows(kind: str, x: Value, target: Target | None = None) -> Value:

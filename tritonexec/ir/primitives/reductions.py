@@ -86,6 +86,24 @@ class Scan(Op):
 
 
 @dataclass(frozen=True)
+class Sort(Op):
+    """The `k` largest integers along the last axis, largest first. A row must fit in a program's registers.
+
+    Only legalising makes one, out of a `TopK`, so no saved graph holds it.
+    """
+
+    k: Dim
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require(x.rank and x.dtype in (torch.int32, torch.int64), f"a sort takes rows of keys, got {x}")
+        return TensorType((*x.shape[:-1], self.k), x.dtype)
+
+    def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
+        return operands[0].topk(static([self.k])[0]).values
+
+
+@dataclass(frozen=True)
 class TopK(Op):
     """The positions of the `k` best elements along the last axis, best first.
 
