@@ -8,6 +8,6 @@ functions exactly.
 
 from emulator.fault import Fault
 from emulator.launching import Counts, launch, parameter_sizes
-from emulator.memory import Buffer
+from emulator.memory import PointerArgument
 
-__all__ = ["Buffer", "Counts", "Fault", "launch", "parameter_sizes"]
+__all__ = ["Counts", "Fault", "PointerArgument", "launch", "parameter_sizes"]

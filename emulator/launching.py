@@ -12,9 +12,9 @@ import numpy as np
 
 from emulator.fault import Fault
 from emulator.instructions import Decoded, decode
-from emulator.memory import Buffer, Memory
-from emulator.parser import Instruction, Module, parse
-from emulator.threads import UNWRITTEN_BYTE, WARP_SIZE, Frame, Geometry, Threads
+from emulator.memory import GlobalMemory, PointerArgument
+from emulator.parser import Module, PtxInstruction, parse
+from emulator.threads import UNWRITTEN_BYTE, WARP_SIZE, Frame, LaunchShape, Threads
 
 THREADS_PER_BATCH = 16384
 
@@ -37,33 +37,36 @@ def launch(
     grid: Sequence[int],
     warps: int,
     shared_bytes: int,
-    arguments: Sequence[Buffer | bytes],
+    arguments: Sequence[PointerArgument | bytes],
     dependent: bool = False,
 ) -> Counts:
     """Runs the kernel on the buffers, in place. If `dependent`, the kernel before it may still be running."""
     module, code = _load(ptx)
     tables = [
-        Buffer(name, np.frombuffer(data, np.uint8), False, True) for name, data in module.tables.items()
+        PointerArgument(name, np.frombuffer(data, np.uint8), False, True)
+        for name, data in module.tables.items()
     ]
-    memory = Memory([*(each for each in arguments if isinstance(each, Buffer)), *tables], warps)
-    values = [memory.addresses[x].to_bytes(8, "little") if isinstance(x, Buffer) else x for x in arguments]
+    memory = GlobalMemory(
+        [*(each for each in arguments if isinstance(each, PointerArgument)), *tables], warps
+    )
+    values = [
+        memory.addresses[x].to_bytes(8, "little") if isinstance(x, PointerArgument) else x for x in arguments
+    ]
     entry = module.functions[module.entry]
     if [*map(len, values)] != [*entry.parameters.values()]:
         raise Fault(f"the parameters take {[*entry.parameters.values()]} bytes; got {[*map(len, values)]}")
 
     x, y, z = (*grid, 1, 1)[:3]
-    geometry, executed = Geometry((x, y, z), WARP_SIZE * warps, shared_bytes), Counter[str]()
-    programs = np.arange(math.prod(grid))[
-        ::-1
-    ]  # A GPU promises no order, and tests tend to assume the other.
-    batch = max(THREADS_PER_BATCH // geometry.threads, 1)
+    launch_shape, executed = LaunchShape((x, y, z), WARP_SIZE * warps, shared_bytes), Counter[str]()
+    programs = np.arange(math.prod(grid))[::-1]  # Last first: a GPU promises no order.
+    batch = max(THREADS_PER_BATCH // launch_shape.threads, 1)
     symbols = {table.name: memory.addresses[table] for table in tables}
     with np.errstate(all="ignore"):
         for first in range(0, len(programs), batch):
-            threads = Threads(programs[first : first + batch], geometry, memory, symbols)
+            threads = Threads(programs[first : first + batch], launch_shape, memory, symbols)
             threads.must_wait[:] = dependent
             rows = [np.tile(np.frombuffer(value, np.uint8), (threads.count, 1)) for value in values]
-            _Call(module, code, module.entry, threads, executed).run(dict(zip(entry.parameters, rows)))
+            _Invocation(module, code, module.entry, threads, executed).run(dict(zip(entry.parameters, rows)))
             if threads.must_wait.any():  # The next kernel's wait would then not cover the previous one.
                 raise Fault("a dependent kernel ends without having waited")
     memory.check_reads()
@@ -76,7 +79,7 @@ def _load(ptx: str) -> tuple[Module, dict[str, list[Decoded]]]:
     return module, {name: [*map(decode, function.code)] for name, function in module.functions.items()}
 
 
-class _Call:
+class _Invocation:
     """The active threads run one function.
 
     Where they diverge, those furthest back in the code go first, so they meet again at the earliest chance.
@@ -102,10 +105,10 @@ class _Call:
             self._run_straight(*self._take_ready())
 
     def _take_ready(self) -> tuple[int, np.ndarray]:
-        """The first threads that can go on. A collective instruction waits for all of its group."""
+        """The first threads that can go on. A collective instruction waits for all of its scope."""
         for position in sorted(self._waiting):
             ready = here = self._waiting[position]
-            if size := self._code[self._name][position].group_size(self._threads.geometry.threads):
+            if size := self._code[self._name][position].scope_size(self._threads.launch_shape.threads):
                 ready = here & (here | self._finished).reshape(-1, size).all(1).repeat(size)
             if ready.any():
                 del self._waiting[position]
@@ -123,7 +126,7 @@ class _Call:
         warps = int(running.reshape(-1, WARP_SIZE).any(1).sum())
         for position in range(start, len(code)):
             decoded = code[position]
-            if waiting and position != start and (position in waiting or decoded.group):
+            if waiting and position != start and (position in waiting or decoded.scope):
                 return self._park(position, running)
             instruction = decoded.instruction
             self._executed[instruction.opcode] += warps
@@ -146,7 +149,7 @@ class _Call:
                 error.add_note(f"at: {instruction.text[:200]}")
                 raise
 
-    def _call(self, instruction: Instruction) -> None:
+    def _call(self, instruction: PtxInstruction) -> None:
         *results, name, given = instruction.operands
         if (function := self._module.functions.get(name)) is None:
             raise Fault(f"a call of the unknown function {name}")
@@ -154,5 +157,5 @@ class _Call:
         parameters = {own: threads.parameter(each) for own, each in zip(function.parameters, given)}
         for own, (each,) in zip(function.results, results):
             parameters[own] = threads.parameter(each)
-        _Call(self._module, self._code, name, threads, self._executed).run(parameters)
+        _Invocation(self._module, self._code, name, threads, self._executed).run(parameters)
         threads.frame = caller

@@ -21,7 +21,7 @@ NOBODY = 0
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class PointerArgument:
     """A pointer argument. Accesses outside `content`, a flat array of bytes, are faults."""
 
     name: str
@@ -58,14 +58,14 @@ def scatter(array: np.ndarray, starts: np.ndarray, rows: np.ndarray) -> None:
     targets[starts] = np.ascontiguousarray(rows).view(targets.dtype)[:, 0]
 
 
-class Region:
+class GlobalRegion:
     """Overlapping buffers, with the warp that last changed each byte, and when.
 
     Two accesses are ordered if one warp makes both, or if a barrier of their program lies between them. A
     write that changes nothing races with nothing: Triton often has several threads store one value.
     """
 
-    def __init__(self, buffers: Sequence[Buffer], number: int, warps_per_program: int) -> None:
+    def __init__(self, buffers: Sequence[PointerArgument], number: int, warps_per_program: int) -> None:
         self.name = " or ".join(buffer.name for buffer in buffers)
         self.writable = any(buffer.writable for buffer in buffers)
         self.constant = all(buffer.constant for buffer in buffers)
@@ -115,16 +115,16 @@ class Region:
         return (writer != NOBODY) & (writer != warp) & (other_program | (barriers == by.barriers[:, None]))
 
 
-class Memory:
+class GlobalMemory:
     """Its methods take an int64 address for each thread, and move a row of bytes for each."""
 
-    def __init__(self, buffers: Sequence[Buffer], warps_per_program: int) -> None:
+    def __init__(self, buffers: Sequence[PointerArgument], warps_per_program: int) -> None:
         self.bytes_read: Counter[str] = Counter()
         self.bytes_written: Counter[str] = Counter()
-        self.addresses: dict[Buffer, int] = {}
-        self._regions: dict[int, Region] = {}
+        self.addresses: dict[PointerArgument, int] = {}
+        self._regions: dict[int, GlobalRegion] = {}
         for number, group in enumerate(_overlapping(buffers), 1):
-            region = self._regions[number] = Region(group, number, warps_per_program)
+            region = self._regions[number] = GlobalRegion(group, number, warps_per_program)
             for buffer in group:
                 self.addresses[buffer] = region.start + buffer.content.ctypes.data - region.real_start
 
@@ -148,7 +148,7 @@ class Memory:
 
     def _locate(
         self, addresses: np.ndarray, width: int
-    ) -> Iterator[tuple[Region, np.ndarray, np.ndarray | slice]]:
+    ) -> Iterator[tuple[GlobalRegion, np.ndarray, np.ndarray | slice]]:
         """Each region that is touched, the offsets within it, and which addresses those are."""
         if not len(addresses):
             return
@@ -168,8 +168,8 @@ class Memory:
         yield found, addresses - found.start, slice(None)
 
 
-def _overlapping(buffers: Sequence[Buffer]) -> list[list[Buffer]]:
-    groups: list[list[Buffer]] = [[buffer] for buffer in buffers if not buffer.content.size]
+def _overlapping(buffers: Sequence[PointerArgument]) -> list[list[PointerArgument]]:
+    groups: list[list[PointerArgument]] = [[buffer] for buffer in buffers if not buffer.content.size]
     end = 0
     for buffer in sorted(buffers, key=lambda each: each.content.ctypes.data):
         if buffer.content.size:

@@ -27,7 +27,7 @@ class Address:
 
 
 @dataclass
-class Instruction:
+class PtxInstruction:
     """`@guard opcode.modifiers.space.types operands`."""
 
     text: str
@@ -41,17 +41,17 @@ class Instruction:
 
 
 @dataclass
-class Function:
+class PtxFunction:
     parameters: dict[str, int]  # Their sizes in bytes.
     results: dict[str, int]
-    code: list[Instruction] = field(default_factory=list)
+    code: list[PtxInstruction] = field(default_factory=list)
     local_bytes: int = 0
 
 
 @dataclass
 class Module:
     entry: str
-    functions: dict[str, Function]
+    functions: dict[str, PtxFunction]
     tables: dict[str, bytes]  # Constant data, such as libdevice's digits of pi.
 
 
@@ -62,7 +62,7 @@ def parse(ptx: str) -> Module:
         module.tables[name] = bytes(map(int, _split(values))).ljust(int(size), b"\0")
     for header in _HEADER.finditer(ptx):
         kind, results, name, parameters = header.groups("")
-        module.functions[name] = Function(_declarations(parameters), _declarations(results))
+        module.functions[name] = PtxFunction(_declarations(parameters), _declarations(results))
         _parse_body(module.functions[name], ptx, header.end())
         if kind == "entry":
             module.entry = name
@@ -79,10 +79,10 @@ def _declarations(text: str) -> dict[str, int]:
     return sizes
 
 
-def _parse_body(function: Function, ptx: str, position: int) -> None:
+def _parse_body(function: PtxFunction, ptx: str, position: int) -> None:
     scopes = [position]  # Inline assembly repeats its labels, each time within braces of its own.
     labels: dict[tuple[int, str], int] = {}
-    branches: list[tuple[Instruction, list[int]]] = []
+    branches: list[tuple[PtxInstruction, list[int]]] = []
     while scopes:
         statement = _STATEMENT.match(ptx, position)
         assert statement is not None
@@ -102,7 +102,7 @@ def _parse_body(function: Function, ptx: str, position: int) -> None:
         branch.target = next(labels[each] for each in candidates if each in labels)
 
 
-def _instruction(text: str) -> Instruction:
+def _instruction(text: str) -> PtxInstruction:
     match = _INSTRUCTION.match(text)
     assert match is not None
     opcode, *suffixes = match[2].split(".")
@@ -110,7 +110,7 @@ def _instruction(text: str) -> Instruction:
     spaces = [each for each in suffixes if each.partition(":")[0] in _SPACES]
     modifiers = [each for each in suffixes if each not in types and each not in spaces]
     space = spaces[0].partition(":")[0] if spaces else None
-    return Instruction(text, match[1], opcode, modifiers, space, types, [*map(_operand, _split(match[3]))])
+    return PtxInstruction(text, match[1], opcode, modifiers, space, types, [*map(_operand, _split(match[3]))])
 
 
 def _operand(text: str) -> str | tuple[str, ...] | Address:

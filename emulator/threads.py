@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from emulator.fault import Fault
-from emulator.memory import REGION_BITS, Accessors, Memory, gather, scatter
+from emulator.memory import REGION_BITS, Accessors, GlobalMemory, gather, scatter
 from emulator.numbers import TYPES, bits_of, from_bits
 from emulator.parser import Address
 
 WARP_SIZE = 32
 GENERIC_BASES = {"shared": 1 << 36, "local": 1 << 37}  # Where those spaces lie among generic addresses.
 MAX_PARAMETER_BYTES = 32
-UNWRITTEN_BYTE = 0xFF  # It makes a float NaN.
+UNWRITTEN_BYTE = 0xFF  # Read as a float, it is NaN.
 UNWRITTEN_REGISTER = np.uint64(0xDEADDEADDEADDEAD)
 
 
 @dataclass(frozen=True)
-class Geometry:
+class LaunchShape:
     grid: tuple[int, int, int]
     threads: int  # In each program.
     shared_bytes: int
@@ -51,14 +51,22 @@ class Threads:
     frame: Frame
 
     def __init__(
-        self, programs: np.ndarray, geometry: Geometry, memory: Memory, symbols: Mapping[str, int]
+        self,
+        programs: np.ndarray,
+        launch_shape: LaunchShape,
+        memory: GlobalMemory,
+        symbols: Mapping[str, int],
     ) -> None:
-        self.geometry, self.memory = geometry, memory
-        self.count = len(programs) * geometry.threads
+        self.launch_shape, self.memory = launch_shape, memory
+        self.count = len(programs) * launch_shape.threads
         self.numbers = np.arange(self.count)
         self.lane = self.numbers % WARP_SIZE
-        self.program, thread = np.divmod(self.numbers, geometry.threads)  # The program's place in the batch.
-        self.shared = np.full((len(programs), -(-geometry.shared_bytes // 16) * 16), UNWRITTEN_BYTE, np.uint8)
+        self.program, thread = np.divmod(
+            self.numbers, launch_shape.threads
+        )  # The program's place in the batch.
+        self.shared = np.full(
+            (len(programs), -(-launch_shape.shared_bytes // 16) * 16), UNWRITTEN_BYTE, np.uint8
+        )
         self.mbarriers: dict[tuple[int, int], Mbarrier] = {}
         self.barriers_passed = np.zeros(self.count, np.int32)
         self.must_wait = np.zeros(self.count, bool)  # For the previous kernel, under dependent launch.
@@ -66,9 +74,11 @@ class Threads:
         self.activate(np.ones(self.count, bool))
 
         in_grid = programs[self.program]
-        self._warp = ((in_grid * geometry.threads + thread) // WARP_SIZE + 1).astype(np.int32)
-        special = {"%tid.x": thread, "%ntid.x": geometry.threads, "%laneid": self.lane, "global_smem": 0}
-        for axis, place, size in zip("xyz", np.unravel_index(in_grid, geometry.grid, "F"), geometry.grid):
+        self._warp = ((in_grid * launch_shape.threads + thread) // WARP_SIZE + 1).astype(np.int32)
+        special = {"%tid.x": thread, "%ntid.x": launch_shape.threads, "%laneid": self.lane, "global_smem": 0}
+        for axis, place, size in zip(
+            "xyz", np.unravel_index(in_grid, launch_shape.grid, "F"), launch_shape.grid
+        ):
             special |= {f"%ctaid.{axis}": place, f"%nctaid.{axis}": size}
         self._fixed = {name: np.full(self.count, x, np.uint64) for name, x in {**special, **symbols}.items()}
 
@@ -118,7 +128,7 @@ class Threads:
         for name, column in zip([names] if isinstance(names, str) else names, columns, strict=True):
             self.set_extended(name, column)
 
-    # Memory. `who` lists threads, and there is an address and a row of bytes for each of them.
+    # Memory. These methods take an address and a row of bytes for each of the threads in `who`.
 
     def resolve(self, address: Address, space: str | None, who: np.ndarray) -> tuple[str, np.ndarray]:
         """The space that `address` points into, and the addresses within it."""

@@ -27,10 +27,10 @@ def bytes_of(tensor):
 
 
 def run_binary(binary, grid, arguments, dependent=False):
-    """`arguments` has a `Buffer` or a `slot_value` for each parameter, Triton's two hidden ones included."""
+    """`arguments` has a pointer or a `slot_value` for each parameter, Triton's two hidden ones included."""
     sizes = emulator.parameter_sizes(binary.ptx)
     values = [
-        each if isinstance(each, emulator.Buffer) else each.to_bytes(8, "little", signed=True)[:size]
+        each if isinstance(each, emulator.PointerArgument) else each.to_bytes(8, "little", signed=True)[:size]
         for each, size in zip(arguments, sizes, strict=True)
     ]
     return emulator.launch(binary.ptx, grid, binary.num_warps, binary.shared_bytes, values, dependent)
@@ -39,11 +39,13 @@ def run_binary(binary, grid, arguments, dependent=False):
 def run_code(code, binary, grid, arguments):
     """Takes what `interpret` does: a flat tensor for each pointer, and a number for each scalar."""
     values = [
-        emulator.Buffer(parameter.name, bytes_of(x)) if torch.is_tensor(x) else slot_value(x, parameter.type)
+        emulator.PointerArgument(parameter.name, bytes_of(x))
+        if torch.is_tensor(x)
+        else slot_value(x, parameter.type)
         for parameter, x in zip(code.parameters, arguments, strict=True)
     ]
     scratch = torch.empty(binary.scratch_bytes * math.prod(grid) + 128, dtype=torch.uint8).numpy()
-    hidden = emulator.Buffer("scratch", scratch[-scratch.ctypes.data % 128 :]), 0
+    hidden = emulator.PointerArgument("scratch", scratch[-scratch.ctypes.data % 128 :]), 0
     return run_binary(binary, grid, [*values, *hidden])
 
 
@@ -66,7 +68,9 @@ def emulate(monkeypatch, target):
             if not isinstance(value, Buffer):
                 return slot_value(found, kind)
             name = f"{value.role.value} {value.name or value.key}"
-            return emulator.Buffer(name, bytes_of(found), value in launch.writes, value.role is Role.CONSTANT)
+            return emulator.PointerArgument(
+                name, bytes_of(found), value in launch.writes, value.role is Role.CONSTANT
+            )
 
         if min(grid := concrete(launch.grid, stepper._sizes)) > 0:
             arguments = [argument(x, each.type) for x, each in zip(launch.arguments, launch.code.parameters)]

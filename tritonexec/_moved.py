@@ -1,4 +1,4 @@
-"""Lets pickles of earlier releases open. They name modules and classes by where those were then."""
+"""Lets pickles of earlier releases open. They refer to modules and classes by their former names."""
 
 from __future__ import annotations
 

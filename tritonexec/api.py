@@ -219,4 +219,4 @@ def _gpu_to_tune_on(target: Target) -> tuple[str, Target]:
     for device, present in targets_of(f"cuda:{index}" for index in range(gpu_count())).items():
         if present.capability == target.capability:
             return device, present
-    raise Error(f"tuning times kernels on a GPU, and this machine has none of sm_{target.capability}")
+    raise Error(f"tuning times kernels on a GPU, and this machine has no sm_{target.capability} GPU")

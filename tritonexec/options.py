@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Target:
-    """A GPU architecture, with the figures of its usual data-centre model unless a real GPU gave its own."""
+    """A GPU architecture. Its figures come from the GPU if one is present, and else from a typical one."""
 
     capability: int  # 90 for sm_90.
     sm_count: int

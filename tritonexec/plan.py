@@ -118,8 +118,8 @@ class Launch(Step):
     binary: Binary | None = None
     scratch: Buffer | None = None  # Set where `binary.scratch_bytes` is; also among `writes`.
     bytes_moved: Dim = 0
-    tensor_flops: Dim = 0  # On tensor cores, in operations on 16-bit floats that would take as long.
-    trips: Dim = 1  # The most that a program goes round an innermost loop.
+    tensor_flops: Dim = 0  # On tensor cores, scaled to their rate on 16-bit floats.
+    trips: Dim = 1  # The most iterations of an innermost loop in one program.
     # Pairs (read, written) that may be the same memory: an element is read only to compute itself.
     in_place: frozenset[tuple[Buffer, Buffer]] = frozenset()
 
@@ -143,7 +143,7 @@ class Copy(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class HostCall(Step):
-    """The host's share of a plan that mixes GPUs and the host, run by torch.
+    """Ops that torch runs on the host, in a plan that also uses a GPU.
 
     `function(tensors of reads, sizes)` returns the values of `writes`.
     """

@@ -9,7 +9,7 @@ import numpy as np
 from emulator.fault import Fault
 from emulator.instructions.table import executes, ignore
 from emulator.numbers import TYPES
-from emulator.parser import Instruction
+from emulator.parser import PtxInstruction
 from emulator.threads import Threads
 
 _HINTS = r"v[248] L[12]::\w+ c[agsv] nc wb wt volatile relaxed acquire release acq_rel cta gpu sys"
@@ -29,7 +29,7 @@ executes("cp.async.commit_group cp.async.wait_group cp.async.wait_all")(ignore)
 
 
 @executes("ld", _HINTS)
-def _load(threads: Threads, instruction: Instruction) -> None:
+def _load(threads: Threads, instruction: PtxInstruction) -> None:
     (targets, address, *_), dtype, who = (
         instruction.operands,
         TYPES[instruction.types[0]],
@@ -44,7 +44,7 @@ def _load(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("st", _HINTS)
-def _store(threads: Threads, instruction: Instruction) -> None:
+def _store(threads: Threads, instruction: PtxInstruction) -> None:
     (address, sources, *_), who = instruction.operands, threads.active_threads
     rows = threads.get_vector(sources, instruction.types[0])[who].view(np.uint8)
     if instruction.space == "param":
@@ -54,7 +54,7 @@ def _store(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("atom red", f"{_HINTS} noftz {' '.join(COMBINERS)}")
-def _atomic(threads: Threads, instruction: Instruction) -> None:
+def _atomic(threads: Threads, instruction: PtxInstruction) -> None:
     gives_result = instruction.opcode == "atom"
     address, *sources = instruction.operands[gives_result:]
     kind, who = instruction.types[0], threads.active_threads
@@ -83,7 +83,7 @@ def _turns(addresses: np.ndarray) -> list[np.ndarray]:
 
 
 @executes("cp.async", r"ca cg L2::\w+")
-def _copy_to_shared(threads: Threads, instruction: Instruction) -> None:
+def _copy_to_shared(threads: Threads, instruction: PtxInstruction) -> None:
     """A source size of 0 is how Triton masks the copy: it reads nothing, and writes zeros."""
     (target, source, size, *source_size), who = instruction.operands, threads.active_threads
     width = int(size, 0)

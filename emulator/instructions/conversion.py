@@ -9,14 +9,14 @@ import numpy as np
 
 from emulator.instructions.table import executes
 from emulator.numbers import TF32_BITS, TYPES, bits_of, flush_to_zero, join_pair, round_to, split_pair
-from emulator.parser import Instruction
+from emulator.parser import PtxInstruction
 from emulator.threads import GENERIC_BASES, Threads
 
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
 
 @executes("mov")
-def _move(threads: Threads, instruction: Instruction) -> None:
+def _move(threads: Threads, instruction: PtxInstruction) -> None:
     (target, source), kind = instruction.operands, instruction.types[0]
     if isinstance(source, tuple):
         parts = threads.get_vector(source, f"b{8 * TYPES[kind].itemsize // len(source)}")
@@ -29,20 +29,20 @@ def _move(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("selp")
-def _select(threads: Threads, instruction: Instruction) -> None:
+def _select(threads: Threads, instruction: PtxInstruction) -> None:
     target, *choices, condition = instruction.operands
     a, b = (bits_of(threads.get(each, instruction.types[0])) for each in choices)
     threads.set(target, np.where(threads.get(condition, "pred"), a, b))
 
 
 @executes("cvta", "to")
-def _convert_address(threads: Threads, instruction: Instruction) -> None:
+def _convert_address(threads: Threads, instruction: PtxInstruction) -> None:
     base, address = GENERIC_BASES.get(instruction.space or "", 0), threads.get(instruction.operands[1], "u64")
     threads.set(instruction.operands[0], address - base if "to" in instruction.modifiers else address + base)
 
 
 @executes("cvt", "r[nzmp]i? rna ftz sat satfinite relu")
-def _convert(threads: Threads, instruction: Instruction) -> None:
+def _convert(threads: Threads, instruction: PtxInstruction) -> None:
     (to, kind), (target, *names), modifiers = instruction.types, instruction.operands, instruction.modifiers
     if not to.endswith("x2"):
         return threads.set_extended(target, _converted(threads.get(names[0], kind), to, modifiers))

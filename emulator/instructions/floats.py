@@ -17,10 +17,10 @@ from emulator.numbers import (
     round_to,
     split_pair,
 )
-from emulator.parser import Instruction
+from emulator.parser import PtxInstruction
 from emulator.threads import Threads
 
-Operation = Callable[[Instruction, Sequence[np.ndarray]], np.ndarray]
+Operation = Callable[[PtxInstruction, Sequence[np.ndarray]], np.ndarray]
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
@@ -40,7 +40,9 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
 _UNSIGNED_TESTS = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 
 
-def _operands(threads: Threads, instruction: Instruction, names: Sequence[str]) -> list[Sequence[np.ndarray]]:
+def _operands(
+    threads: Threads, instruction: PtxInstruction, names: Sequence[str]
+) -> list[Sequence[np.ndarray]]:
     """One set of operands, or for a packed type the low and the high set."""
     kind = instruction.types[-1]
     if kind.endswith("x2"):
@@ -52,7 +54,7 @@ def _operands(threads: Threads, instruction: Instruction, names: Sequence[str]) 
 def _elementwise(opcodes: str, modifiers: str) -> Callable[[Operation], Operation]:
     def add(operation: Operation) -> Operation:
         @executes(opcodes, modifiers, FLOATS)
-        def execute(threads: Threads, instruction: Instruction) -> None:
+        def execute(threads: Threads, instruction: PtxInstruction) -> None:
             target, *names = instruction.operands
             results = [operation(instruction, each) for each in _operands(threads, instruction, names)]
             threads.set(target, join_pair(*results) if len(results) == 2 else results[0])
@@ -63,7 +65,7 @@ def _elementwise(opcodes: str, modifiers: str) -> Callable[[Operation], Operatio
 
 
 @_elementwise(" ".join(_FUNCTIONS), "r[nzmp] ftz sat relu approx full")
-def _arithmetic(instruction: Instruction, values: Sequence[np.ndarray]) -> np.ndarray:
+def _arithmetic(instruction: PtxInstruction, values: Sequence[np.ndarray]) -> np.ndarray:
     """Computes in a type so wide that only the last rounding shows."""
     dtype, modifiers = values[0].dtype, instruction.modifiers
     wide = [x.astype(np.float64) for x in values]
@@ -81,7 +83,7 @@ def _arithmetic(instruction: Instruction, values: Sequence[np.ndarray]) -> np.nd
 
 
 @_elementwise("neg abs copysign", "ftz")
-def _change_sign(instruction: Instruction, values: Sequence[np.ndarray]) -> np.ndarray:
+def _change_sign(instruction: PtxInstruction, values: Sequence[np.ndarray]) -> np.ndarray:
     x = bits_of(values[-1])
     sign = x.dtype.type(1 << 8 * x.itemsize - 1)
     if instruction.opcode == "neg":
@@ -90,7 +92,7 @@ def _change_sign(instruction: Instruction, values: Sequence[np.ndarray]) -> np.n
 
 
 @_elementwise("min max", "ftz NaN")
-def _extreme(instruction: Instruction, values: Sequence[np.ndarray]) -> np.ndarray:
+def _extreme(instruction: PtxInstruction, values: Sequence[np.ndarray]) -> np.ndarray:
     (a, b), keeps_nan = values, "NaN" in instruction.modifiers
     # PTX puts -0.0 below 0.0, which NumPy does not promise.
     if instruction.opcode == "min":
@@ -101,7 +103,7 @@ def _extreme(instruction: Instruction, values: Sequence[np.ndarray]) -> np.ndarr
 
 
 @executes("setp", "(eq|ne|lt|le|gt|ge)u? lo ls hi hs num nan ftz")
-def _compare(threads: Threads, instruction: Instruction) -> None:
+def _compare(threads: Threads, instruction: PtxInstruction) -> None:
     test, (targets, *names) = instruction.modifiers[0], instruction.operands
     results = []
     for a, b in _operands(threads, instruction, names):
@@ -116,6 +118,6 @@ def _compare(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("testp", "finite infinite notanumber")
-def _classify(threads: Threads, instruction: Instruction) -> None:
+def _classify(threads: Threads, instruction: PtxInstruction) -> None:
     test = {"finite": np.isfinite, "infinite": np.isinf, "notanumber": np.isnan}[instruction.modifiers[0]]
     threads.set(instruction.operands[0], test(threads.get(instruction.operands[1], instruction.types[0])))

@@ -9,7 +9,7 @@ import numpy as np
 
 from emulator.instructions.table import INTEGERS, executes
 from emulator.numbers import TYPES, bits_of, join_pair, split_pair
-from emulator.parser import Instruction
+from emulator.parser import PtxInstruction
 from emulator.threads import UNWRITTEN_REGISTER, Threads
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -26,28 +26,28 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-def _values(threads: Threads, instruction: Instruction) -> list[np.ndarray]:
+def _values(threads: Threads, instruction: PtxInstruction) -> list[np.ndarray]:
     return [threads.get(name, instruction.types[-1]) for name in instruction.operands[1:]]
 
 
 @executes(" ".join(_FUNCTIONS), types=INTEGERS)
-def _plain(threads: Threads, instruction: Instruction) -> None:
+def _plain(threads: Threads, instruction: PtxInstruction) -> None:
     threads.set(instruction.operands[0], _FUNCTIONS[instruction.opcode](*_values(threads, instruction)))
 
 
 @executes("add min max", types="[su]16x2")
-def _packed(threads: Threads, instruction: Instruction) -> None:
+def _packed(threads: Threads, instruction: PtxInstruction) -> None:
     (target, *names), dtype = instruction.operands, TYPES[instruction.types[0][:-2]]
     halves = zip(*(split_pair(threads.bits(name), dtype) for name in names))
     threads.set(target, join_pair(*(_FUNCTIONS[instruction.opcode](*each) for each in halves)))
 
 
 @executes("add.cc sub.cc addc subc", "cc", INTEGERS)
-def _add_with_carry(threads: Threads, instruction: Instruction) -> None:
+def _add_with_carry(threads: Threads, instruction: PtxInstruction) -> None:
     _carry(threads, instruction, *_values(threads, instruction))
 
 
-def _carry(threads: Threads, instruction: Instruction, a: np.ndarray, b: np.ndarray) -> None:
+def _carry(threads: Threads, instruction: PtxInstruction, a: np.ndarray, b: np.ndarray) -> None:
     a, b = bits_of(a), bits_of(b)
     carry = threads.carry & instruction.opcode.endswith("c")
     if instruction.opcode.startswith("sub"):
@@ -61,7 +61,7 @@ def _carry(threads: Threads, instruction: Instruction, a: np.ndarray, b: np.ndar
 
 
 @executes("mul mad madc", "lo hi wide cc", INTEGERS)
-def _multiply(threads: Threads, instruction: Instruction) -> None:
+def _multiply(threads: Threads, instruction: PtxInstruction) -> None:
     (target, *names), kind = instruction.operands, instruction.types[0]
     a, b = threads.get(names[0], kind), threads.get(names[1], kind)
     if "lo" in instruction.modifiers:
@@ -78,7 +78,7 @@ def _multiply(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("div rem", types=INTEGERS)
-def _divide(threads: Threads, instruction: Instruction) -> None:
+def _divide(threads: Threads, instruction: PtxInstruction) -> None:
     """Truncates. Dividing by zero gives an unspecified value, so here it gives a conspicuous one."""
     a, b = _values(threads, instruction)
     rest = np.fmod(a, b)
@@ -87,7 +87,7 @@ def _divide(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("dp4a")
-def _dot_product(threads: Threads, instruction: Instruction) -> None:
+def _dot_product(threads: Threads, instruction: PtxInstruction) -> None:
     target, *names, total = instruction.operands
     a, b = (
         np.ascontiguousarray(threads.get(name, "b32")).view(np.int8 if kind == "s32" else np.uint8)
@@ -98,7 +98,7 @@ def _dot_product(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("shl shr")
-def _shift(threads: Threads, instruction: Instruction) -> None:
+def _shift(threads: Threads, instruction: PtxInstruction) -> None:
     """NumPy, like PTX, shifts all bits out when the amount is the width or more."""
     target, source, amount = instruction.operands
     x = threads.get(source, instruction.types[0])
@@ -107,7 +107,7 @@ def _shift(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("shf", "l r wrap clamp")
-def _funnel_shift(threads: Threads, instruction: Instruction) -> None:
+def _funnel_shift(threads: Threads, instruction: PtxInstruction) -> None:
     low, high, amount = _values(threads, instruction)
     both = join_pair(low, high)
     amount = amount & 31 if "wrap" in instruction.modifiers else np.minimum(amount, 32)
@@ -116,7 +116,7 @@ def _funnel_shift(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("bfe bfi")
-def _bit_field(threads: Threads, instruction: Instruction) -> None:
+def _bit_field(threads: Threads, instruction: PtxInstruction) -> None:
     *values, start, length = _values(threads, instruction)
     x, start, length = values[0], bits_of(start) & 255, bits_of(length) & 255
     ones = ~(~np.zeros_like(length) << length)
@@ -130,7 +130,7 @@ def _bit_field(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("prmt")
-def _permute_bytes(threads: Threads, instruction: Instruction) -> None:
+def _permute_bytes(threads: Threads, instruction: PtxInstruction) -> None:
     """Each nibble of the selector picks one of eight bytes; its top bit asks for that byte's sign."""
     low, high, selector = _values(threads, instruction)
     both, result = join_pair(low, high), np.zeros_like(low)
@@ -142,7 +142,7 @@ def _permute_bytes(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("lop3")
-def _truth_table(threads: Threads, instruction: Instruction) -> None:
+def _truth_table(threads: Threads, instruction: PtxInstruction) -> None:
     a, b, c, _ = _values(threads, instruction)
     rows = [row for row in range(8) if int(instruction.operands[-1], 0) >> row & 1]
     terms = [(a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows]
@@ -150,7 +150,7 @@ def _truth_table(threads: Threads, instruction: Instruction) -> None:
 
 
 @executes("clz popc brev")
-def _count_bits(threads: Threads, instruction: Instruction) -> None:
+def _count_bits(threads: Threads, instruction: PtxInstruction) -> None:
     (x,) = _values(threads, instruction)
     places = np.arange(8 * x.itemsize, dtype=x.dtype)
     digits = x[:, None] >> places[::-1] & 1  # From the most significant.

@@ -8,34 +8,34 @@ import numpy as np
 
 from emulator.fault import Fault
 from emulator.instructions.access import COMBINERS
-from emulator.instructions.table import Group, executes, ignore
-from emulator.parser import Instruction
+from emulator.instructions.table import Scope, executes, ignore
+from emulator.parser import PtxInstruction
 from emulator.threads import WARP_SIZE, Threads
 
 executes("fence membar", r"[\w:]+")(ignore)
 executes("griddepcontrol.launch_dependents")(ignore)
-executes("bar.warp.sync", group=Group.WARP)(ignore)
+executes("bar.warp.sync", scope=Scope.WARP)(ignore)
 
 
-@executes("bar.sync barrier.sync", "aligned", group=Group.PROGRAM)
-def _barrier(threads: Threads, instruction: Instruction) -> None:
+@executes("bar.sync barrier.sync", "aligned", scope=Scope.PROGRAM)
+def _barrier(threads: Threads, instruction: PtxInstruction) -> None:
     if len(instruction.operands) > 1:
         raise Fault("an unknown instruction: a barrier for part of a program")
     threads.barriers_passed += threads.active
 
 
 @executes("griddepcontrol.wait")
-def _wait_for_previous_kernel(threads: Threads, instruction: Instruction) -> None:
+def _wait_for_previous_kernel(threads: Threads, instruction: PtxInstruction) -> None:
     threads.must_wait &= ~threads.active
 
 
 @executes("trap")
-def _trap(threads: Threads, instruction: Instruction) -> None:
+def _trap(threads: Threads, instruction: PtxInstruction) -> None:
     raise Fault("a trap")
 
 
-@executes("shfl.sync", "up down bfly idx", group=Group.WARP)
-def _shuffle(threads: Threads, instruction: Instruction) -> None:
+@executes("shfl.sync", "up down bfly idx", scope=Scope.WARP)
+def _shuffle(threads: Threads, instruction: PtxInstruction) -> None:
     targets, source, *controls, _ = instruction.operands
     distance, limits = (threads.get(each, "s32") for each in controls)
     lane, distance, segment_mask = threads.lane, distance & 31, limits >> 8 & 31
@@ -51,8 +51,8 @@ def _shuffle(threads: Threads, instruction: Instruction) -> None:
         threads.set(target.strip(), result)
 
 
-@executes("redux.sync", "add min max and or xor", group=Group.WARP)
-def _reduce_warp(threads: Threads, instruction: Instruction) -> None:
+@executes("redux.sync", "add min max and or xor", scope=Scope.WARP)
+def _reduce_warp(threads: Threads, instruction: PtxInstruction) -> None:
     target, source, members = instruction.operands
     _require_whole_warps(threads, members)
     combine = COMBINERS[instruction.modifiers[1]]
@@ -60,8 +60,8 @@ def _reduce_warp(threads: Threads, instruction: Instruction) -> None:
     threads.set(target, combine.reduce(x.reshape(-1, WARP_SIZE), 1, x.dtype).repeat(WARP_SIZE))
 
 
-@executes("vote.sync", "all any ballot", group=Group.WARP)
-def _vote(threads: Threads, instruction: Instruction) -> None:
+@executes("vote.sync", "all any ballot", scope=Scope.WARP)
+def _vote(threads: Threads, instruction: PtxInstruction) -> None:
     target, source, members = instruction.operands
     _require_whole_warps(threads, members)
     votes = threads.get(source, "pred").reshape(-1, WARP_SIZE)
@@ -72,8 +72,8 @@ def _vote(threads: Threads, instruction: Instruction) -> None:
     threads.set(target, result.repeat(WARP_SIZE))
 
 
-@executes("elect.sync", group=Group.WARP)
-def _elect(threads: Threads, instruction: Instruction) -> None:
+@executes("elect.sync", scope=Scope.WARP)
+def _elect(threads: Threads, instruction: PtxInstruction) -> None:
     _require_whole_warps(threads, instruction.operands[1])
     threads.set(instruction.operands[0].split("|")[1].strip(), threads.lane == 0)
 

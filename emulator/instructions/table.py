@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from enum import Enum
 
 from emulator.fault import Fault
-from emulator.parser import Instruction
+from emulator.parser import PtxInstruction
 from emulator.threads import WARP_SIZE, Threads
 
-Execute = Callable[[Threads, Instruction], None]
+Execute = Callable[[Threads, PtxInstruction], None]
 
 FLOATS = r"b?f\d+(x2)?"
 INTEGERS = r"[bsu]\d+|pred"
 
 
-class Group(Enum):
+class Scope(Enum):
     """The threads that execute a collective instruction together."""
 
     WARP = WARP_SIZE
@@ -28,12 +28,12 @@ class Group(Enum):
 
 @dataclass(frozen=True)
 class Decoded:
-    instruction: Instruction
+    instruction: PtxInstruction
     execute: Execute
-    group: Group | None
+    scope: Scope | None
 
-    def group_size(self, threads_per_program: int) -> int:
-        return 0 if self.group is None else self.group.value or threads_per_program
+    def scope_size(self, threads_per_program: int) -> int:
+        return 0 if self.scope is None else self.scope.value or threads_per_program
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ class _Form:
     modifiers: re.Pattern[str]
     types: re.Pattern[str]
     execute: Execute
-    group: Group | None
+    scope: Scope | None
 
 
 _FORMS: dict[str, list[_Form]] = defaultdict(list)
 
 
 def executes(
-    opcodes: str, modifiers: str = "", types: str = ".*", group: Group | None = None
+    opcodes: str, modifiers: str = "", types: str = ".*", scope: Scope | None = None
 ) -> Callable[[Execute], Execute]:
     """Adds a function to the table.
 
@@ -61,23 +61,23 @@ def executes(
     def add(execute: Execute) -> Execute:
         for opcode in opcodes.split():
             _FORMS[opcode].append(
-                _Form(re.compile(modifiers.replace(" ", "|")), re.compile(types), execute, group)
+                _Form(re.compile(modifiers.replace(" ", "|")), re.compile(types), execute, scope)
             )
         return execute
 
     return add
 
 
-def decode(instruction: Instruction) -> Decoded:
+def decode(instruction: PtxInstruction) -> Decoded:
     last_type, modifiers = "".join(instruction.types[-1:]), instruction.modifiers
     for count in reversed(range(len(modifiers) + 1)):
         for form in _FORMS.get(".".join([instruction.opcode, *modifiers[:count]]), ()):
             if form.types.fullmatch(last_type) and all(map(form.modifiers.fullmatch, modifiers[count:])):
-                return Decoded(instruction, form.execute, form.group)
+                return Decoded(instruction, form.execute, form.scope)
     raise Fault(f"an unknown instruction: {instruction.text[:200]}")
 
 
-def ignore(threads: Threads, instruction: Instruction) -> None:
+def ignore(threads: Threads, instruction: PtxInstruction) -> None:
     """For instructions that change no value here, such as hints, and waits for what is done at once."""
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from emulator.fault import Fault
-from emulator.instructions.table import Group, executes, ignore
-from emulator.parser import Address, Instruction
+from emulator.instructions.table import Scope, executes, ignore
+from emulator.parser import Address, PtxInstruction
 from emulator.threads import Mbarrier, Threads
 
 MAP_BYTES = 128
@@ -36,7 +36,7 @@ def swizzle(addresses: np.ndarray, span: int) -> np.ndarray:
 
 
 @executes("tensormap.replace", f"tile b1024 {' '.join(_TENSOR_MAP.names or ())}")
-def _set_field(threads: Threads, instruction: Instruction) -> None:
+def _set_field(threads: Threads, instruction: PtxInstruction) -> None:
     (address, *axis, source), who = instruction.operands, threads.active_threads
     space, addresses = threads.resolve(address, instruction.space, who)
     rows = threads.load(space, addresses, MAP_BYTES, who)
@@ -45,15 +45,15 @@ def _set_field(threads: Threads, instruction: Instruction) -> None:
     threads.store(space, addresses, rows, who)
 
 
-@executes("tensormap.cp_fenceproxy", "tensormap::generic release gpu sync aligned", group=Group.WARP)
-def _publish(threads: Threads, instruction: Instruction) -> None:
+@executes("tensormap.cp_fenceproxy", "tensormap::generic release gpu sync aligned", scope=Scope.WARP)
+def _publish(threads: Threads, instruction: PtxInstruction) -> None:
     (target, source, _), who = instruction.operands, threads.numbers[threads.active & (threads.lane == 0)]
     rows = threads.load(*threads.resolve(source, "shared", who), MAP_BYTES, who)
     threads.store(*threads.resolve(target, "global", who), rows, who)
 
 
 @executes("cp.async.bulk.tensor", "[1-5]d mbarrier::complete_tx::bytes bulk_group")
-def _copy_tile(threads: Threads, instruction: Instruction) -> None:
+def _copy_tile(threads: Threads, instruction: PtxInstruction) -> None:
     """Elements outside the tensor are loaded as zeros, and are not stored."""
     is_load = instruction.space == "shared"
     tile, tensor = instruction.operands[:2] if is_load else instruction.operands[1::-1]
@@ -105,21 +105,21 @@ def _advance(barrier: Mbarrier, arrivals: int, announced_bytes: int) -> None:
 
 
 @executes("mbarrier.init")
-def _initialise(threads: Threads, instruction: Instruction) -> None:
+def _initialise(threads: Threads, instruction: PtxInstruction) -> None:
     (address, count), who = instruction.operands, threads.active_threads
     for key, arrivals in zip(_keys(threads, address, who), threads.get(count, "u32")[who].tolist()):
         threads.mbarriers[key] = Mbarrier(arrivals, arrivals)
 
 
 @executes("mbarrier.arrive.expect_tx", "release cta")
-def _announce_bytes(threads: Threads, instruction: Instruction) -> None:
+def _announce_bytes(threads: Threads, instruction: PtxInstruction) -> None:
     (_, address, count), who = instruction.operands, threads.active_threads
     for barrier, size in zip(_mbarriers(threads, address, who), threads.get(count, "u32")[who].tolist()):
         _advance(barrier, 1, size)
 
 
 @executes("mbarrier.try_wait.parity", "acquire cta")
-def _wait(threads: Threads, instruction: Instruction) -> None:
+def _wait(threads: Threads, instruction: PtxInstruction) -> None:
     """Copies are complete at once, so a phase that has not ended by now never will."""
     (target, address, parity, *_), who = (
         instruction.operands,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import emulator
-from emulator import Buffer, Fault
+from emulator import Fault, PointerArgument
 from tests.backends.kernels import TYPES, make_code
 from tests.emulation import bytes_of, run_binary, run_code
 from tritonexec.backends.targets import parse_target
@@ -29,7 +29,10 @@ def run(body, programs=1, target="sm_90", **tensors):
 
 def run_dependent(body, x_is_constant=False, y_is_writable=True):
     x, y = torch.ones(512), torch.zeros(512)
-    buffers = Buffer("x", bytes_of(x), False, x_is_constant), Buffer("y", bytes_of(y), y_is_writable)
+    buffers = (
+        PointerArgument("x", bytes_of(x), False, x_is_constant),
+        PointerArgument("y", bytes_of(y), y_is_writable),
+    )
     run_binary(compiled(LANES + body, x=x, y=y)[1], (1,), [*buffers, 0, 0], dependent=True)
     return y
 

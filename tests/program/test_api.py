@@ -48,7 +48,7 @@ def test_an_unknown_target_is_refused(target):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_tuning_for_an_absent_gpu_is_refused():
-    with pytest.raises(tx.Error, match="none of sm_90"):
+    with pytest.raises(tx.Error, match="no sm_90 GPU"):
         tx.build(add_sub(), tune=True)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from cuda.bindings import driver as real
 
-from emulator import Buffer, parameter_sizes
+from emulator import PointerArgument, parameter_sizes
 from tests.emulation import run_binary
 from tests.runtime.fake_memory import merged
 from tritonexec.backends.interpreter import interpret
@@ -322,7 +322,7 @@ class FakeDriver:
         def buffer(name, address):
             block = self.machine.block_at(address)
             content = block.bytes().numpy()[address - block.start :]
-            return Buffer(name, content, constant=block.is_constant)
+            return PointerArgument(name, content, constant=block.is_constant)
 
         names = [each.type.startswith("*") and each.name for each in module.code.parameters] + ["scratch", ""]
         arguments = [buffer(name, x) if name and x else x for name, x in zip(names, node.values, strict=True)]

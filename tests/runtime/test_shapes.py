@@ -37,7 +37,7 @@ def test_sizes_are_solved_in_any_order():
         (r"'a'.* got 5, which no whole n", [((2 * N,), (5,))]),
         (r"'a'.*from 1 to 100, got n = 101", [((N,), (101,))]),
         (r"'a'.*at least 0, got m = -1", [((M + 1,), (0,))]),
-        (r"no input's shape gives", [((N // 2,), (5,))]),
+        (r"cannot be worked out", [((N // 2,), (5,))]),
         (r"'a': expected shape \[n, 2\]", [((N, 2), (5, 3))]),
     ],
 )

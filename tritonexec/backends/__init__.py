@@ -1,1 +1,1 @@
-"""Triton's compiler and interpreter, and the CUDA driver. Every private or version-bound call lives here."""
+"""Triton's compiler and interpreter, and the CUDA driver. Calls into their internals stay here."""

@@ -1,4 +1,4 @@
-"""The disk cache. It only ever saves time: whatever is wrong with it reads as a miss.
+"""The disk cache. It only saves time, so a damaged or unreadable entry counts as a miss.
 
 An entry is one file, written under another name and then renamed, so processes need no lock. It holds
 `MAGIC`, a SHA-256 of its key and payload, and the payload.

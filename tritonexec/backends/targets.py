@@ -13,7 +13,7 @@ from tritonexec.options import Target
 
 KIB = 1024
 
-# Each with the SM count of its usual model, and the shared memory that one program may ask for.
+# Each with the SM count of a typical GPU, and the shared memory that one program may ask for.
 _ARCHITECTURES = {
     80: Target(80, 108, 163 * KIB),  # A100
     86: Target(86, 72, 99 * KIB),  # A10
@@ -46,9 +46,9 @@ def blocks_per_sm(target: Target, registers: int, warps: int, shared_bytes: int)
     """How many programs of a kernel one SM holds at once."""
     is_data_centre = target.capability in (80, 90, 100, 103)
     most_warps, most_blocks = (64, 32) if is_data_centre else (48, 16)
-    # Each quarter of an SM has 512 registers a lane, given out in eights. Each program also takes 1 KiB.
+    # Each quarter of an SM has 512 registers per lane, allocated in multiples of 8.
     by_registers = 4 * (512 // (-(-max(registers, 1) // 8) * 8)) // warps
-    by_shared = (target.shared_bytes + KIB) // (shared_bytes + KIB)
+    by_shared = (target.shared_bytes + KIB) // (shared_bytes + KIB)  # CUDA reserves 1 KiB per program.
     return min(most_blocks, most_warps // warps, by_registers, by_shared)
 
 

@@ -58,7 +58,7 @@ def _time(
     warmup: int,
     iterations: int,
 ) -> dict[str, Any]:
-    """Latency waits for each call. The rate is of calls queued back to back, unless each needs a rewind."""
+    """Latency waits for each call. The rate is of calls queued back to back, unless state must be reset."""
     seconds = []
     for _ in range(warmup + iterations):
         if rewind:

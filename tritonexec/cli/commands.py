@@ -118,7 +118,7 @@ def selftest(arguments: Namespace) -> int:
     if not cuda_torch.gpu_count():
         raise Error(f"there is no CUDA GPU to check: torch {torch.__version__} finds none")
     if is_host(device := real_device(arguments.device)):
-        raise Error(f"selftest checks a GPU, and {device} is none")
+        raise Error(f"selftest checks a GPU, got the device {device}")
     return 0 if selftest(device) else 1
 
 

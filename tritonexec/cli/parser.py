@@ -12,13 +12,13 @@ from tritonexec import __version__
 PROFILE_FORMATS = ("table", "csv", "json", "trace", "html")
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"tritonexec: error: {message} (see `{self.prog} --help`)\n")
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="tritonexec", description="Runs graphs as fused Triton kernels.")
+    parser = _ArgumentParser(prog="tritonexec", description="Runs graphs as fused Triton kernels.")
     parser.add_argument("--version", action="version", version=f"tritonexec {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
 
@@ -102,7 +102,7 @@ def _add_compilation(add: Callable[..., Any], runs: bool) -> None:
 def _at_least(least: int) -> Callable[[str], int]:
     def count(text: str) -> int:
         if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not an integer from {least} up")
+            raise argparse.ArgumentTypeError(f"expected an integer of at least {least}, got {text!r}")
         return int(text)
 
     return count

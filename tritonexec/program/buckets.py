@@ -55,7 +55,7 @@ def buckets_among(symbol: Symbol, wanted: int | Iterable[int]) -> list[int]:
 
 
 def samples_around(symbols: Sequence[Symbol], sizes: Mapping[str, int]) -> Iterator[Mapping[str, int]]:
-    """`sizes`, then others from both ends of its bucket, so that some meet any bound or small divisor."""
+    """`sizes`, then sizes near both ends of its bucket, to find one that the graph accepts."""
     yield sizes
     buckets = {symbol.name: narrow(symbol, sizes[symbol.name]) for symbol in symbols}
     for step in range(64):

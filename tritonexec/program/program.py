@@ -102,7 +102,7 @@ class Program:
         for symbol in self.symbols:
             if symbol.name not in sizes or not symbol.lo <= sizes[symbol.name] <= symbol.hi:
                 found = sizes.get(symbol.name, "nothing")
-                raise BindingError(f"the size {symbol} goes from {symbol.lo} to {symbol.hi}, got {found}")
+                raise BindingError(f"the size {symbol} must be from {symbol.lo} to {symbol.hi}, got {found}")
         if self.calling:
             self.calling.check_sizes(sizes)
         for rule in self.prepared.rules:
@@ -152,7 +152,7 @@ class Program:
         )
 
     def family_for(self, sizes: SizeChoices) -> GraphFamily | None:
-        """The family to take a member from, if `sizes` are not just those of this program's graph."""
+        """The family that must supply the graph for `sizes`, or None if this program's own graph does."""
         is_own = isinstance(sizes, Mapping) and set(sizes) <= {symbol.name for symbol in self.symbols}
         return self.family or (None if is_own else self.fallback)
 
@@ -172,7 +172,7 @@ class Program:
         return f"<Program ({inputs}) -> ({', '.join(self.output_names)}) on {self.options.device}>"
 
     def _variant(self, sizes: Sizes, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Variant:
-        """A stride with a gap is taken to be constant, until two calls show that the gap is instead."""
+        """A padded stride is assumed constant, until two calls show that its padding is what stays fixed."""
         tensors = [
             [(port.type.shape, layout) for port, layout in zip(ports, layouts, strict=True)]
             for ports, layouts in ((self.inputs, inputs), (self.outputs, outputs))

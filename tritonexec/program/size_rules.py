@@ -17,10 +17,10 @@ from tritonexec.ir.symbolic import guards
 from tritonexec.ir.symbolic.algebra import at_most
 from tritonexec.ir.symbolic.expr import Dim
 
-# The source ops that have no result over no elements. Others reduce the same way, and do have one: `any`,
-# a softmax, and ONNX's `ReduceMax`.
+# The source ops that are undefined on an empty axis. `any`, softmax and ONNX's `ReduceMax` use the same
+# primitives, but are defined there.
 _NEED_AN_ELEMENT = {"amax", "amin", "aminmax", "max", "min", "argmax", "argmin", "ArgMax", "ArgMin"}
-_NEED_AN_ELEMENT |= {"linalg_vector_norm", "linalg_norm", "norm"}  # Those of infinite order.
+_NEED_AN_ELEMENT |= {"linalg_vector_norm", "linalg_norm", "norm"}  # Only with `ord=inf` or `-inf`.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The executor's calls. `run` and `__call__` are the hot path, where each bytecode shows in the latency."""
+"""The executor's methods. `run` and `__call__` are the hot path, where each bytecode adds latency."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class BaseExecutor:
         self._unflatten: Callable[[Sequence[Any]], Any] = (
             _one_or_tuple if calling is None else calling.unflatten
         )
-        # The finalizer owns the parts, so that even the cycle collector frees none before the work is done.
+        # The finalizer holds the engine and the bindings, so no memory is freed until queued runs are done.
         weakref.finalize(self, self._engine.close, self._bindings).atexit = False
         for plan in () if is_family(program) else program.plans[-1:]:
             self._engine.load(plan, program)
@@ -91,7 +91,7 @@ class BaseExecutor:
                 self._last = instance = fast_path.instance
                 if instance.accept(tensors, [*map(_address, tensors)]):
                     if instance.launch(tensors):
-                        self._storage.pin(*instance.resources)
+                        self._storage.keep_alive(*instance.resources)
                     return self._unflatten(results)
             self._last, results = calls.run(args, out)
             return self._unflatten(results)
@@ -110,10 +110,10 @@ class BaseExecutor:
             elif instance.pointers is not bound.pointers and not instance.accept(
                 bound.tensors, bound.pointers
             ):
-                instance = bound.prepare()  # The alignment changed, or calls in between evicted it.
+                instance = bound.prepare()  # The alignment changed, or the instance was evicted.
             self._last = instance
             if instance.launch(bound.tensors):
-                self._storage.pin(*instance.resources, *bound.tensors)
+                self._storage.keep_alive(*instance.resources, *bound.tensors)
 
     def set_input(self, /, key: Any = None, value: Any = None, **inputs: Any) -> None:
         """Copies into the executor's own storage, and ends a zero-copy binding of that input."""
@@ -230,7 +230,7 @@ class BaseExecutor:
     def _keyed(self, key: Any, value: Any, inputs: dict[str, Any]) -> dict[Key, Any]:
         if isinstance(key, str | Integral):
             return {key: value, **inputs}  # type: ignore[dict-item]
-        # Attention has inputs that are called `key` and `value`.
+        # In `set_input(key=k, value=v)` these may be the names of inputs, as in attention.
         named = {name: each for name, each in (("key", key), ("value", value)) if each is not None}
         if any(self._inputs.find(name) is None for name in named):
             raise BindingError(

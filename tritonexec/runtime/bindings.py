@@ -21,7 +21,7 @@ from tritonexec.runtime.tensors import BoundTensor, adopt, duplicate, signature
 @dataclass(frozen=True)
 class Slot:
     given: BoundTensor
-    address: int  # Where `watched` lay when it was checked.
+    address: int  # That of `watched`, when it was last checked.
     key: Key | None = None  # What the caller bound it by. None for the executor's own storage.
     is_parameter: bool = False
 
@@ -36,7 +36,7 @@ class Slot:
 
     @property
     def live(self) -> torch.Tensor:
-        """For the caller, who may do anything to it."""
+        """The tensor to hand to the caller. Resizing it cannot corrupt the slot."""
         is_callers = self.key is not None and self.watched.shape == self.given.tensor.shape
         return self.watched if is_callers else self.given.tensor.detach()
 
@@ -93,15 +93,15 @@ class Bindings:
             named = [first + at for first, names in sides if (at := names.find(key)) is not None]
             if not named:
                 known = f"the inputs are {self._inputs} and the outputs {self._outputs}"
-                raise BindingError(f"{key!r} names no one input or output; {known}")
-            # An index fits an input and an output, so go by the key that each was bound with.
+                raise BindingError(f"{key!r} does not name exactly one input or output; {known}")
+            # An index may mean an input or an output, so prefer the one that was bound by this key.
             named = [position for position in named if position in bound]
             chosen = [position for position in named if bound[position].key == key] or named
         for position in chosen:
             self._put(position, None)
 
     def input(self, key: Key) -> Slot:
-        return self._set_inputs([self._inputs.position(key)])[0]
+        return self._required_inputs([self._inputs.position(key)])[0]
 
     def output(self, key: Key) -> Slot:
         index = self._outputs.position(key)
@@ -127,7 +127,9 @@ class Bindings:
         return lent
 
     def size(self) -> Sized:
-        return self._engine.size([slot.given.tensor for slot in self._set_inputs(range(self._first_output))])
+        return self._engine.size(
+            [slot.given.tensor for slot in self._required_inputs(range(self._first_output))]
+        )
 
     def prepare(self) -> Instance:
         """Checks the bindings as a whole, and points the kernels at them."""
@@ -160,7 +162,7 @@ class Bindings:
             self._storage.retire(old)
         self.slots[position] = slot
         if instance and old and slot and signature([slot.given.tensor]) == signature([old.given.tensor]):
-            # Only an address changed. The next run shows it to the instance, which may still refuse it.
+            # Only an address changed. The next run checks its alignment and overlap.
             self.tensors[position], self.watched[position] = slot.given.tensor, slot.watched
             self.pointers = [*self.pointers[:position], slot.address, *self.pointers[position + 1 :]]
             self.instance = instance
@@ -170,7 +172,7 @@ class Bindings:
     def _forget(self) -> None:
         self.instance, self.tensors, self.watched = None, [], []
 
-    def _set_inputs(self, positions: Sequence[int]) -> list[Slot]:
+    def _required_inputs(self, positions: Sequence[int]) -> list[Slot]:
         if unset := [self._inputs.labels[at] for at in positions if self.slots[at] is None]:
             raise BindingError(f"no value is set for {', '.join(unset)}")
         return [self._current(position) for position in positions]
@@ -212,7 +214,7 @@ class Bindings:
 
 
 def _own(slot: Slot | None, shape: Shape, port: Port) -> Slot:
-    """`slot`, if it is storage of the executor's own that will do; else new storage."""
+    """`slot`, if it is the executor's own storage and has this shape and dtype; else new storage."""
     if slot is not None and slot.key is None:
         tensor = slot.given.tensor
         if (tensor.shape, tensor.dtype, tensor.data_ptr()) == (shape, port.type.dtype, slot.address):

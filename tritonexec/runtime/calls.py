@@ -1,4 +1,4 @@
-"""Calls, which bring their own tensors and leave the bindings alone."""
+"""Calls such as `ex(x)`, which pass their own tensors and neither use nor change the bindings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ MAX_FAST_PATHS = 2 * MAX_INSTANCES  # With `out` and without.
 
 @dataclass(slots=True)
 class FastPath:
-    """What served a call whose tensors were all used where they lay. It serves any others like them."""
+    """The setup of an earlier call that copied nothing, for later calls whose tensors pass `guard`."""
 
     instance: Instance
     allocators: Sequence[Callable[[], torch.Tensor]]
@@ -31,7 +31,7 @@ class FastPath:
 
 
 class Calls:
-    """The general way through a call. `BaseExecutor.__call__` takes a fast path where it knows one."""
+    """The slow path of a call. It records a `FastPath`, which `BaseExecutor.__call__` tries first."""
 
     def __init__(self, engine: Engine, inputs: Names, outputs: Names) -> None:
         self._engine, self._inputs, self._outputs = engine, inputs, outputs
@@ -83,7 +83,7 @@ class Calls:
         instance.bind_or_raise(tensors)
         borrowed = [each for each in (*inputs, *outputs) if each and each.is_borrowed]
         if instance.launch(tensors):
-            storage.pin(*instance.resources, *borrowed)
+            storage.keep_alive(*instance.resources, *borrowed)
         storage.retire(*borrowed)
 
         copied = [at for at, each in enumerate(inputs) if each.obstacle or placed[at] is not each.tensor]

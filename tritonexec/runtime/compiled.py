@@ -13,7 +13,7 @@ from tritonexec.plan import Layout, Plan, Port
 
 
 class Compiled(Protocol):
-    """A source of plans. Where the graph depends on its inputs, only `specialised` ones have `outputs`."""
+    """Supplies plans. If its graph depends on the inputs, `outputs` is empty until it is `specialised`."""
 
     @property
     def options(self) -> Options: ...

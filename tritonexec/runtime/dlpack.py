@@ -64,7 +64,7 @@ def from_dlpack(producer: Any) -> tuple[torch.Tensor, list[int], bool]:
         described, read_only = managed.tensor, bool(managed.flags & READ_ONLY)
     else:
         described, read_only = _Tensor.from_address(_address_of(capsule, b"dltensor")), False
-    with _forwards(described) as backwards:
+    with _positive_strides(described) as backwards:
         return torch.from_dlpack(capsule), backwards, read_only
 
 
@@ -80,8 +80,8 @@ def _export(producer: Any) -> Any:
 
 
 @contextmanager
-def _forwards(described: _Tensor) -> Iterator[list[int]]:
-    """Makes all strides positive for the block, and gives the axes that this reverses.
+def _positive_strides(described: _Tensor) -> Iterator[list[int]]:
+    """Makes all strides positive inside the `with` block, and yields the axes that this reverses.
 
     The description is the producer's, and lives as long as the tensor, so it is put back afterwards.
     """

@@ -1,4 +1,4 @@
-"""Runs that leave no trace, for timing: all that a run would write is a scratch copy."""
+"""Runs for timing and checking, which write to scratch copies of the outputs and the state."""
 
 from __future__ import annotations
 
@@ -86,11 +86,11 @@ class DryRun:
         values = loaded.values(self.sizes)
         values[: len(self._tensors)] = [each.data_ptr() for each in self._tensors]
         for position, step in enumerate(self.plan.steps):
-            if position in loaded.calls:
-                call = loaded.calls[position]
-                grid = [values[at] for at in call.grid]
-                *arguments, scratch, _ = (values[at] for at in call.arguments)
-                launch = functools.partial(call.kernel.launch, grid, arguments, scratch)
+            if position in loaded.nodes:
+                node = loaded.nodes[position]
+                grid = [values[at] for at in node.grid]
+                *arguments, scratch, _ = (values[at] for at in node.arguments)
+                launch = functools.partial(node.kernel.launch, grid, arguments, scratch)
                 seconds = self.gpus[step.device].time(launch) if min(grid) > 0 else 0.0
             else:
                 clock = self.gpus[step.device].time if step.device in self.gpus else host_time
@@ -101,7 +101,7 @@ class DryRun:
 
 @contextlib.contextmanager
 def dry_run_of(executor: BaseExecutor) -> Iterator[DryRun]:
-    """Holds the executor for the block. Its inputs must be set, and it is left as it was."""
+    """Locks the executor for the `with` block. Its inputs must be set, and it is left as it was."""
     with executor._lock:
         storage, bindings = executor._storage, executor._bindings
         storage.faults.check()

@@ -34,7 +34,7 @@ class Sized:
 
 
 class Engine:
-    """Keeps the plans and the sizes that were used last."""
+    """Caches the most recently used loaded plans and instances."""
 
     def __init__(self, program: Compiled, storage: Storage) -> None:
         self.program, self.storage = program, storage
@@ -94,7 +94,7 @@ class Engine:
         return self._plans.put(plan, loaded)
 
     def close(self, *in_use: object) -> None:
-        """Waits until nothing that the executor owns, or has `in_use`, is needed by queued work."""
+        """Waits for all queued work. `in_use` is passed only to keep it alive until then."""
         with contextlib.suppress(Error):  # A failed context runs nothing more.
             self.storage.wait()
 

@@ -16,7 +16,7 @@ class OutOfRangeError(Error, IndexError):
 
 
 class Faults:
-    """The flags lie in host memory, pinned for GPUs to write, so that looking at them never waits."""
+    """The flags lie in host memory, pinned for GPUs to write, so reading them never waits for a GPU."""
 
     def __init__(self, pinned: bool) -> None:
         self._pinned = pinned

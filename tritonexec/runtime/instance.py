@@ -14,7 +14,7 @@ from tritonexec.errors import BindingError, UnsupportedError
 from tritonexec.plan import ALIGNMENT, Layout, Role, Step
 from tritonexec.runtime.layouts import extent_of, span_of
 from tritonexec.runtime.loaded import LoadedPlan
-from tritonexec.runtime.overlap import meeting
+from tritonexec.runtime.overlap import overlapping_pairs
 from tritonexec.runtime.shapes import Shape
 from tritonexec.runtime.stepper import Stepper
 from tritonexec.runtime.storage import Storage
@@ -23,7 +23,7 @@ Tensors = Sequence[torch.Tensor]
 
 
 class Instance:
-    """Call `accept`, then `launch` with the same tensors, which returns whether a caller captured the run."""
+    """Call `accept`, then `launch` on the same tensors. That returns whether a stream capture recorded it."""
 
     def __init__(
         self,
@@ -41,13 +41,14 @@ class Instance:
             for shape, dtype, layout in ports
         ] + [extent_of(state) for state in storage.states.values()]
         self._aligned = [layout.aligned for *_, layout in ports] + [True] * len(storage.states)
-        self._lowest = 1 if all(self._aligned) else math.inf  # Lower addresses get the full check.
+        # An address below this takes the full check: a null pointer, or any if a layout is unaligned.
+        self._lowest = 1 if all(self._aligned) else math.inf
         self._is_released = False
 
         values = loaded.values(sizes)
         parts: list[Step | Replay] = []
         for segment in loaded.segments:
-            if segment[0] not in loaded.calls:
+            if segment[0] not in loaded.nodes:
                 parts.append(loaded.plan.steps[segment[0]])
             elif replay := loaded.replay(segment, values):
                 parts.append(replay)
@@ -62,7 +63,7 @@ class Instance:
     def accept(self, tensors: Tensors, pointers: list[int]) -> bool:
         """Points the kernels at tensors of the right types, shapes and strides.
 
-        Returns false if they need another instance after all, and raises if they overlap harmfully.
+        Returns false if their alignment needs another instance, and raises if they overlap harmfully.
         """
         if pointers != self.pointers:
             end = self._lowest
@@ -138,7 +139,11 @@ class SteppedRun:
         for device, size in self._loaded.plan.arena_sizes.items():
             cuda_torch.fill_bytes(self._storage.arenas[device][:size], ones=True)
         pointers, extents = [each.data_ptr() for each in tensors], [extent_of(each) for each in tensors]
-        shared = {position for pair in meeting(pointers, extents, [True] * len(tensors)) for position in pair}
+        shared = {
+            position
+            for pair in overlapping_pairs(pointers, extents, [True] * len(tensors))
+            for position in pair
+        }
         for (role, _), position in self._loaded.positions.items():
             if role is Role.OUTPUT and position not in shared:
                 cuda_torch.fill_bytes(tensors[position], ones=True)

@@ -16,7 +16,7 @@ MAX_WORK = 1 << 20  # Deciding overlap is NP-complete. Past this many candidates
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    """Tensors whose elements lie alike get equal layouts, whatever strides they keep for axes of size 1."""
+    """The tensor's strides and alignment. Axes of size 1 get canonical strides, so equal layouts match."""
     if tensor.numel() == 0:
         return DENSE
     aligned = tensor.data_ptr() % ALIGNMENT == 0
@@ -36,7 +36,7 @@ def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def extent_of(tensor: torch.Tensor) -> int:
-    """The same in bytes."""
+    """The bytes from a tensor's first element to just past its last."""
     if tensor.is_contiguous():
         return tensor.numel() * tensor.itemsize
     return span_of(tensor.shape, tensor.stride()) * tensor.itemsize

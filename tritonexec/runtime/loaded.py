@@ -39,13 +39,13 @@ class LoadedPlan:
         }
         self._flags = storage.faults.tensor(plan.faults) if plan.faults else torch.empty(0, device="cpu")
 
-        # The values of all GPU launches, each in a slot; the first slots are the tensors' addresses.
+        # Every argument and grid size of a GPU launch has a slot; the first slots are the tensors' addresses.
         self._values = [0] * len(tensors)
         self._slots: dict[Hashable, int] = {}
         self._sized: list[tuple[int, Expr, str]] = []
         self._in_arena: list[tuple[int, str, int]] = []
-        self.calls = {
-            position: self._call(step)
+        self.nodes = {
+            position: self._node(step)
             for position, step in enumerate(plan.steps)
             if isinstance(step, Launch) and step.device in storage.queues
         }
@@ -72,12 +72,12 @@ class LoadedPlan:
 
     def replay(self, segment: Sequence[int], values: Sequence[int]) -> Replay | None:
         """The launches at these positions, less those with an empty grid; None if that leaves nothing."""
-        active = tuple(at for at in segment if min(map(values.__getitem__, self.calls[at].grid)) > 0)
+        active = tuple(at for at in segment if min(map(values.__getitem__, self.nodes[at].grid)) > 0)
         if not active:
             return None
         queue = self._storage.queues[self.plan.steps[active[0]].device]
         chain = self._chains.get_or_make(
-            active, lambda: Chain([self.calls[at] for at in active], queue, len(self.positions))
+            active, lambda: Chain([self.nodes[at] for at in active], queue, len(self.positions))
         )
         if (spare := self._spare.pop(chain)) is None:
             return Replay(chain, values)
@@ -85,14 +85,14 @@ class LoadedPlan:
         return spare
 
     def recycle(self, replay: Replay) -> None:
-        """Takes back a replay that nobody uses: patching it is cheaper than making another."""
+        """Takes back an unused replay: patching it is cheaper than making another."""
         self._spare.put(replay.chain, replay)
 
     def _segment(self, position: int) -> Hashable:
         step: Step = self.plan.steps[position]
-        return step.device if position in self.calls else position
+        return step.device if position in self.nodes else position
 
-    def _call(self, launch: Launch) -> KernelNode:
+    def _node(self, launch: Launch) -> KernelNode:
         if launch.binary is None:
             raise Error(f"the kernel {launch.name} was not compiled for {launch.device}")
         kinds = [parameter.type for parameter in launch.code.parameters]

@@ -15,7 +15,7 @@ MAX_LISTED = 40
 
 
 class Names:
-    """A key is an index, a name that only one of them has, or `name:index`."""
+    """A key is an index, a name that is unique, or `name:index`."""
 
     def __init__(self, kind: str, names: Sequence[str]) -> None:
         counts = Counter(names)

@@ -14,10 +14,10 @@ from tritonexec.runtime.layouts import layout_of, share_elements
 Owner = tuple[Role, int | str]
 
 
-def meeting(
+def overlapping_pairs(
     pointers: Sequence[int], extents: Sequence[int], written: Sequence[bool]
 ) -> Iterator[tuple[int, int]]:
-    """The pairs of tensors whose ranges of bytes meet, where at least one is written."""
+    """The pairs of tensors whose byte ranges overlap, where at least one is written."""
     reaching: list[int] = []
     for position in sorted(range(len(pointers)), key=pointers.__getitem__):
         if extents[position]:
@@ -48,7 +48,7 @@ class Hazards:
         self.written = [position in self._first_write for position in range(len(labels))]
 
     def check(self, tensors: Sequence[torch.Tensor], pointers: Sequence[int], extents: Sequence[int]) -> None:
-        for pair in meeting(pointers, extents, self.written):
+        for pair in overlapping_pairs(pointers, extents, self.written):
             read, written = pair if self.written[pair[1]] else reversed(pair)
             if self.written[read] or read in self._kept:
                 problem = "each must keep its own value"
@@ -62,19 +62,19 @@ class Hazards:
 
     def _is_read_in_time(self, read: int, written: int, tensors: Sequence[torch.Tensor]) -> bool:
         last_read, first_write = self._last_read.get(read, -1), self._first_write[written]
-        if len(self._devices[read] | self._devices[written]) > 1:  # Devices do not keep step with each other.
+        if len(self._devices[read] | self._devices[written]) > 1:  # Devices run concurrently.
             return False
         if last_read != first_write:
             return last_read < first_write
         step = self._plan.steps[first_write]
-        if not isinstance(step, Launch) or not _coincide(tensors[read], tensors[written]):
+        if not isinstance(step, Launch) or not _same_elements(tensors[read], tensors[written]):
             return False
         reads = [each for each in step.reads if self._positions.get((each.role, each.key)) == read]
         writes = [each for each in step.writes if self._positions.get((each.role, each.key)) == written]
         return all((a, b) in step.in_place for a in reads for b in writes)
 
 
-def _coincide(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
     if (a.data_ptr(), a.dtype, a.numel()) != (b.data_ptr(), b.dtype, b.numel()):
         return False
     return layout_of(a) == layout_of(b) and (a.is_contiguous() or a.shape == b.shape)

@@ -37,17 +37,17 @@ def solve_sizes(ports: Sequence[Port], shapes: Sequence[Shape], complete: bool =
     sizes: dict[str, int] = {}
     sources: dict[str, str] = {}
     while pending:
-        later = [each for each in pending if not _settle(*each, sizes, sources)]
+        later = [each for each in pending if not _check_or_solve(*each, sizes, sources)]
         if len(later) == len(pending):
             if complete:
                 dim, _, place = later[0]
-                raise BindingError(f"{place} is {dim}, and no input's shape gives the sizes in that")
+                raise BindingError(f"{place} is {dim}, whose sizes cannot be worked out from the inputs")
             break
         pending = later
     return sizes
 
 
-def _settle(dim: Expr, size: int, place: str, sizes: dict[str, int], sources: dict[str, str]) -> bool:
+def _check_or_solve(dim: Expr, size: int, place: str, sizes: dict[str, int], sources: dict[str, str]) -> bool:
     """Checks `dim == size`, or solves it for its one open symbol. False if neither is possible yet."""
     unknown = [symbol for symbol in dim.variables if symbol.name not in sizes]
     if not unknown:
@@ -65,7 +65,7 @@ def _settle(dim: Expr, size: int, place: str, sizes: dict[str, int], sources: di
         return False
     value, rest = divmod(size - offset, slope)
     if rest:
-        raise BindingError(f"{place} is {dim}, but got {size}, which no whole {symbol} gives")
+        raise BindingError(f"{place} is {dim}: got {size}, which no whole {symbol} gives")
     if not symbol.lo <= value <= symbol.hi:
         allowed = f"at least {symbol.lo}" if symbol.hi == math.inf else f"from {symbol.lo} to {symbol.hi}"
         raise BindingError(f"{place} is {dim}: expected {symbol} {allowed}, got {symbol} = {value}")

@@ -1,4 +1,4 @@
-"""Runs the steps that the host drives: interpreted kernels, torch's share of a plan, and copies."""
+"""Runs the steps that the host drives: interpreted kernels, ops that torch evaluates, and copies."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ class Storage:
         self.faults = Faults(pinned=bool(self.queues))
         self.arenas: dict[str, torch.Tensor] = {}
         self.states: dict[str, torch.Tensor] = {}
-        self._pinned: dict[int, object] = {}
+        self._kept_alive: dict[int, object] = {}
         for name, (initial, device) in program.states.items():
             state = shared[name] if name in shared else cuda_torch.upload(initial.detach(), device)
             expected = f"{describe(initial)} on {cuda_torch.torch_name(device)}"
@@ -34,23 +34,23 @@ class Storage:
             self.states[name] = state
 
     def join(self) -> bool:
-        """Puts the current streams behind the work so far. Returns false if one is being captured."""
+        """Makes the current streams wait for all queued work. Returns false if one is being captured."""
         joined = [queue.join() for queue in self.queues.values()]
         return all(joined)
 
     def leave(self) -> None:
-        """Ends the work that `join` began."""
+        """Call it after queueing work; see `Queue.leave`."""
         for queue in self.queues.values():
             queue.leave()
 
     def retire(self, *things: object) -> None:
-        """Lets go of `things` once the work so far is done."""
+        """Keeps `things` alive until the work queued so far is done."""
         for queue in self.queues.values():
             queue.hold(*things)
 
-    def pin(self, *things: object) -> None:
+    def keep_alive(self, *things: object) -> None:
         """Keeps `things` for as long as the executor lives: a caller's CUDA graph has their addresses."""
-        self._pinned.update((id(each), each) for each in things)
+        self._kept_alive.update((id(each), each) for each in things)
 
     def wait(self) -> None:
         for queue in self.queues.values():
@@ -58,7 +58,7 @@ class Storage:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Lets the block upload and allocate even while a caller's capture is under way."""
+        """Allows uploads and allocations in the `with` block, even during a caller's stream capture."""
         with contextlib.ExitStack() as stack:
             for queue in self.queues.values():
                 if queue.gpu.is_capturing(queue.gpu.current_stream()):

@@ -36,8 +36,8 @@ class BoundTensor:
         return not isinstance(self.value, torch.Tensor) and not self.lies_on("cpu")
 
     def check_input(self, port: Port) -> None:
-        is_only_sizes = (self.tensor.dtype, self.tensor.ndim) == (port.type.dtype, port.type.rank)
-        self.check_type(port, FIXED_SIZE_ADVICE * is_only_sizes)
+        only_sizes_can_differ = (self.tensor.dtype, self.tensor.ndim) == (port.type.dtype, port.type.rank)
+        self.check_type(port, FIXED_SIZE_ADVICE * only_sizes_can_differ)
 
     def check_type(self, port: Port, advice: str = "") -> None:
         """Checks the dtype, the rank and the sizes that are the same in every call."""
@@ -91,7 +91,7 @@ def describe(tensor: torch.Tensor) -> str:
 
 
 def signature(values: Sequence[Any]) -> tuple[Any, ...] | None:
-    """Equal for torch tensors that differ only in where they lie. None if any is not a strided tensor."""
+    """Equal for torch tensors that differ only in their addresses. None if any is not a strided tensor."""
     try:
         return tuple([(t.is_neg(), t.shape, t.stride(), t.dtype, t.device, type(t)) for t in values])
     except (AttributeError, RuntimeError):
@@ -113,7 +113,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
 
 
 def adopt(value: Any, label: str, dtype: torch.dtype | None = None, cast: bool = False) -> BoundTensor:
-    """`dtype` is what a Python number becomes, and with `cast` also what a NumPy array does."""
+    """Wraps a caller's value. A Python number is converted to `dtype`, and with `cast` so is an array."""
     if isinstance(value, torch.Tensor):
         return _from_torch(value, label)
     if isinstance(value, np.ndarray | np.generic):
@@ -171,7 +171,7 @@ def _from_numpy(value: Any, label: str, cast_to: torch.dtype | None) -> BoundTen
     if obstacle:
         array = array.astype(native, order="C")
         steps = list(array.strides)
-    # As plain integers and without its read-only flag, since torch knows neither that nor NumPy's bfloat16.
+    # `torch.from_numpy` supports neither bfloat16 nor read-only arrays, so it gets writable integers.
     plain = raw_array(array.ctypes.data, array.shape, steps, native.itemsize, owner=array)
     return BoundTensor(label, value, torch.from_numpy(plain).view(dtype), obstacle, read_only)
 

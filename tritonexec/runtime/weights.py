@@ -14,9 +14,9 @@ from tritonexec.plan import ALIGNMENT
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
+class DeviceWeight:
     source: torch.Tensor  # As a plan has it.
-    tensor: torch.Tensor  # On the device: the source itself, where that already lies there.
+    tensor: torch.Tensor  # On the device. It is `source` itself if that is there already.
 
 
 class Weights:
@@ -26,19 +26,19 @@ class Weights:
     """
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, str], weakref.WeakSet[Weight]] = defaultdict(weakref.WeakSet)
+        self._known: dict[tuple[str, str], weakref.WeakSet[DeviceWeight]] = defaultdict(weakref.WeakSet)
         self._lock = threading.Lock()
 
-    def get(self, name: str, source: torch.Tensor, device: str) -> Weight:
+    def get(self, name: str, source: torch.Tensor, device: str) -> DeviceWeight:
         source, device = source.detach(), cuda_torch.torch_name(device)
         with self._lock:
-            namesakes = self._known[name, device]
-            weight = next((each for each in namesakes if _same_bits(each.source, source)), None)
+            same_name = self._known[name, device]
+            weight = next((each for each in same_name if _same_bits(each.source, source)), None)
             if weight is None:
                 in_place = cuda_torch.device_of(source) == device and source.is_contiguous()
                 in_place = in_place and source.data_ptr() % ALIGNMENT == 0
-                weight = Weight(source, source if in_place else cuda_torch.upload(source, device))
-                namesakes.add(weight)
+                weight = DeviceWeight(source, source if in_place else cuda_torch.upload(source, device))
+                same_name.add(weight)
             return weight
 
 

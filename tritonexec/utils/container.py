@@ -1,7 +1,7 @@
 """The file around a saved program: a safetensors file whose last tensor is a checksum of all before it.
 
 The `safetensors` package opens it. It is read and written here because that package can neither
-checksum as it goes nor give views of a buffer, and a second copy of the weights is what it would cost.
+checksum as it goes nor give views of a buffer, so it would cost a second copy of the weights.
 """
 
 from __future__ import annotations

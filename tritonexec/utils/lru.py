@@ -12,7 +12,7 @@ V = TypeVar("V")
 
 
 class LruCache(Generic[K, V]):
-    """Keeps the `limit` values that were used last. Making a value does not hold up those who find theirs."""
+    """Keeps the `limit` values that were used last. Making a value does not block other threads' hits."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit

@@ -41,7 +41,7 @@ def stall(index: int, cycles: int) -> None:
 
 
 def torch_name(device: str) -> str:
-    """torch has one host, where a plan may have `cpu` and `cpu:1`."""
+    """torch's name for a plan's device: `cpu:1` and the like are all `cpu`."""
     return "cpu" if device.startswith("cpu") else device
 
 

@@ -83,7 +83,7 @@ class Gpu:
     def current(self) -> Iterator[None]:
         """Makes driver calls valid on this thread, and harmless to captures on other streams."""
         before = int(check(driver.cuCtxGetCurrent()))
-        # A thread with no context keeps GPU 0's afterwards, just as torch would leave it.
+        # A thread that had no context keeps GPU 0's afterwards, as it does after a torch call.
         stays = before == self.context_address or (before == 0 and self.index == 0)
         if before != self.context_address:
             check((driver.cuCtxSetCurrent if stays else driver.cuCtxPushCurrent)(self.context))
@@ -128,7 +128,7 @@ class Gpu:
         return handle
 
     def collect(self) -> None:
-        """Destroys the handles of owners that are gone, unless a capture is under way that this could end."""
+        """Destroys the handles of dead owners. It does not during a capture, which that could invalidate."""
         if not self._garbage or not self.is_reachable or not self._collecting.acquire(blocking=False):
             return
         try:

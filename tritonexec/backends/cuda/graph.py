@@ -44,23 +44,23 @@ class KernelNode:
 class Chain:
     """Launches that follow one another on a GPU, for any number of replays."""
 
-    def __init__(self, calls: Sequence[KernelNode], queue: Queue, pointer_count: int) -> None:
+    def __init__(self, launches: Sequence[KernelNode], queue: Queue, pointer_count: int) -> None:
         """The first `pointer_count` slots hold the pointers that change from run to run."""
-        self.calls, self.queue, self.pointer_count = calls, queue, pointer_count
-        self.slots = np.array([slot for call in calls for slot in call.arguments], np.uint64)
-        self.starts = [0, *itertools.accumulate(len(call.arguments) for call in calls[:-1])]
+        self.launches, self.queue, self.pointer_count = launches, queue, pointer_count
+        self.slots = np.array([slot for launch in launches for slot in launch.arguments], np.uint64)
+        self.starts = [0, *itertools.accumulate(len(launch.arguments) for launch in launches[:-1])]
         self.readers: dict[int, list[int]] = defaultdict(list)
-        for position, call in enumerate(calls):
-            for slot in {*call.arguments, *call.grid}:
+        for position, launch in enumerate(launches):
+            for slot in {*launch.arguments, *launch.grid}:
                 self.readers[slot].append(position)
         self.uses_graph = os.environ.get(CUDA_GRAPHS) != "0"
         overlaps = os.environ.get(DEPENDENT_LAUNCH) != "0"
         # The first launch never starts early: the work before it may be writing the weights it reads at once.
-        self.starts_early = [overlaps and call.dependent and at > 0 for at, call in enumerate(calls)]
+        self.starts_early = [overlaps and launch.dependent and at > 0 for at, launch in enumerate(launches)]
 
 
 class Replay:
-    """A chain with values in its slots. `point` and `launch` are what a call costs on the host."""
+    """A chain with values in its slots, and its CUDA graph. `point` and `launch` are the hot path."""
 
     def __init__(self, chain: Chain, values: Sequence[int]) -> None:
         self.chain, self._queue, self._gpu = chain, chain.queue, chain.queue.gpu
@@ -79,10 +79,11 @@ class Replay:
 
     def point(self, pointers: list[int]) -> None:
         """Sets the slots that change from run to run."""
-        if int(driver.cuCtxGetCurrent()[1]) != self._gpu.context_address:  # A patch would crash the process.
+        # Patching a graph while its context is not current crashes the process.
+        if int(driver.cuCtxGetCurrent()[1]) != self._gpu.context_address:
             with self._gpu.current():
                 return self.point(pointers)
-        before, self._pointers = self._pointers, self._unknown  # An interrupt must not leave a stale record.
+        before, self._pointers = self._pointers, self._unknown  # After Ctrl-C, all nodes are patched.
         self._pack_pointers(self._values, 0, *pointers)
         for pick, node, parameters in self._rebound:
             if pick(pointers) != pick(before):
@@ -116,8 +117,8 @@ class Replay:
         """Queues the launches one by one, with no graph."""
         with self._gpu.current():
             stream = driver.CUstream(self._current_stream())
-            for call, table, early in zip(self.chain.calls, self._tables, self.chain.starts_early):
-                call.kernel.enqueue(self._grid(call), table, stream, early)
+            for launch, table, early in zip(self.chain.launches, self._tables, self.chain.starts_early):
+                launch.kernel.enqueue(self._grid(launch), table, stream, early)
 
     def _launch_slowly(self) -> bool:
         if not self._queue.join():
@@ -133,8 +134,8 @@ class Replay:
         self._queue.leave()
         return False
 
-    def _grid(self, call: KernelNode) -> list[int]:
-        return [self._values[slot] for slot in call.grid]
+    def _grid(self, launch: KernelNode) -> list[int]:
+        return [self._values[slot] for slot in launch.grid]
 
     def _instantiate(self) -> None:
         chain, gpu = self.chain, self._gpu
@@ -142,13 +143,13 @@ class Replay:
         graph = gpu.own(self, driver.cuGraphDestroy, check(driver.cuGraphCreate(0)))
         nodes: list[tuple[Any, Any]] = []
         rebound = []
-        for call, table, early in zip(chain.calls, self._tables, chain.starts_early):
-            parameters = call.kernel.node_parameters(self._grid(call), table)
+        for launch, table, early in zip(chain.launches, self._tables, chain.starts_early):
+            parameters = launch.kernel.node_parameters(self._grid(launch), table)
             node = check(driver.cuGraphAddKernelNode(graph, [], 0, parameters))
             if nodes:
                 _add_edge(graph, nodes[-1][0], node, early)
             nodes.append((node, parameters))
-            if slots := [slot for slot in call.arguments if slot < chain.pointer_count]:
+            if slots := [slot for slot in launch.arguments if slot < chain.pointer_count]:
                 rebound.append((itemgetter(*slots), node, parameters))
         executable = gpu.own(self, driver.cuGraphExecDestroy, check(driver.cuGraphInstantiate(graph, 0)))
         self._nodes, self._rebound, self._executable = nodes, rebound, executable
@@ -158,7 +159,8 @@ class Replay:
         changed = [slot for slot, (old, new) in enumerate(zip(before, self._values)) if old != new]
         for position in {position for slot in changed for position in chain.readers.get(slot, ())}:
             node, parameters = self._nodes[position]
-            parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = self._grid(chain.calls[position])
+            grid = self._grid(chain.launches[position])
+            parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = grid
             check(driver.cuGraphExecKernelNodeSetParams(self._executable, node, parameters))
 
 

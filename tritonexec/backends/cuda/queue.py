@@ -12,7 +12,7 @@ from tritonexec.backends.cuda.gpu import Event, Gpu, check
 
 
 class Queue:
-    """All work queued so far precedes the end of `stream`, because a change of stream waits for the last.
+    """Waiting for `stream` waits for all work so far, because each new stream waits for the previous one.
 
     Another library may destroy its stream at any time, and the driver crashes on the stale handle. So such an
     external stream never becomes `stream`: a stream of the queue's own waits for it instead.
@@ -27,7 +27,7 @@ class Queue:
         self._move_to(self._own_stream if self._is_on_external_stream() else gpu.current_stream())
 
     def join(self) -> bool:
-        """Puts what is next queued on the current stream behind the work so far. Call `leave` after that.
+        """Makes the current stream wait for the work so far. Queue the new work, and then call `leave`.
 
         Returns false if that stream is being captured: a capture cannot wait for work outside it.
         """
@@ -44,7 +44,7 @@ class Queue:
         return True
 
     def leave(self) -> None:
-        """Counts what was queued since `join` among the work so far. Only external streams need this."""
+        """If the current stream is external, makes the queue's own stream wait for the work since `join`."""
         if self._external is not None and self._external == self.gpu.current_stream():
             self._order(self._external, self._own_stream)
             self._move_to(self._own_stream)

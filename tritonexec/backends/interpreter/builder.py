@@ -16,7 +16,7 @@ from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions
 from triton.runtime.interpreter import TensorHandle as Handle
 
 from tritonexec.backends.interpreter import numerics
-from tritonexec.backends.interpreter.memory import Memory
+from tritonexec.backends.interpreter.memory import AddressSpace
 from tritonexec.backends.interpreter.numerics import LIBDEVICE, numpy_dtype
 
 _ATOMICS: dict[str, Callable[..., np.ndarray]] = {
@@ -60,7 +60,8 @@ def _select(operand: Handle, lanes: np.ndarray | None) -> np.ndarray:
 
 def _tile(descriptor: Any, offsets: list[Handle]) -> tuple[Handle, Handle]:
     pointer, inside = descriptor.materialize_pointers(offsets)
-    return pointer, inside if isinstance(inside, Handle) else Handle(inside, tl.int1)  # Bare in Triton 3.6.
+    # Triton 3.6 gives the mask as a bare array.
+    return pointer, inside if isinstance(inside, Handle) else Handle(inside, tl.int1)
 
 
 class Builder(InterpreterBuilder):
@@ -69,7 +70,7 @@ class Builder(InterpreterBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.options = InterpreterOptions(sanitize_overflow=False)
-        self.memory = Memory()
+        self.memory = AddressSpace()
         self.strict = False
 
     def get_bf16(self, value: float) -> Handle:

@@ -57,7 +57,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
     patches[tl, "topk"] = reductions.topk
     patches[tl.tensor, "T"] = property(lambda x: SEMANTIC.permute(x, (1, 0)))
     patches[tl.tensor, "__repr__"] = lambda x: repr(x.handle.data)
-    # Triton's own interpreter can leave a `__bool__` behind, with which `other=0` reads as no `other`.
+    # Triton's own interpreter can leave a `__bool__` behind, which makes `other=0` look absent.
     patches[tl.tensor, "__bool__"] = lambda x: True
     return [(owner, name, replacement) for (owner, name), replacement in patches.items()]
 

@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from tritonexec.backends.interpreter.language import BUILDER, interpreting
-from tritonexec.backends.interpreter.memory import KernelError, Memory
+from tritonexec.backends.interpreter.memory import AddressSpace, KernelError
 from tritonexec.backends.interpreter.numerics import numpy_dtype
 from tritonexec.backends.interpreter.rewriting import SOURCE_PREFIX, load_kernel
 from tritonexec.backends.triton.language_lock import LANGUAGE_LOCK
@@ -34,7 +34,7 @@ def interpret(code: Code, grid: Sequence[int], arguments: Sequence[torch.Tensor 
     extents = (*grid, 1, 1, 1)[:3]
     axes = [range(extent)[:: -1 if strict else 1] for extent in reversed(extents)]
     with LANGUAGE_LOCK, interpreting(), np.errstate(all="ignore"):
-        BUILDER.memory, BUILDER.strict, BUILDER.grid_dim = Memory(), strict, extents
+        BUILDER.memory, BUILDER.strict, BUILDER.grid_dim = AddressSpace(), strict, extents
         try:
             kernel: Callable[..., Any] = _load_kernel(code.source, code.name)
             pairs = zip(code.parameters, arguments, strict=True)
@@ -49,7 +49,7 @@ def interpret(code: Code, grid: Sequence[int], arguments: Sequence[torch.Tensor 
             cause = str(error) if isinstance(error, KernelError) else f"{type(error).__name__}: {error}"
             raise KernelError(f"kernel {code.name}: {cause}{_failing_line(error)}") from error
         finally:
-            BUILDER.memory = Memory()
+            BUILDER.memory = AddressSpace()
 
 
 def _typed(parameter: Parameter, argument: Any) -> tl.tensor:

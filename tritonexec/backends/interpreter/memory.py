@@ -25,7 +25,7 @@ class KernelError(Error):
 
 
 @dataclass(frozen=True)
-class Region:
+class ArgumentRegion:
     name: str
     base: int
     content: np.ndarray  # The tensor's bytes.
@@ -45,11 +45,11 @@ class Region:
         return self.content[: count * size].view(dtype), positions
 
 
-class Memory:
+class AddressSpace:
     """Its methods take flat int64 arrays of addresses, with the masked lanes left out."""
 
     def __init__(self) -> None:
-        self._regions: list[Region] = []
+        self._regions: list[ArgumentRegion] = []
 
     def add(self, name: str, tensor: torch.Tensor) -> int:
         """Maps a flat tensor, which the caller keeps alive, and returns its address."""
@@ -62,7 +62,7 @@ class Memory:
             content = np.asarray(SimpleNamespace(__array_interface__=interface))
             offset = tensor.data_ptr() % PAGE_BYTES
         middle = (2 * len(self._regions) + 1) << (REGION_BITS - 1)
-        self._regions.append(Region(name, middle + offset, content, tensor.element_size()))
+        self._regions.append(ArgumentRegion(name, middle + offset, content, tensor.element_size()))
         return middle + offset
 
     def load(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -101,7 +101,7 @@ class Memory:
 
 
 def _rounds(addresses: np.ndarray) -> list[np.ndarray]:
-    """Splits the lanes so that round `n` holds the `n`th visitor of each address."""
+    """Splits the lanes into rounds, so that no two lanes of a round have the same address."""
     order = np.argsort(addresses, kind="stable")
     ordered = addresses[order]
     visit = np.arange(order.size) - np.searchsorted(ordered, ordered)

@@ -26,7 +26,7 @@ def numpy_dtype(dtype: tl.dtype) -> np.dtype:
 
 
 def poison(dtype: tl.dtype) -> np.ndarray:
-    """A value that spoils whatever is computed from it."""
+    """A conspicuous value for undefined data, such as NaN."""
     kind = numpy_dtype(dtype)
     return np.array(np.nan if dtype.is_floating() else np.iinfo(kind).max - 1).astype(kind)
 

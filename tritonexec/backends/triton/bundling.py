@@ -44,7 +44,7 @@ def bundle(kernel: Any) -> Bundle:
     if not isinstance(kernel, JITFunction | InterpretedFunction):
         is_wrapped = isinstance(kernel, triton.KernelInterface)
         advice = "; give its `.fn`, with one configuration as the op's arguments" if is_wrapped else ""
-        raise GraphError(f"expected a @triton.jit function, and got {type(kernel).__name__}{advice}")
+        raise GraphError(f"expected a @triton.jit function, got {type(kernel).__name__}{advice}")
     module = _Module()
     name = module.bind(kernel.fn.__name__, kernel)
     source = "\n\n\n".join(["\n".join(module.header), *module.functions]) + "\n"
@@ -133,7 +133,7 @@ class _Linker(ast.NodeTransformer):
         while rest and isinstance(value, ModuleType) and not _is_shared(value.__name__):
             name, value = f"{name}_{rest[0]}", getattr(value, rest.pop(0))
         bound = self.module.bind(name, value)
-        if bound != first:  # A new name must not meet one of the function's own.
+        if bound != first:  # A new name must not clash with the function's own.
             bound = self.module.bind(bound, value, self.text)
         return ast.parse(".".join([bound, *rest]), mode="eval").body
 

@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 _SECTION = "kernels-1"  # The number is the version of `_pack`'s format.
-_REVISION = 2  # Raise it when the same request comes to give another binary, or none.
+_REVISION = 2  # Increase it whenever a change makes the same request compile differently.
 _SECONDS_BEFORE_PROGRESS = 2.0
 # The variables with which Triton's users change the code that it generates.
 _SETTINGS = re.compile(r"(TRITON_(?!INTERPRET|CACHE|HOME)|DISABLE_|LLVM_|NVPTX_|PTXAS_|USE_IR_LOC).*")
@@ -122,7 +122,8 @@ def _checked(code: Code, result: Binary | str, target: Target) -> Binary | Compi
         return CompilationError(f"{subject}: {result}")
     if result.shared_bytes > target.shared_bytes:
         return OutOfSharedMemory(
-            f"{subject}: it needs {result.shared_bytes} bytes of shared memory, of {target.shared_bytes}"
+            f"{subject}: it needs {result.shared_bytes} bytes of shared memory, "
+            f"and the GPU has {target.shared_bytes}"
         )
     return result
 

@@ -17,7 +17,7 @@ _displaced: list[Attribute] = []
 
 @contextmanager
 def patched(patches: Sequence[Attribute]) -> Iterator[None]:
-    """Needs the lock. Ctrl-C can land anywhere in here, so putting things back can be resumed."""
+    """Needs the lock. Ctrl-C can land anywhere in here, so `finish_restoring` can resume the undoing."""
     global _displaced
     finish_restoring()
     _displaced = own = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in patches]

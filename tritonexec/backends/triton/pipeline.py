@@ -124,7 +124,7 @@ def _compile(request: Request) -> Outcome:
         module = stage(module, metadata)
         results[name] = module = _without_folders(module) if name == "ptx" else module
     if (metadata["tmem_size"] or 0) > TENSOR_MEMORY_COLUMNS:
-        return f"it needs {metadata['tmem_size']} columns of tensor memory, of {TENSOR_MEMORY_COLUMNS}"
+        return f"it needs {metadata['tmem_size']} columns of tensor memory; there are {TENSOR_MEMORY_COLUMNS}"
     if _has_unwritten_descriptor(results["ptx"], results["cubin"]):
         return "ptxas left a wgmma descriptor unwritten; use other tile sizes, or a newer Triton"
     usage = sass.resource_usage(results["cubin"])
@@ -141,7 +141,7 @@ def _compile(request: Request) -> Outcome:
 
 
 def _without_folders(ptx: str) -> str:
-    """Line information names the files of Triton's library. A saved program must not tell where they lay."""
+    """Line information names the files of Triton's library. A saved program must not reveal their paths."""
     return re.sub(r'^(\s*\.file\s+\d+ ")[^"]*/', r"\1", ptx, flags=re.MULTILINE)
 
 

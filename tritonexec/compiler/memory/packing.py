@@ -79,7 +79,7 @@ def _first_fit(blocks: Sequence[Block], order: Sequence[int]) -> list[int]:
 class _Occupancy:
     """The bytes in use at each step, as a segment tree over the steps.
 
-    A node holds sets of bytes, each as the sorted edges of its ranges. Neighbouring ranges merge, so placing
+    A node holds sets of bytes, each as its ranges' sorted endpoints. Neighbouring ranges merge, so placing
     a block costs about the logarithm of the plan's length, however many blocks are live beside it.
     """
 

@@ -28,16 +28,18 @@ def schedule(
         untuned = {
             each: schedules[each] for each in problems if each not in known and len(each.candidates) > 1
         }
-        rivals = _compile_rivals(untuned, target)
+        alternatives = _compile_alternatives(untuned, target)
         for problem in tqdm(untuned, desc="Tuning", unit="kernel", disable=None, leave=False):
             schedules[problem] = _fastest(
-                problem, untuned[problem], rivals[problem], problems[problem], device
+                problem, untuned[problem], alternatives[problem], problems[problem], device
             )
             winners.remember(problem, target, schedules[problem].tiles)
     return schedules
 
 
-def _compile_rivals(defaults: Mapping[Problem, Schedule], target: Target) -> dict[Problem, list[Schedule]]:
+def _compile_alternatives(
+    defaults: Mapping[Problem, Schedule], target: Target
+) -> dict[Problem, list[Schedule]]:
     """All candidates of all problems compile at once. Those that do not fit the GPU drop out."""
     entries: list[tuple[Problem, Tiles]] = [
         (problem, tiles)
@@ -47,17 +49,21 @@ def _compile_rivals(defaults: Mapping[Problem, Schedule], target: Target) -> dic
     ]
     generated = [problem.generate(tiles) for problem, tiles in entries]
     results = compilation.try_compile_all([each.code for each in generated], target)
-    rivals: dict[Problem, list[Schedule]] = {problem: [] for problem in defaults}
+    alternatives: dict[Problem, list[Schedule]] = {problem: [] for problem in defaults}
     for (problem, tiles), each in zip(entries, generated):
         if isinstance(binary := results[each.code], Binary):
-            rivals[problem].append(Schedule(tiles, each, binary))
-    return rivals
+            alternatives[problem].append(Schedule(tiles, each, binary))
+    return alternatives
 
 
 def _fastest(
-    problem: Problem, default: Schedule, rivals: Sequence[Schedule], buffers: Sequence[Buffer], device: str
+    problem: Problem,
+    default: Schedule,
+    alternatives: Sequence[Schedule],
+    buffers: Sequence[Buffer],
+    device: str,
 ) -> Schedule:
-    from tritonexec.compiler.tuning.trials import (  # It loads the driver, which a build does without.
+    from tritonexec.compiler.tuning.trials import (  # Late, since it imports the CUDA driver.
         Trial,
         agree,
     )
@@ -65,5 +71,7 @@ def _fastest(
     trial = Trial(problem, buffers, device)
     expected = trial.results(default)
     times = {default: trial.seconds(default) * (1 - MIN_GAIN)}
-    times |= {each: trial.seconds(each) for each in rivals if all(map(agree, trial.results(each), expected))}
+    times |= {
+        each: trial.seconds(each) for each in alternatives if all(map(agree, trial.results(each), expected))
+    }
     return min(times, key=times.__getitem__)

@@ -19,7 +19,7 @@ MAX_TRIES = 4
 
 @dataclass(frozen=True)
 class Problem:
-    """A kernel to be scheduled. It holds no names, so equal layers pose one problem."""
+    """A kernel to be scheduled. It holds no names, so equal layers are scheduled once."""
 
     kernel: Kernel
     pointers: tuple[Pointer, ...]
@@ -51,8 +51,8 @@ def interpreted(problem: Problem) -> Schedule:
 def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) -> dict[Problem, Schedule]:
     """Compiles every problem's first choice at once, then the next for those that did not fit.
 
-    A choice must compile, which includes that shared memory suffices. If the first few all have a
-    `_drawback`, the one with the least wins.
+    A choice fits if it compiles within the GPU's shared memory. If the first few all have a
+    `_penalty`, the lowest wins.
     """
     remaining = {problem: list(each) for problem, each in choices.items()}
     compiled: dict[Problem, list[tuple[int, Schedule]]] = {problem: [] for problem in choices}
@@ -63,7 +63,7 @@ def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) 
             tiles, result, found = remaining[problem].pop(0), results[generated.code], compiled[problem]
             if isinstance(result, Binary):
                 schedule = Schedule(tiles, generated, result)
-                found.append((_drawback(problem.kernel.template, schedule, target), schedule))
+                found.append((_penalty(problem.kernel.template, schedule, target), schedule))
             elif not (found or remaining[problem]):
                 raise result
             if not remaining[problem] or len(found) == MAX_TRIES or (found and not found[-1][0]):
@@ -71,12 +71,12 @@ def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) 
     return {problem: min(found, key=lambda each: each[0])[1] for problem, found in compiled.items()}
 
 
-def _drawback(template: Template, schedule: Schedule, target: Target) -> int:
-    """The bytes of a spilled accumulator, or 1 if no second program on an SM can hide an epilogue."""
+def _penalty(template: Template, schedule: Schedule, target: Target) -> int:
+    """The bytes spilled; else 1 for a matmul whose epilogues no second program on the SM can overlap."""
     binary = schedule.binary
     assert binary is not None
     if template not in (Template.MATMUL, Template.ATTENTION):
         return 0
-    is_alone = blocks_per_sm(target, binary.registers, binary.num_warps, binary.shared_bytes) < 2
-    takes_waves = upper(schedule.generated.programs) > target.sm_count
-    return binary.spilled_bytes or int(template is Template.MATMUL and is_alone and takes_waves)
+    fills_an_sm = blocks_per_sm(target, binary.registers, binary.num_warps, binary.shared_bytes) < 2
+    needs_several_waves = upper(schedule.generated.programs) > target.sm_count
+    return binary.spilled_bytes or int(template is Template.MATMUL and fills_an_sm and needs_several_waves)

@@ -25,7 +25,9 @@ class Trial:
     def __init__(self, problem: Problem, buffers: Sequence[Buffer], device: str) -> None:
         self._device, self._gpu = device, open_gpu(device)
         self._tensors = [
-            cuda_torch.upload(_sample(buffer.type.dtype, _reach(problem.kernel, slot, buffer)), device)
+            cuda_torch.upload(
+                _sample(buffer.type.dtype, _elements_needed(problem.kernel, slot, buffer)), device
+            )
             for slot, buffer in enumerate(buffers)
         ]
         written = problem.kernel.written_slots
@@ -67,8 +69,8 @@ class Trial:
         )
 
 
-def _reach(kernel: Kernel, slot: int, buffer: Buffer) -> int:
-    """The elements to allocate. A bucket's largest size may be more than the graph takes, and go further."""
+def _elements_needed(kernel: Kernel, slot: int, buffer: Buffer) -> int:
+    """At a bucket's largest sizes, which the graph may never take, accesses can pass the buffer's end."""
     accesses: list[Load | Store] = [*kernel.loads, *kernel.stores]
     ends = [upper(each.offset) + 1 for each in accesses if each.slot == slot]
     return max(

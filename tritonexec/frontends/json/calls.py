@@ -75,7 +75,7 @@ def _read_parameter(data: Any, parameter: Parameter, names: Collection[str], sco
 
 
 def read_argument(data: Any, words: Collection[str], names: Collection[str], scope: Scope) -> Any:
-    """`words` are those of the parameter's type, and decide what a string stands for."""
+    """`words` are the names in the parameter's annotation, which decide what a string stands for."""
     if isinstance(data, list | tuple):
         return tuple(read_argument(each, words, names, scope) for each in data)
     if data is None or "dtype" in words:

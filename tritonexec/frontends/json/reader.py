@@ -39,7 +39,7 @@ def graph_from_json(
 ) -> Graph:
     _check_header(data)
     with as_graph_error("the graph is malformed"):
-        return _Reader(data, load_tensor, custom_ops or {}).graph()
+        return _GraphReader(data, load_tensor, custom_ops or {}).graph()
 
 
 def _check_header(data: Any) -> None:
@@ -60,7 +60,7 @@ def _check_header(data: Any) -> None:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _NodeCall:
     entry: Entry
     names: list[str]  # One for each result.
     op: str
@@ -68,7 +68,7 @@ class _Call:
     kwargs: dict[str, Any]
 
 
-class _Reader:
+class _GraphReader:
     def __init__(self, data: Entry, load_tensor: Any, custom_ops: Mapping[str, Any]) -> None:
         self.data, self.load_tensor, self.custom_ops = data, load_tensor, custom_ops
         self.scope = read_symbols(data.get("sizes", {}))
@@ -140,7 +140,7 @@ class _Reader:
             require(same and raw_bytes(first.tensor) == raw_bytes(op.tensor), f"the key {op.name!r} is taken")
         return first
 
-    def _calls(self) -> list[_Call]:
+    def _calls(self) -> list[_NodeCall]:
         headers = []
         for position, entry in enumerate(self._entries("nodes")):
             with blame(f"entry {position} of 'nodes'"):
@@ -167,18 +167,20 @@ class _Reader:
         if lines:
             raise UnsupportedError(f"the graph has unknown ops:{''.join(lines)}")
 
-    def _call(self, entry: Entry, names: list[str], op: str) -> _Call:
+    def _call(self, entry: Entry, names: list[str], op: str) -> _NodeCall:
         with blame(node_label(names[0], op)):
             inputs = expect(entry.get("inputs", []), list, "'inputs'")
             keywords = {key: each for key, each in entry.items() if key not in schema.NODE_KEYS}
             if op in OPS:
-                return _Call(entry, names, op, *calls.read_call(op, inputs, keywords, self.names, self.scope))
+                return _NodeCall(
+                    entry, names, op, *calls.read_call(op, inputs, keywords, self.names, self.scope)
+                )
             for name in inputs:
                 if expect(name, str, "an input") not in self.names:
                     self._value(name)
-            return _Call(entry, names, op, list(map(calls.ValueName, inputs)), keywords)
+            return _NodeCall(entry, names, op, list(map(calls.ValueName, inputs)), keywords)
 
-    def _in_order(self, nodes: list[_Call]) -> list[_Call]:
+    def _in_order(self, nodes: list[_NodeCall]) -> list[_NodeCall]:
         producers = {name: call for call in nodes for name in call.names}
         needs = {
             call.names[0]: [
@@ -195,7 +197,7 @@ class _Reader:
             shown = cycle if len(cycle) <= 12 else [*cycle[:8], "...", *cycle[-2:]]
             raise GraphError(f"the nodes {' -> '.join(shown)} form a cycle") from None
 
-    def _run(self, call: _Call) -> None:
+    def _run(self, call: _NodeCall) -> None:
         args, device = calls.resolved(call.args, self.values), _device(call.entry)
         with as_graph_error("its arguments do not fit the op"):
             results = (self._composite if call.op in OPS else self._primitive)(call, args, device)
@@ -206,7 +208,7 @@ class _Reader:
             primitives.require_addressable(node.type)
             self.values[name] = Value(self.builder, node)
 
-    def _composite(self, call: _Call, args: tuple[Any, ...], device: str | None) -> list[Node]:
+    def _composite(self, call: _NodeCall, args: tuple[Any, ...], device: str | None) -> list[Node]:
         kwargs = {key: calls.resolved(each, self.values) for key, each in call.kwargs.items()}
         with self.builder.on(device), self.builder.origin(call.op, ", ".join(call.names)):
             result = calls.builder_op(self.builder, call.op)(*args, **kwargs)
@@ -217,7 +219,7 @@ class _Reader:
                 nodes[position] = Node.make(Reshape(node.type.shape), [node], Origin(name, call.op), device)
         return nodes
 
-    def _primitive(self, call: _Call, args: tuple[Value, ...], device: str | None) -> list[Node]:
+    def _primitive(self, call: _NodeCall, args: tuple[Value, ...], device: str | None) -> list[Node]:
         prefix, _, name = call.op.partition(".")
         if prefix + "." == CUSTOM:
             op: Op = read_custom(self.custom_ops[name], [x.node.type for x in args], call.kwargs, self.scope)

@@ -28,7 +28,7 @@ MAX_OPERATORS = 200_000  # Once functions are expanded and loops unrolled.
 
 def import_graph(model: Model, types: Sequence[TensorType], values: Mapping[int, torch.Tensor]) -> Graph:
     """The graph for inputs of these types, of which some are known to hold these values."""
-    importer, body = _Importer(), model.body
+    importer, body = _OnnxImporter(), model.body
     g = importer.g
     scope = {name: g.input(name, each.shape, each.dtype) for name, each in zip(body.inputs, types)}
     scope |= {body.inputs[position]: literal(g, tensor) for position, tensor in values.items()}
@@ -50,7 +50,7 @@ class _Frame:
     depth: int
 
 
-class _Importer:
+class _OnnxImporter:
     def __init__(self) -> None:
         self.g = GraphBuilder()
         self.folder = Folder()
@@ -81,7 +81,7 @@ class _Importer:
             return self.call(operator.function, operands, attributes, replace(frame, prefix=f"{name}/"))
         _require_matching_types(operator, operands)
         lowering = None if operator.domain else LOWERINGS.get(operator.op)
-        call = _Call(self.g, operator.opset, operands, operator.outputs, self, frame)
+        call = _CallInFrame(self.g, operator.opset, operands, operator.outputs, self, frame)
         if lowering and operator.subgraphs:  # The ops inside control flow keep their own names.
             return lowering(call, attributes)
         is_single = sum(map(bool, operator.outputs)) == 1
@@ -116,12 +116,12 @@ class _Importer:
 
 
 @dataclass
-class _Call:
+class _CallInFrame:
     g: GraphBuilder
     opset: int
     operands: Sequence[Any]
     outputs: Sequence[str]
-    importer: _Importer
+    importer: _OnnxImporter
     frame: _Frame
 
     def wants(self, output: int) -> bool:

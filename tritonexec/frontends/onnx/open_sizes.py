@@ -38,7 +38,7 @@ class Narrowing(Exception):
 
 
 class NeedsSizes(Exception):
-    """No one graph serves all sizes. Its arguments, if any, are the sizes whose values are needed."""
+    """No single graph serves all sizes. Its arguments, if any, are the sizes whose values are needed."""
 
 
 def exact(size: Dim) -> int:

@@ -35,7 +35,7 @@ _PLACEHOLDER = re.compile(
     r"[\W\d_]*+(none|null|nil|nan|unk|unknown|undefined|unspecified|any|dyn|dynamic|var|variable)?[\W_]*",
     re.IGNORECASE,
 )
-# Ops that most models use in a form that is refused. They join any report of missing ops.
+# Ops that are refused in their usual form. They are listed whenever other ops are reported missing.
 _LIMITS = {"NonZero": "NonZero, unless its input comes from constants and shapes"}
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 

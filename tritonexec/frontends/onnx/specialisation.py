@@ -61,7 +61,7 @@ def convert(model: Model) -> Graph | GraphFamily:
 
 
 def _is_valid_for_sizes_of_one(model: Model) -> bool:
-    """An open size that meets both 3 and 5 can only be a 1 that broadcasts."""
+    """An open size that is added to both a 3 and a 5 can only be a 1 that broadcasts."""
     symbols = variables_of(Symbol, *(size for each in model.input_types for size in each.shape))
     try:
         return bool(symbols and _most_general(model, {}, {each.name: 1 for each in symbols}))

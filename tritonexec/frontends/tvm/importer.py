@@ -30,7 +30,7 @@ def virtual_device(device_type: int) -> str:
 
 def from_tvm(graph: TvmGraph, functions: Table) -> Graph:
     _require_functions(graph.calls, functions)
-    return _Importer(functions).run(graph)
+    return _TvmImporter(functions).run(graph)
 
 
 def _require_functions(calls: Sequence[FunctionCall], functions: Table) -> None:
@@ -53,7 +53,7 @@ def _require_functions(calls: Sequence[FunctionCall], functions: Table) -> None:
         raise UnsupportedError(f"the table lacks these functions:{''.join(lines)}")
 
 
-class _Importer:
+class _TvmImporter:
     def __init__(self, functions: Table) -> None:
         self.functions, self.g = functions, GraphBuilder()
         self.traces: dict[tuple[int, tuple[TensorType, ...]], Graph] = {}

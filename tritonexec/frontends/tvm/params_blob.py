@@ -51,7 +51,7 @@ def write_params(tensors: Mapping[str, torch.Tensor]) -> bytes:
 
 def read_params(blob: bytes | bytearray | memoryview) -> dict[str, torch.Tensor]:
     """The tensors are copies, on the CPU. Nothing is allocated that the blob does not hold."""
-    reader = _Reader(blob)
+    reader = _BlobReader(blob)
     magic, _ = reader.unpack("QQ", "the header")
     if magic != LIST_MAGIC:
         raise GraphError("this is not a TVM params blob: it does not start with the magic number")
@@ -72,7 +72,7 @@ def read_params(blob: bytes | bytearray | memoryview) -> dict[str, torch.Tensor]
     return tensors
 
 
-class _Reader:
+class _BlobReader:
     def __init__(self, blob: bytes | bytearray | memoryview) -> None:
         view = memoryview(blob)
         self._rest = view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
@@ -83,9 +83,7 @@ class _Reader:
 
     def take(self, size: int, what: str) -> memoryview:
         if size > self.remaining:
-            raise GraphError(
-                f"the params blob is cut short: {what} needs {size} bytes, of {self.remaining} left"
-            )
+            raise GraphError(f"the params blob is cut short: {what} needs {size} bytes, got {self.remaining}")
         taken, self._rest = self._rest[:size], self._rest[size:]
         return taken
 
@@ -93,7 +91,7 @@ class _Reader:
         return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}"), what))
 
 
-def _read_name(reader: _Reader, position: int) -> str:
+def _read_name(reader: _BlobReader, position: int) -> str:
     (size,) = reader.unpack("Q", f"the length of name {position}")
     try:
         return str(reader.take(size, f"name {position}"), "utf-8")
@@ -101,7 +99,7 @@ def _read_name(reader: _Reader, position: int) -> str:
         raise GraphError(f"name {position} of the params blob is not UTF-8") from None
 
 
-def _read_tensor(reader: _Reader, what: str) -> torch.Tensor:
+def _read_tensor(reader: _BlobReader, what: str) -> torch.Tensor:
     def refuse(problem: str) -> GraphError:
         return GraphError(f"{what} of the params blob {problem}")
 

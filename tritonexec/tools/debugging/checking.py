@@ -52,7 +52,7 @@ def check(executor: BaseExecutor, program: Program) -> CheckReport:
     with dry_run_of(executor) as dry_run:
         inputs = [duplicate(each, "cpu") for each in dry_run.inputs]
         state = {name: duplicate(each, "cpu") for name, each in dry_run.state.items()}
-        for output in dry_run.outputs:  # So that an element which no kernel writes shows.
+        for output in dry_run.outputs:  # Exposes an element that no kernel writes.
             cuda_torch.fill_bytes(output, ones=True)
         dry_run.run()
         tensors = {Role.INPUT: dry_run.inputs, Role.OUTPUT: dry_run.outputs, Role.STATE: dry_run.state}
@@ -134,7 +134,7 @@ class _Search:
         }
 
     def first_difference(self, result: Node, comparison: Comparison) -> tuple[Origin, str]:
-        """`result` is known to be wrong. It is blamed itself only if the steps are right one at a time."""
+        """`result` is known to be wrong. It gets the blame only if every step is right when run alone."""
         comparisons = self._compare_buffers(self._reference, list(self._buffers))
         right = {place for place, found in comparisons.items() if any(each.agrees for _, each in found)}
         # A pass may have changed what a name stands for, as folding a scale into a weight does.

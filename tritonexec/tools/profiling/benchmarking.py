@@ -68,9 +68,9 @@ class Repeats:
         for name, value in vars(self).items():
             if name.endswith("_ms"):
                 if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-                    raise Error(f"{name} must be a finite number of at least 0, but got {value!r}")
+                    raise Error(f"{name} must be a finite number of at least 0, got {value!r}")
             elif not isinstance(value, Integral) or int(value) < 1:
-                raise Error(f"{name} must be a positive integer, but got {value!r}")
+                raise Error(f"{name} must be a positive integer, got {value!r}")
 
     def measure(self, timer: Timer) -> BenchmarkResult:
         timer(1)
@@ -92,7 +92,7 @@ def benchmark(
     if device is not None and real_device(device) not in devices:
         raise Error(f"the executor runs on {devices}, and not on {device}")
     if function != "run":
-        raise Error(f"func_name must be 'run', but got {function!r}")
+        raise Error(f"func_name must be 'run', got {function!r}")
     if end_to_end:
         return repeats.measure(_round_trips(executor))
     with dry_run_of(executor) as dry_run:

@@ -1,6 +1,6 @@
 """Checks this machine's GPU against eager torch, and says which switch gets round a failure.
 
-The checks run in a worker process, since a faulty kernel spoils its process's CUDA context, or hangs.
+The checks run in a worker process, since a faulty kernel breaks its process's CUDA context, or hangs.
 """
 
 from __future__ import annotations
@@ -10,9 +10,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import metadata
 
 import torch
+import triton
+from cuda import bindings
 
 from tritonexec import __version__
 from tritonexec.backends.cuda.gpu import driver_version
@@ -40,7 +41,7 @@ def selftest(device: str) -> bool:
 
 
 def _versions(device: str) -> str:
-    packages = ", ".join(f"{name} {metadata.version(name)}" for name in ("triton", "cuda-bindings"))
+    packages = f"triton {triton.__version__}, cuda-bindings {bindings.__version__}"
     gpu = "{}, sm_{}{}".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
     return (
         f"tritonexec {__version__}, torch {torch.__version__}, {packages}\n"
@@ -69,8 +70,8 @@ def run_worker(names: Sequence[str], device: str, switches: Mapping[str, str]) -
     environment = {**os.environ, **switches, "TRITONEXEC_CHECK_MEMORY": "0"}
     try:
         done = subprocess.run(command, env=environment, capture_output=True, timeout=WORKER_SECONDS)
-        last_words = b"".join(done.stderr.splitlines()[-1:]).decode(errors="replace")
-        output, ending = done.stdout, f"its process ended with status {done.returncode}. {last_words}"
+        last_line = b"".join(done.stderr.splitlines()[-1:]).decode(errors="replace")
+        output, ending = done.stdout, f"its process ended with status {done.returncode}. {last_line}"
     except subprocess.TimeoutExpired as timeout:
         output, ending = timeout.stdout or b"", f"it had not ended after {WORKER_SECONDS} s"
     outcomes: list[Outcome] = [*zip(names, map(json.loads, output.splitlines()))]

@@ -141,7 +141,7 @@ CHECKS: dict[str, Callable[[TorchGpu], None]] = {
 
 
 def problems(names: Sequence[str], gpu: TorchGpu) -> Iterator[str | None]:
-    """None for each check that passes, up to what went wrong in the first that does not."""
+    """Yields None for each check that passes. At the first failure it yields the error, and stops."""
     for name in names:
         torch.manual_seed(0)
         try:

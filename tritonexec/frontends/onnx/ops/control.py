@@ -66,7 +66,7 @@ def loop(
         rows.append(results[carried:])
     if rows or len(body.outputs) == 1 + carried:
         return *state, *map(_stacked, zip(*rows))
-    # With no step to take, one is still lowered, to learn the types of the scan outputs.
+    # A loop of no steps still lowers its body once, to learn the types of the scan outputs.
     return *state, *map(
         _empty_stack, call.run(body, g.full((), 0, torch.int64), condition, *state)[1 + carried :]
     )

@@ -28,7 +28,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     size, source = x.shape[axis], indices.node.op
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if isinstance(source, Full) and indices.numel() == 1 and not isinstance(source.value, float):
-        # One known position is a view.
+        # Reading one constant position is a view.
         position = source.value + size if upper(source.value) < 0 else source.value
         known_sign = upper(source.value) < 0 or lower(source.value) >= 0
         if known_sign and is_within(0, position) and is_within(position + 1, size):

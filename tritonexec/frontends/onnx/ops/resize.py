@@ -31,7 +31,7 @@ _CROP = "tf_crop_and_resize"
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     g: GraphBuilder
     old: Dim
     new: Dim
@@ -60,22 +60,22 @@ class _Axis:
         return times if whole and (times == 1 or self.region == (0, 1)) else None  # type: ignore[return-value]
 
 
-def _half_pixel(a: _Axis) -> Value:
+def _half_pixel(a: _ResizedAxis) -> Value:
     return (a.index + 0.5) / a.scale - 0.5
 
 
-def _half_pixel_symmetric(a: _Axis) -> Value:
+def _half_pixel_symmetric(a: _ResizedAxis) -> Value:
     offset = a.number(a.old) / 2 * (1 - a.number(a.new) / (a.scale * a.old))
     return (offset.double() + (a.index.double() + 0.5) / a.scale.double() - 0.5).float()
 
 
-def _crop(a: _Axis) -> Value:
+def _crop(a: _ResizedAxis) -> Value:
     start, end, last = map(a.number, (*a.region, a.old - 1))
     spread = start * last + a.index * (end - start) * last / (a.new - 1)
     return a.unless_single(spread, 0.5 * (start + end) * last)
 
 
-_COORDINATES: dict[str, Callable[[_Axis], Value]] = {
+_COORDINATES: dict[str, Callable[[_ResizedAxis], Value]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": _half_pixel_symmetric,
     "pytorch_half_pixel": lambda a: a.unless_single(_half_pixel(a), 0),
@@ -147,7 +147,9 @@ def resize(
     regions = (
         list(zip(roi, roi[len(axes) :])) if roi and transformation == _CROP else [(0.0, 1.0)] * len(axes)
     )
-    resized = {axis: _Axis(call.g, old[i], new[i], factors[i], regions[i]) for i, axis in enumerate(axes)}
+    resized = {
+        axis: _ResizedAxis(call.g, old[i], new[i], factors[i], regions[i]) for i, axis in enumerate(axes)
+    }
     filter = Filter(cubic_coeff_a if mode == "cubic" else None, bool(exclude_outside))
     roundings = dict.fromkeys(axes, nearest_mode)
     return _resample(
@@ -160,14 +162,14 @@ def upsample(x: Value, scales: list[float], *, mode: str = "nearest") -> Value:
     require(len(scales) == x.ndim, f"expected a scale for each axis of {x.node.type}, got {scales}")
     mode = "linear" if mode == "bilinear" else mode
     resized = {
-        axis: _Axis(x.builder, size, _scaled(size, factor), factor)
+        axis: _ResizedAxis(x.builder, size, _scaled(size, factor), factor)
         for axis, (size, factor) in enumerate(zip(x.shape, scales))
     }
     roundings = {axis: "floor" if factor >= 1 else "ceil" for axis, factor in enumerate(scales)}
     return _resample(x, resized, "asymmetric", mode, roundings, Filter())
 
 
-def _coordinates(resized: dict[int, _Axis], transformation: str) -> dict[int, Value]:
+def _coordinates(resized: dict[int, _ResizedAxis], transformation: str) -> dict[int, Value]:
     """onnxruntime copies a tensor whose shape does not change, whatever its scales are."""
     coordinates = {axis: _COORDINATES[transformation](each) for axis, each in resized.items()}
     if not resized or any(
@@ -180,7 +182,7 @@ def _coordinates(resized: dict[int, _Axis], transformation: str) -> dict[int, Va
 
 def _resample(
     x: Value,
-    resized: dict[int, _Axis],
+    resized: dict[int, _ResizedAxis],
     transformation: str,
     mode: str,
     roundings: dict[int, str],
@@ -212,7 +214,7 @@ def _resample(
 
 
 def _interpolate(
-    x: Value, resized: dict[int, _Axis], coordinates: dict[int, Value], filter: Filter, antialias: bool
+    x: Value, resized: dict[int, _ResizedAxis], coordinates: dict[int, Value], filter: Filter, antialias: bool
 ) -> Value:
     result = x if x.dtype.is_floating_point else x.to(torch.float64)
     if antialias:

@@ -13,7 +13,7 @@ from tritonexec.builder.windows import slide
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import OperatorCall, along, choice, lowers
 from tritonexec.frontends.onnx.open_sizes import divided, same, same_shape
-from tritonexec.frontends.onnx.ops.windows import Geometry, Ints
+from tritonexec.frontends.onnx.ops.windows import Ints, WindowAttributes
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.indices import product
 
@@ -87,7 +87,7 @@ def deform_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    w = Geometry.given(weight.shape[2:], strides, pads, dilations).over(x, "NOTSET")
+    w = WindowAttributes.given(weight.shape[2:], strides, pads, dilations).over(x, "NOTSET")
     windows = slide(x, w.kernel, w.strides, w.pads, w.dilations)
     counts, taps, rank = tuple(each.count for each in windows), product(w.kernel), len(windows)
     batch, channels = x.shape[0], same(x.shape[1], weight.shape[1] * group, "the counts of channels")

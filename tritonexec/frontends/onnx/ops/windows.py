@@ -23,7 +23,7 @@ Ints = Sequence[int]
 
 
 @dataclass(frozen=True)
-class Geometry:
+class WindowAttributes:
     """The attributes that all of these ops share, with their defaults filled in."""
 
     kernel: Sequence[Dim]
@@ -32,20 +32,20 @@ class Geometry:
     dilations: Ints
 
     @staticmethod
-    def given(kernel: Sequence[Dim], strides: Ints, pads: Ints, dilations: Ints) -> Geometry:
+    def given(kernel: Sequence[Dim], strides: Ints, pads: Ints, dilations: Ints) -> WindowAttributes:
         rank = len(kernel)
         strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
         fits = (
             len(strides) == len(dilations) == rank and len(pads) == 2 * rank and min(*strides, *dilations) > 0
         )
         require(fits, f"its strides, pads and dilations do not suit a window of {list(kernel)}")
-        return Geometry(kernel, strides, list(zip(pads, pads[rank:])), dilations)
+        return WindowAttributes(kernel, strides, list(zip(pads, pads[rank:])), dilations)
 
     @property
     def spans(self) -> list[Dim]:
         return [(size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations)]
 
-    def over(self, x: Value, auto_pad: str) -> Geometry:
+    def over(self, x: Value, auto_pad: str) -> WindowAttributes:
         require(
             x.ndim == len(self.kernel) + 2, f"a window of {list(self.kernel)} does not suit {x.node.type}"
         )
@@ -59,7 +59,7 @@ class Geometry:
             ]
         for size, span, step, margin in zip(x.shape[2:], self.spans, self.strides, pads):
             is_within(span - step + 1, size + sum(margin))  # Keeps open sizes from giving negative counts.
-        return Geometry(self.kernel, self.strides, pads, self.dilations)
+        return WindowAttributes(self.kernel, self.strides, pads, self.dilations)
 
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -90,7 +90,7 @@ def conv(
     strides: Ints = (),
 ) -> Value:
     kernel = same_shape(weight.shape[2:], tuple(kernel_shape) or weight.shape[2:])
-    window = Geometry.given(kernel, strides, pads, dilations).over(x, auto_pad)
+    window = WindowAttributes.given(kernel, strides, pads, dilations).over(x, auto_pad)
     same(x.shape[1], weight.shape[1] * group, "the channels of the input and of the weight")
     _require_groups(weight.shape[0], group, bias, weight.shape[0])
     return convolve(x, weight, bias, window.strides, window.pads, window.dilations, group)
@@ -112,7 +112,7 @@ def conv_transpose(
     strides: Ints = (),
 ) -> Value:
     choice("auto_pad", auto_pad or "NOTSET", _AUTO_PADS)
-    window = Geometry.given(weight.shape[2:], strides, () if auto_pad == "VALID" else pads, dilations)
+    window = WindowAttributes.given(weight.shape[2:], strides, () if auto_pad == "VALID" else pads, dilations)
     same(x.shape[1], weight.shape[0], "the channels of the input and of the weight")
     _require_groups(weight.shape[0], group, bias, weight.shape[1] * group)
     rank, cuts = x.ndim - 2, []
@@ -145,7 +145,7 @@ def max_pool(
     storage_order: int = 0,
     strides: Ints = (),
 ) -> object:
-    w = Geometry.given(kernel_shape, strides, pads, dilations).over(x, auto_pad)
+    w = WindowAttributes.given(kernel_shape, strides, pads, dilations).over(x, auto_pad)
     pooled = pool_max(x, w.kernel, w.strides, w.pads, w.dilations, bool(ceil_mode), call.wants(1))
     if isinstance(pooled, Value):
         return pooled
@@ -169,7 +169,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    w = Geometry.given(kernel_shape, strides, pads, dilations).over(x, auto_pad)
+    w = WindowAttributes.given(kernel_shape, strides, pads, dilations).over(x, auto_pad)
     if ceil_mode and count_include_pad and max(w.dilations) > 1:
         whole, partial = (slide(x, w.kernel, w.strides, w.pads, w.dilations, mode) for mode in (False, True))
         if any(a.count != b.count for a, b in zip(whole, partial)):
@@ -192,7 +192,7 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    w = Geometry.given(kernel_shape, strides, pads, dilations).over(x, auto_pad)
+    w = WindowAttributes.given(kernel_shape, strides, pads, dilations).over(x, auto_pad)
     taps = unfold(x, slide(x, w.kernel, w.strides, w.pads, w.dilations, bool(ceil_mode)))
     return taps.vector_norm(p, list(range(x.ndim - 1, taps.ndim - 1))).movedim(-1, 1)
 
@@ -221,7 +221,7 @@ def max_unpool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    w = Geometry.given(kernel_shape, strides, pads, ())
+    w = WindowAttributes.given(kernel_shape, strides, pads, ())
     plane = [(n - 1) * step + k - sum(m) for n, step, k, m in zip(x.shape[2:], w.strides, w.kernel, w.pads)]
     shape = as_shape(output_shape or [*x.shape[:2], *plane])
     same_shape(x.shape, positions.shape)
@@ -239,7 +239,7 @@ def columns_to_image(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    w = Geometry.given(block_shape, strides, pads, dilations)
+    w = WindowAttributes.given(block_shape, strides, pads, dilations)
     padded = tuple(size + sum(margin) for size, margin in zip(as_shape(image_shape), w.pads, strict=True))
     plane = x.builder.arange(product(padded)).reshape(1, 1, *padded)
     windows = slide(plane, w.kernel, w.strides, [(0, 0)] * len(padded), w.dilations)
