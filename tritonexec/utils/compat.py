@@ -1,4 +1,4 @@
-"""Every private name of torch that tritonexec uses and every patch, so a new release breaks one file at most.
+"""Torch's private names and our patches of torch, kept together so that a new release breaks only this file.
 
 Patches are made under `TRACE_LOCK`, and take effect only in the thread that makes them.
 """
@@ -84,7 +84,7 @@ def cuda_sleep(cycles: int) -> None:
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A test, in one C call, that as many distinct tensors have these types, devices, shapes and strides."""
+    """A test, in one C call, that its arguments are distinct and match these in type, device and layout."""
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
@@ -107,7 +107,7 @@ def record_lines_of(function: Callable[..., Any]) -> None:
 def seemingly_on(
     devices: Iterable[torch.device], tensors: Iterable[torch.Tensor]
 ) -> tuple[torch.Tensor, ...]:
-    """Fake tensors that seem to be on `devices`, from `meta` ones."""
+    """Turns `meta` tensors into fake tensors on `devices`."""
     mode = FakeTensorMode()
     return tuple(FakeTensor(mode, tensor, device) for tensor, device in zip(tensors, devices))
 
@@ -278,16 +278,47 @@ def confined_export(modules: Iterable[nn.Module]) -> Iterator[Callable[[], Abstr
         yield backends_off
 
 
-def _real_weights_elsewhere(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:
-    """Export puts fake weights into the modules, which other threads may be running meanwhile."""
-    original = nn.Module.__getattr__
+@contextmanager
+def _real_weights_elsewhere(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Export puts fake weights into the modules, which other threads may be running or saving meanwhile."""
     weights = {id(each): {**each._parameters, **each._buffers} for top in modules for each in top.modules()}
 
-    def real(module: nn.Module, name: str) -> Any:
-        value = original(module, name)
+    def real(module: nn.Module, name: str, value: Any) -> Any:
         return weights.get(id(module), {}).get(name, value) if isinstance(value, FakeTensor) else value
 
-    return _patch(nn.Module, "__getattr__", _by_thread(original, real))
+    def attribute(original: Any, module: nn.Module, name: str) -> Any:
+        return real(module, name, original(module, name))
+
+    def members(original: Any, top: nn.Module, members_of: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(top, lambda m: [(k, real(m, k, v)) for k, v in members_of(m)], *args, **kwargs)
+
+    def pickled_state(original: Any, module: nn.Module) -> Any:
+        state = original(module)
+        for table in ("_parameters", "_buffers"):
+            state[table] = {name: real(module, name, value) for name, value in state[table].items()}
+        return state
+
+    def save(original: Any, module: nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
+        saved: dict[str, Any] = {}
+        original(module, saved, prefix, True)
+        for key, value in saved.items():
+            name = key.removeprefix(prefix)
+            is_weight = name in module._parameters or name in module._buffers
+            value = real(module, name, value)
+            destination[key] = value.detach() if is_weight and not keep_vars else value
+
+    with ExitStack() as stack:
+        for name, method in (
+            ("__getattr__", attribute),
+            ("_named_members", members),
+            ("__getstate__", pickled_state),
+            ("_save_to_state_dict", save),
+        ):
+            original = getattr(nn.Module, name)
+            stack.enter_context(
+                _patch(nn.Module, name, _by_thread(original, functools.partial(method, original)))
+            )
+        yield
 
 
 @contextmanager

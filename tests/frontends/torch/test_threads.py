@@ -1,6 +1,8 @@
 """Compiling changes nothing for other threads."""
 
+import copy
 import math
+import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +47,18 @@ def test_eager_code_runs_as_ever(device):
 
     expected = work()
     assert_same(during_a_trace(work, model, device), expected)
+
+
+def test_the_traced_module_can_be_saved_and_copied(device):
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval()
+
+    def work():
+        modules = model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+        return [[*each.state_dict().values(), *each.parameters(), *each.buffers()] for each in modules]
+
+    expected, found = work(), during_a_trace(work, model, device)
+    assert [[*map(type, each)] for each in found] == [[*map(type, each)] for each in expected]
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_failure_is_quiet_and_swallows_nothing(device, capsys):
