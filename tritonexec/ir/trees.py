@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -44,6 +45,7 @@ class TreeSpec:
     value: Any = None
     class_name: str = ""  # `module:qualified.name`
     known_class: type | None = field(default=None, compare=False)
+    contents: Any = field(default=None, compare=False)  # Of a constant, which its owner may edit later.
 
     @staticmethod
     def of(value: Any, leaves: list[Any], depth: int = 0) -> TreeSpec:
@@ -55,7 +57,7 @@ class TreeSpec:
             return TreeSpec("tensor" if is_array(value) else "number")
         kind, items = _unpack(value)
         if kind == "constant" or (kind == "object" and not _holds_array(value)):
-            return TreeSpec("constant", value=value)
+            return TreeSpec("constant", value=value, contents=_contents(value))
         children = tuple(TreeSpec.of(each, leaves, depth + 1) for each in items.values())
         cls = type(value)
         if cls in (tuple, list, dict):
@@ -99,6 +101,11 @@ class TreeSpec:
         if self.kind == "tensor":
             leaves.append(value)
         elif self.kind == "constant":
+            if value is self.value and self.contents is not None and self.contents != _contents(value):
+                raise BindingError(
+                    f"{where} is baked in, and has been edited since compile time; "
+                    "compile again, or pass what changes as a tensor"
+                )
             if not _same(self.value, value):
                 found = "a tensor" if is_array(value) else repr(value)
                 raise BindingError(
@@ -161,6 +168,18 @@ def _unpack(value: Any) -> tuple[str, dict[Any, Any]]:
     if dataclasses.is_dataclass(value):
         return "record", {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     return ("object", dict(vars(value))) if hasattr(value, "__dict__") else ("constant", {})
+
+
+def _contents(value: Any, depth: int = 3) -> Any:
+    """What a constant holds, a few levels down. None for a value that has no parts, such as a number."""
+    if callable(value) or is_array(value) or isinstance(value, Enum | type(sys)) or not depth:
+        return None
+    kind, items = _unpack(value)
+    parts = gc.get_referents(value) if kind == "constant" else items.values()
+    return [
+        repr(each) if isinstance(each, int | float | str) else _contents(each, depth - 1) or id(each)
+        for each in parts
+    ] or None
 
 
 def _holds_array(value: Any) -> bool:

@@ -160,3 +160,29 @@ def test_an_argument_cannot_be_given_other_tensors(device):
 
     with pytest.raises(tx.UnsupportedError, match="into its argument 'cache'"):
         tx.compile(grow, (types.SimpleNamespace(keys=torch.ones(2)), torch.ones(1)), device=device)
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [Slotted, lambda y: {y}, lambda y: collections.deque([y]), lambda y: [iter([y])], lambda y: lambda: y],
+)
+def test_tensors_in_a_result_that_cannot_be_rebuilt_are_refused(wrap, device):
+    with pytest.raises(tx.UnsupportedError, match="cannot rebuild"):
+        tx.compile(lambda x: wrap(x + 1), (torch.ones(2),), device=device)
+
+
+@pytest.mark.parametrize("holder", [Slotted, lambda value: types.SimpleNamespace(value=value)])
+def test_an_argument_that_is_edited_after_it_was_baked_in_is_refused(holder, device):
+    x, settings = torch.ones(2), holder([2])
+    ex = tx.compile(lambda x, settings: x * settings.value[0], (x, settings), device=device)
+    assert ex(x, settings).tolist() == [2, 2]
+    settings.value[0] = 3
+    with pytest.raises(tx.BindingError, match="edited since"):
+        ex(x, settings)

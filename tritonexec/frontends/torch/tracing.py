@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
+import gc
 import itertools
 import os
 import re
 import sysconfig
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import sympy
@@ -166,12 +168,29 @@ class _Tracer:
                 raise layout_error(repr(name))
         results: list[Any] = []
         tree, inputs = TreeSpec.of(result, results), set(map(id, tensors))
+        _refuse_hidden_tensors(tree)
         reached = [x for _, x in snapshot.tensors if x.layout == torch.strided and id(x) not in inputs]
         effects = snapshot.outside_effects() if is_only_thread() else []
         return Outcome(tree, results, snapshot.changes(is_only_thread()), reached, effects)
 
     def _snapshot(self, arguments: dict[str, Any]) -> Snapshot:
         return Snapshot([*self.owners.modules.items(), *arguments.items()], [("", self.source)])
+
+
+def _refuse_hidden_tensors(tree: TreeSpec) -> None:
+    """A result that cannot be taken apart is returned as it is, so it must hold no tensor of the trace."""
+    for child in tree.children:
+        _refuse_hidden_tensors(child)
+    found, seen = [tree.value], {id(vars(builtins))}
+    for each in found:
+        if isinstance(each, compat.FakeTensor):
+            raise UnsupportedError(
+                f"the source returns tensors inside a {type(tree.value).__name__}, which a compiled graph "
+                "cannot rebuild: return a tuple, a list, a dict or a dataclass"
+            )
+        if id(each) not in seen and not isinstance(each, type | ModuleType | nn.Module):
+            seen |= {id(each), id(each.__globals__ if isinstance(each, FunctionType) else each)}
+            found += gc.get_referents(each)
 
 
 def _tensor_ids(value: Any) -> list[int]:
