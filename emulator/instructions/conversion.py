@@ -70,7 +70,7 @@ def _converted(x: np.ndarray, to: str, modifiers: Sequence[str]) -> np.ndarray:
     if "satfinite" in modifiers:
         x = x.clip(-float(ml_dtypes.finfo(dtype).max), float(ml_dtypes.finfo(dtype).max))
     if "sat" in modifiers:
-        x = np.nan_to_num(x).clip(0, 1)
+        x = np.nan_to_num(x).clip(0, 1) + 0.0  # Never -0.0.
     return round_to(np.maximum(x, 0) if "relu" in modifiers else x, dtype, modifiers)
 
 

@@ -75,7 +75,7 @@ def _arithmetic(instruction: PtxInstruction, values: Sequence[np.ndarray]) -> np
         wide[1] = np.where(np.abs(wide[1]) > 2.0**126, wide[1] * np.inf, wide[1])
     exact = _FUNCTIONS[instruction.opcode](*wide)
     if "sat" in modifiers:
-        exact = np.nan_to_num(exact).clip(0, 1)
+        exact = np.nan_to_num(exact).clip(0, 1) + 0.0  # Never -0.0.
     if "relu" in modifiers:
         exact = np.maximum(exact, 0)
     result = round_to(exact, dtype, modifiers)

@@ -52,7 +52,9 @@ def test_a_stand_in_agrees_with_libdevice(name, dtype):
     interpret(code, grid, [*inputs.values(), stand_in])
 
     limits, slack = torch.finfo(dtype), 64 if name.startswith("fast_") else 8
-    close = torch.isclose(stand_in, real, slack * limits.eps, 4 * limits.tiny * limits.eps, equal_nan=True)
+    # CUDA documents that lgamma loses its relative accuracy around its zeros between -10 and -2.
+    near_zero = 4 * limits.eps * (1 if name == "lgamma" else limits.tiny)
+    close = torch.isclose(stand_in, real, slack * limits.eps, near_zero, equal_nan=True)
     close &= (stand_in.signbit() == real.signbit()) | real.isnan()
     wrong = torch.stack([*inputs.values(), stand_in, real], 1)[~close].unique(dim=0)
     assert not len(wrong), f"operands, the stand-in's result, and libdevice's:\n{wrong[:12].tolist()}"

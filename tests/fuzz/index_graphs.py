@@ -59,6 +59,16 @@ class IndexGraph(RandomGraph):
             value = self.divided(value.to(self.random.choice(INTEGERS)))
         return x.fmod(2) + value.clamp(max=120).to(torch.int16).fmod(61).to(x.dtype)
 
+    def divide_an_aligned_ramp(self, x):
+        """Triton trusts most what starts on a multiple of the divisor, and is added to a dense load."""
+        ramp = self.g.arange(x.shape[-1] if x.ndim else 1) - self.random.choice([16, 64, 128])
+        other = self.g.input(f"x{len(self.inputs)}", ramp.shape, torch.int64)
+        self.inputs.append(other)
+        by = self.random.choice([4, 8, 16])
+        return x.fmod(2) + (other + self.random.choice([ramp.fmod(by), ramp % by, ramp // by])).fmod(61).to(
+            x.dtype
+        )
+
     def gather_at_a_ramp(self, x):
         axis = self.axis(x)
         need(self.sized(x.shape, 1)[axis] > 0)
@@ -108,7 +118,7 @@ class IndexGraph(RandomGraph):
 
     FAMILIES = (
         *[divide_a_ramp, roll] * 3,
-        *[gather_at_a_ramp, pad, pick, RandomGraph.reshape] * 2,
+        *[divide_an_aligned_ramp, gather_at_a_ramp, pad, pick, RandomGraph.reshape] * 2,
         slide,
         change_width,
         RandomGraph.permute,

@@ -15,10 +15,10 @@ from typing import Any
 from torch import fx
 
 from tritonexec.dynamo import nodes, notices
-from tritonexec.dynamo.capture import capture_stock_modules
 from tritonexec.dynamo.context import Context
 from tritonexec.dynamo.segments import compile_graph
 from tritonexec.errors import Error
+from tritonexec.utils.compat import capture_stock_modules
 
 OPTIONS = ("precision", "tune", "dump", "fallback")
 

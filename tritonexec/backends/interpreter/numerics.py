@@ -84,6 +84,15 @@ def _in_torch(function: Callable[..., torch.Tensor]) -> Callable[..., np.ndarray
     return lambda *arrays: function(*(torch.from_numpy(array.copy()) for array in arrays)).numpy()
 
 
+def _in_float64(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., np.ndarray]:
+    """For functions whose float32 versions in torch are less accurate than libdevice's, or overflow early."""
+    return _in_torch(lambda x: function(x.double()).to(x.dtype))
+
+
+def _to_int64(x: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(x), -(2.0**63), x.clip(-(2.0**63), 2.0**63))
+
+
 def _round_half_away(x: np.ndarray) -> np.ndarray:
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
@@ -133,21 +142,21 @@ LIBDEVICE: dict[str, Callable[..., Any]] = {
     "fma_rn": fused_multiply_add,
     "fast_dividef": _fast_divide,
     "fast_log2f": np.log2,
-    "fast_powf": np.power,
+    "fast_powf": lambda x, y: np.exp2(y * np.log2(x)),
     "pow": np.power,
     "exp10": lambda x: np.power(10.0, x),
-    "erfcx": _in_torch(torch.special.erfcx),
-    "normcdf": _in_torch(torch.special.ndtr),
+    "erfcx": _in_float64(torch.special.erfcx),
+    "normcdf": _in_float64(lambda x: torch.erfc(-x * 0.5**0.5) / 2),
     "normcdfinv": _in_torch(torch.special.ndtri),
-    "cyl_bessel_i0": _in_torch(torch.special.i0),
-    "cyl_bessel_i1": _in_torch(torch.special.i1),
+    "cyl_bessel_i0": _in_float64(lambda x: torch.special.i0(x.clamp(-1e4, 1e4))),
+    "cyl_bessel_i1": _in_float64(lambda x: torch.special.i1(x.clamp(-1e4, 1e4))),
     "finitef": np.isfinite,
     "isfinited": np.isfinite,
     "nearbyint": np.rint,
-    "llrint": np.rint,
+    "llrint": lambda x: _to_int64(np.rint(x)),
     "round": _round_half_away,
-    "llround": _round_half_away,
-    "saturatef": lambda x: np.fmin(np.fmax(x, 0), 1),
+    "llround": lambda x: _to_int64(_round_half_away(x)),
+    "saturatef": lambda x: np.fmin(np.fmax(x, 0), 1) + 0.0,
 }
 
 # The inline assembly in generated kernels, by its first opcode: what it computes, and the type of that.

@@ -30,7 +30,7 @@ class Outcome:
     results: list[Any]  # The leaves of `tree`.
     changes: list[Change]
     tensors: list[torch.Tensor]  # All that it could reach when it started.
-    outside_effects: Sequence[Callable[[], None]] = ()  # To repeat those that were undone.
+    outside_effects: Sequence[Callable[[], object]] = ()  # To repeat those that were undone.
 
     @property
     def state(self) -> list[Change]:

@@ -88,7 +88,7 @@ class Snapshot:
             if function.cache_info().misses != misses:  # It may have kept a fake tensor.
                 function.cache_clear()
 
-    def outside_effects(self) -> list[Callable[[], None]]:
+    def outside_effects(self) -> list[Callable[[], object]]:
         """Actions that repeat the changes to closures and globals, such as a line added to a log.
 
         Those that hold the trace's own tensors or sizes are left out.
