@@ -20,6 +20,7 @@ class LlamaConfig:
     hidden: int = 8192
     vocabulary: int = 128256
     context: int = 512
+    sequences: int = 1
 
     @property
     def head_size(self) -> int:
@@ -30,6 +31,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary position embedding, in which element i pairs with element i + size / 2."""
     low, high = x.chunk(2, dim=-1)
     return x * cos + torch.cat([-high, low], dim=-1) * sin
+
+
+def write(cache: Tensor, position: Tensor, new: Tensor) -> None:
+    if position.ndim == 1:
+        cache.index_copy_(2, position, new)
+    else:
+        cache.scatter_(2, position[:, None, :, None].expand_as(new), new)
 
 
 class CachedAttention(nn.Module):
@@ -43,13 +51,14 @@ class CachedAttention(nn.Module):
         self.project_in = nn.Linear(config.width, sum(self.widths), bias=False)
         self.project_out = nn.Linear(config.width, config.width, bias=False)
         for name in ("keys", "values"):
-            self.register_buffer(name, torch.randn(1, config.cache_heads, config.context, config.head_size))
+            shape = config.sequences, config.cache_heads, config.context, config.head_size
+            self.register_buffer(name, torch.randn(shape))
 
     def forward(self, x: Tensor, position: Tensor, angles: tuple[Tensor, Tensor], visible: Tensor) -> Tensor:
         projected = self.project_in(x).split(self.widths, dim=-1)
         query, key, value = (each.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for each in projected)
-        self.keys.index_copy_(2, position, rotate(key, *angles))
-        self.values.index_copy_(2, position, value)
+        write(self.keys, position, rotate(key, *angles))
+        write(self.values, position, value)
         attended = F.scaled_dot_product_attention(
             rotate(query, *angles), self.keys, self.values, attn_mask=visible, enable_gqa=True
         )
@@ -73,7 +82,10 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    """Takes one token of shape [1, 1] and its position of shape [1], and gives the logits."""
+    """Takes tokens of shape [sequences, count] and their positions, and gives the logits.
+
+    The positions have the same shape, or the shape [count] if all sequences share them.
+    """
 
     cosines: Tensor
     sines: Tensor
@@ -93,8 +105,9 @@ class Llama(nn.Module):
         self.register_buffer("sines", angles.sin())
 
     def forward(self, token: Tensor, position: Tensor) -> Tensor:
-        angles = self.cosines[position], self.sines[position]
-        visible = (self.places <= position)[None, None, None]
+        per_head = position.view(-1, 1, token.shape[1])
+        angles = self.cosines[per_head], self.sines[per_head]
+        visible = self.places <= per_head[..., None]
         x = self.tokens(token)
         for block in self.blocks:
             x = block(x, position, angles, visible)

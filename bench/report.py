@@ -66,6 +66,11 @@ def _rated(record: Record, records: Sequence[Record]) -> Record:
         record |= {"speedup": best["us"] / record["us"], "best_peer": best["runner"]}
     if "bytes_moved" in record:
         record["copy_share"] = record["bytes_moved"] / (record["us"] * 1e-6) / record["copy_bytes_per_s"]
+    if (spec := WORKLOADS.get(record.get("workload", ""))) and spec.against:
+        other = record["study"], spec.against[0], record.get("runner")
+        for each in records:
+            if "us" in each and (each["study"], each.get("workload"), each.get("runner")) == other:
+                record["of_other"] = record["us"] / each["us"]
     if "static_us" in record:
         record["of_static"] = record["us"] / record["static_us"]
     return record
@@ -83,6 +88,8 @@ def missed_targets(record: Record) -> Iterator[str]:
         yield "arena within 10% of live"
     if is_timed and spec.speedup and record.get("speedup", spec.speedup) * slack < spec.speedup:
         yield f"{spec.speedup / slack:.2f}x"
+    if is_timed and spec.against and record.get("of_other", 0) > spec.against[1]:
+        yield f"{spec.against[1]:.2f} of {spec.against[0]}'s time"
     if spec.copy_share and record.get("copy_share", 1) < spec.copy_share:
         yield f"{spec.copy_share:.0%} of copy"
     if is_timed and spec.call_us and record["out_us"] > spec.call_us:

@@ -31,6 +31,7 @@ class Workload:
     speedup: float | None = None  # The target against the fastest peer.
     copy_share: float | None = None  # The target as a share of a copy's bandwidth.
     call_us: float | None = None  # The target for a call on new tensors.
+    against: tuple[str, float] | None = None  # Another workload, and the most of its time that this may take.
 
     def build(self, device: str = "cpu", small: bool = False) -> Built:
         torch.manual_seed(0)
@@ -178,12 +179,48 @@ def _resnet(batch: int, small: bool) -> Built:
     return _images(ResNetForImageClassification(config), batch, small)
 
 
-def _decode(small: bool) -> Built:
-    config = LlamaConfig(2, 64, 4, 2, 96, 100, 32) if small else LlamaConfig()
-    position = 25 if small else 400
+def _mobilenet(small: bool) -> Built:
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    sizes: dict[str, Any] = {"depth_multiplier": 0.25} if small else {}
+    # The default initialisation is so small that the activations would vanish in float16.
+    config = MobileNetV2Config(tf_padding=False, initializer_range=0.1, **sizes | {"num_labels": 1000})
+    return _images(MobileNetV2ForImageClassification(config), 1, small)
+
+
+def _convnext(small: bool) -> Built:
+    from transformers import ConvNextConfig, ConvNextForImageClassification
+
+    sizes: dict[str, Any] = {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2} if small else {}
+    return _images(ConvNextForImageClassification(ConvNextConfig(**sizes | {"num_labels": 1000})), 1, small)
+
+
+def _prefill(window: int | None, small: bool) -> Built:
+    shape = (1, 2, 300, 16) if small else (4, 32, 2048, 64)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+        if window is None:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        age = positions[:, None] - positions
+        return F.scaled_dot_product_attention(q, k, v, (age >= 0) & (age < window // (8 if small else 1)))
+
+    return Wrapper(attend), lambda: (*_halves(shape, shape, shape)(), torch.arange(shape[2]))
+
+
+def _one_row(function: Callable[[Tensor], Any], length: int, small: bool) -> Built:
+    """The values are distinct, since torch breaks ties in no fixed way."""
+    length = 5000 if small else length
+    return Wrapper(function), lambda: (torch.randperm(length)[None] / length - 0.5,)
+
+
+def _decode(small: bool, **sizes: int) -> Built:
+    config = LlamaConfig(**sizes)
+    if small:
+        config = LlamaConfig(2, 64, 4, 2, 96, 100, config.context // 16, config.sequences)
+    rows, position = config.sequences, 25 if small else 400
     return Llama(config).bfloat16(), lambda: (
-        torch.randint(config.vocabulary, (1, 1)),
-        torch.tensor([position]),
+        torch.randint(config.vocabulary, (rows, 1)),
+        torch.full((rows, 1) if rows > 1 else (1,), position),
     )
 
 
@@ -193,6 +230,11 @@ def _streaming(make: Callable[[bool], Built]) -> Workload:
 
 def _model(make: Callable[[bool], Built], max_launches: int, speedup: float, **traits: Any) -> Workload:
     return Workload(make, is_model=True, max_launches=max_launches, speedup=speedup, **traits)
+
+
+def _decoder(per_layer: int, against: tuple[str, float], **sizes: int) -> Workload:
+    launches = per_layer * LlamaConfig.layers + 3
+    return Workload(partial(_decode, **sizes), True, True, True, launches, against=against)
 
 
 WORKLOADS = {
@@ -206,6 +248,13 @@ WORKLOADS = {
     "rope": _streaming(_rope),
     "add_layer_norm": _streaming(_add_layer_norm),
     "softmax_wide": Workload(_softmax_wide, memory_bound=True, speedup=1.2),
+    "prefill_causal": Workload(partial(_prefill, None), max_launches=1, speedup=0.85),
+    "prefill_window": Workload(partial(_prefill, 512), max_launches=1, against=("prefill_causal", 1)),
+    "sort": Workload(partial(_one_row, lambda x: tuple(x.sort()), 131072), max_launches=8, speedup=1 / 1.5),
+    "top_50": Workload(
+        partial(_one_row, lambda x: tuple(x.topk(50)), 128256), max_launches=3, speedup=1 / 1.5
+    ),
+    "cumsum": Workload(partial(_one_row, lambda x: x.cumsum(-1), 131072), max_launches=3, speedup=1 / 1.5),
     "minilm_1x128": _model(
         partial(_bert, 1, hidden_size=384, num_hidden_layers=6, intermediate_size=1536), 45, 2.0
     ),
@@ -215,5 +264,9 @@ WORKLOADS = {
     "vit_1": _model(_vit, 88, 1.8),
     "resnet50_1": _model(partial(_resnet, 1), 58, 1.8),
     "resnet50_32": _model(partial(_resnet, 32), 58, 1.35),
+    "mobilenet_v2_1": _model(_mobilenet, 55, 1.5),
+    "convnext_t_1": _model(_convnext, 83, 1.5),
     "decode_1b": _model(_decode, 6 * LlamaConfig.layers + 3, 1.35, has_state=True, memory_bound=True),
+    "decode_1b_8k": _decoder(6, ("decode_1b", 1.05), context=8192),
+    "decode_1b_x8": _decoder(6, ("decode_1b", 1.25), sequences=8),
 }

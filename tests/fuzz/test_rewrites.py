@@ -52,7 +52,21 @@ def visible(rng, rows, keys):
 
 
 def attention(rng):
-    rows, keys = rng.choice([(1, 7), (5, 5), (20, 70), (70, 70), (3, 0), (3, 1), (1, 2050), (2, 2500)])
+    rows, keys = rng.choice(
+        [
+            (1, 7),
+            (5, 5),
+            (20, 70),
+            (70, 70),
+            (3, 0),
+            (3, 1),
+            (1, 2050),
+            (2, 2500),
+            (1, 300),
+            (300, 300),
+            (40, 330),
+        ]
+    )
     dtype = rng.choice([torch.float32] * 4 + [torch.float64] * (keys < 100))
     q, k, v = (integers(2, length, 4, dtype=dtype) for length in (rows, keys, keys))
     style = rng.choice(["plain", "fill", "fill", "fill", "add", "fill and add", "fused"])

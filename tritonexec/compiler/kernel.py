@@ -23,6 +23,10 @@ Guards: TypeAlias = tuple[Condition, ...]
 
 # Matmuls that may share a kernel, as a gate and its up projection do. Each keeps an accumulator in registers.
 MAX_PRODUCTS = 2
+# A matmul of up to this many rows, as in decoding, has one row of tiles and only streams its weights.
+FEW_ROWS = 16
+# More loads than this for one element, as a wide window takes, do not fit in registers together.
+FEW_LOADS = 32
 
 
 class Template(Enum):
@@ -108,11 +112,11 @@ class Choose(Instruction):
 class Lookup(Instruction):
     """Binds the index variable `var` to its operand, and gives whether that is in range.
 
-    If it is not, `var` is 0 and the fault flag in `slot` is set.
+    If it is not, `var` is 0 and the fault flag in `slot` is set. With no slot, it is known to be.
     """
 
     var: Var
-    slot: int
+    slot: int | None
     guards: Guards
 
     @property
@@ -197,7 +201,7 @@ class Kernel:
     @property
     def written_slots(self) -> set[int]:
         flags = [each for each in self.body if isinstance(each, Lookup)]
-        return {each.slot for each in self.stores} | {each.slot for each in flags}
+        return {each.slot for each in self.stores} | {each.slot for each in flags if each.slot is not None}
 
     def behind(self, refs: Iterable[Ref], known: Container[Hashable] = ()) -> list[Ref]:
         """These instructions and all that they depend on, in order. The search stops at `known` ones."""

@@ -61,7 +61,7 @@ def test_a_square_root_is_correctly_rounded():
 
 
 def test_a_loop_past_2_31_is_not_compiled_away():
-    (launch,) = launches(lambda x: x.cumsum(0), shaped(2**31 + 16, dtype=F32))
+    (launch,) = launches(lambda x: x.cumsum(1), shaped(128, 2**31 + 16, dtype=F32))
     assert ("st", 128) in global_accesses(launch.ptx)
 
 

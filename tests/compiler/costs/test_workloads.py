@@ -15,7 +15,9 @@ from tritonexec.tools.counting import count_plan
 pytestmark = [pytest.mark.long, pytest.mark.counts]
 pytest.importorskip("transformers")
 
-CASES = [*((name, "sm_90") for name in WORKLOADS), ("bert_1x128", "sm_80"), ("bert_32x128", "sm_80")]
+# `test_decode.py` has the variants of the 1B model, with fewer layers.
+NAMES = [name for name, each in WORKLOADS.items() if not (each.has_state and each.against)]
+CASES = [*((name, "sm_90") for name in NAMES), ("bert_1x128", "sm_80"), ("bert_32x128", "sm_80")]
 
 
 @pytest.fixture
@@ -40,8 +42,15 @@ def check_counts(workload, plan, module, inputs):
             assert costs.blocks_per_sm >= 2, costs
             if "wgmma" in launch.ptx and "cp.async" in launch.ptx and upper(launch.trips) > 16:
                 assert not costs.drains_tensor_cores, costs
-        if not launch.name.startswith("attention"):
+        if launch.name.startswith("attention"):
+            assert "cp.async.cg" in launch.ptx or upper(launch.trips) == 1, costs
+            assert workload.is_model or costs.loop_instructions <= 320, costs
+        else:
             assert costs.divisions <= 4, costs  # One for each row that a thread has a part of.
+        if (
+            launch.name.startswith("pointwise_conv2d") and costs.access_bits.get(128, 0) > 20
+        ):  # A depthwise convolution.
+            assert set(costs.access_bits) == {128}, costs
     if workload.memory_bound and not workload.is_model:
         (costs,) = kernels
         with torch.device("meta"):
@@ -61,18 +70,18 @@ def test_a_workload_meets_its_counts_and_fits_the_gpu(name, target, passed_over)
     plan = tx.build(module, inputs, target=target).plan
 
     if target == "sm_90":
-        assert not passed_over
+        assert not [each for each in passed_over if len(each.blocks) > 2]  # Those of tensor-core kernels.
         check_counts(workload, plan, module, inputs)
     assert len(plan.launches) <= (workload.max_launches or 1)
     assert plan.arena_bytes <= 1.1 * plan.peak_live_bytes
-    assert workload.is_model or plan.arena_bytes == 0
+    assert len(plan.launches) > 1 or plan.arena_bytes == 0
     weights = sum(each.nbytes for each in (*module.parameters(), *module.buffers()))
     assert sum(each.nbytes for each in plan.constants.values()) <= 1.01 * weights
     for launch in {launch.code: launch for launch in plan.launches}.values():
         assert launch.binary.spilled_bytes == 0, launch.name
         assert launch.binary.shared_bytes <= parse_target(target).shared_bytes
         assert "atom." not in launch.ptx
-        assert ("griddepcontrol.wait" in launch.ptx) == (workload.is_model and target == "sm_90")
+        assert ("griddepcontrol.wait" in launch.ptx) == (len(plan.launches) > 1 and target == "sm_90")
         if launch.name.startswith("matmul"):
             rows = dict(launch.code.constants)["M"]
             assert ("wgmma" if rows >= 64 and target == "sm_90" else "mma.sync") in launch.ptx

@@ -36,7 +36,8 @@ def loops(graph):
     ("rows", "depth", "dtype", "expected"),
     [
         pytest.param(5, 8, torch.float32, [("Matmul", (5, 8))], id="on tensor cores"),
-        pytest.param(2, 8, torch.float16, [("sum", (2, 6, 8))], id="gemv"),
+        pytest.param(1, 8, torch.float16, [("sum", (1, 6, 8))], id="gemv"),
+        pytest.param(2, 8, torch.float16, [("Matmul", (2, 8))], id="two rows share their loads"),
         pytest.param(5, 8, torch.int32, [("sum", (5, 6, 8))], id="integers"),
         pytest.param(5, 1, torch.float32, [], id="outer product"),
         pytest.param(5, 8192, torch.float16, [("Matmul", (8, 5, 1024))], id="split-K"),
@@ -49,8 +50,8 @@ def test_a_matmul(rows, depth, dtype, expected):
 
 
 def test_a_following_reduction_makes_a_shorter_split_pay():
-    graph = legalised(lambda g, x, w: (x @ w).amax(-1), integers(5, 1024), integers(1024, 6))
-    assert loops(graph) == [("Matmul", (2, 5, 512)), ("max", (5, 6))]
+    graph = legalised(lambda g, x, w: (x @ w).amax(-1), integers(20, 1024), integers(1024, 6))
+    assert loops(graph) == [("Matmul", (2, 20, 512)), ("max", (20, 6))]
 
 
 def test_small_windows_are_unrolled():
@@ -101,7 +102,7 @@ def attend(g, q, k, v, *mask):
 def test_a_few_queries_split_their_many_keys():
     graph = legalised(attend, torch.randn(2, 1, 8), torch.randn(2, 2050, 8), torch.randn(2, 2050, 8))
     parts = {node.op.part: node.inputs[1].type.shape for node in nodes_of(graph, Attention)}
-    assert parts == dict.fromkeys(["partial", "max", "sum"], (2, 4, 576, 8))
+    assert parts == dict.fromkeys(["partial", "max", "sum"], (2, 8, 320, 8))
 
 
 @pytest.mark.parametrize("hidden", [MIN, -1e9])

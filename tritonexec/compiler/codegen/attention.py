@@ -1,12 +1,17 @@
 """The template for flash attention. The blocks are (queries, keys, head channels, value channels).
 
-A program walks the keys with a running maximum and sum, so the scores never reach memory.
+A program walks the keys with a running maximum and sum, so the scores never reach memory. It walks
+the blocks that need no mask first, and then those at the mask's edges. It skips the hidden blocks, unless a
+row turns out to have no key that outweighs them.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
 
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
@@ -14,19 +19,27 @@ from tritonexec.compiler.codegen.settings import (
     Pointer,
     Tiles,
     block_count,
+    divides,
     interpreter_block,
     next_power_of_2,
 )
+from tritonexec.compiler.codegen.visibility import FEW_QUERIES, MaskScan, Span
 from tritonexec.compiler.codegen.writer import Term
 from tritonexec.compiler.kernel import Attend, Kernel
-from tritonexec.ir.symbolic.algebra import ceil_div
+from tritonexec.ir.primitives.contractions import ROW_PARTS
+from tritonexec.ir.symbolic.algebra import ceil_div, minimum
 from tritonexec.ir.symbolic.expr import Dim, upper
 from tritonexec.ir.symbolic.indices import product, unflatten
 from tritonexec.options import Target
 
 _SCORES = ("M", "S")
 _MINUS_INFINITY = 'float("-inf")'
+_INFINITY = 'float("inf")'
+_MAX_ROUNDED_SCORE = 2.0**24  # Below this, rounding the maximum changes a weight by less than twice.
 _UNDERFLOW = 104  # In float32, `exp` of minus this is zero.
+_LOG2_E = math.log2(math.e)
+_MIN_DEFERRED_SCALE = 1e-30  # Triton makes a smaller number a float64.
+_MAX_KEYS_IN_ONE_LOOP = 256  # With so few, a loop for the unmasked blocks is not worth compiling.
 
 
 def interpreter_tiles(kernel: Kernel) -> Tiles:
@@ -52,7 +65,9 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     rows = 64 if 2 * heads * block_count(m.extent, 64) >= target.sm_count else 16
     keys = 16384 // max(depth, width, 64) // itemsize // (itemsize // 2)
     keys = min(keys, 64) if rows == 64 and upper(s.extent) > keys else keys
+    is_decoding = upper(m.extent) <= FEW_QUERIES and upper(s.extent) > 2 * keys
     options = [
+        (rows, keys, 4, 3 if is_decoding else 2),  # Few queries do too little work to hide one load.
         (rows, keys, 4, 2),
         (80 - rows, keys, 4, 2),
         (128, min(keys, 64), 8, 3),
@@ -82,10 +97,14 @@ class AttentionEmitter(ContractionEmitter):
         )
         head, row, column = unflatten(self.program(product(counts)), counts)
         self.bind_batch(head, batch)
-        self.queries = self.tile(m, row * self.constants["M"], ("M", "1"))
-        self.tile(n, column * self.constants["N"], ("1", "N"))
+        self.first_query = row * self.constants["M"]
+        self.is_split = any(each.op.part in ROW_PARTS for each in parts.values())
         self.wait_for_previous_kernel()
-        self._walk_keys((row + 1) * self.constants["M"])
+        self._choose_keys()
+        self.queries = self.tile(m, self.first_query, ("M", "1"))
+        self.tile(n, column * self.constants["N"], ("1", "N"))
+        self._walk_keys()
+        self._count_work(product(counts))
         for ref, step in parts.items():
             result = {"max": self.row_max, "sum": self.row_sum}.get(step.op.part) or self._normalised()
             self.define(ref, result.text, result.shape)
@@ -100,50 +119,161 @@ class AttentionEmitter(ContractionEmitter):
         divisor = f"tl.where({row_sum} == 0, 1.0, {row_sum})" if op.safe else row_sum
         return Term(f"{self.acc} / {divisor}", self.acc.shape)
 
-    def _walk_keys(self, queries_end: Dim) -> None:
-        op, end = self.step.op, self.bound(self.s.extent)
+    def _count_work(self, programs: Dim) -> None:
+        """A mask that is known only at run time counts as hiding nothing."""
+        rows, keys, _, width = (self.constants[block] for block in "MSKN")
+        self.trips = ceil_div(self.s.extent, keys)
+        if self.step.op.causal:
+            self.trips = minimum(self.trips, ceil_div(self.kernel.axes[-2].extent + rows, 2 * keys))
+        multiply_adds = programs * self.trips * rows * keys * (self.k.extent + width)
+        self.count_products(multiply_adds, self.dtype, self.step.op.tf32)
+
+    def _choose_keys(self) -> None:
+        """Sets the spans of the blocks to walk, and of the clear blocks among them, which need no mask."""
+        op, has_bias = self.step.op, len(self.step.operands) > 3
+        *batch, m, _ = self.kernel.axes
+        scan = MaskScan(self, self.step, self.first_query) if has_bias else None
+        self.scan = scan = scan if scan and scan.is_worthwhile else None
+        end = self.bound(self.s.extent)
         if op.causal:
-            end = f"tl.minimum({end}, {self.index(queries_end)})"
+            end = self.let(
+                "end", f"tl.minimum({end}, {self.index(self.first_query + self.constants['M'])})"
+            ).text
+        self.reachable = Span("0", end if op.hidden_score == -math.inf else self.bound(self.s.extent))
+        is_long = upper(m.extent) > FEW_QUERIES and upper(self.s.extent) > _MAX_KEYS_IN_ONE_LOOP
+        self.walked, self.clear = Span("0", end), Span("0", end) if is_long and not has_bias else None
+        self.is_outweighed = None
+        if scan:
+            visible, self.clear = scan.spans(end, is_long)
+            # One block is walked even if all are hidden, so that a query's NaN reaches its result.
+            least = f"({self.index(batch[-1])} == 0).to(tl.int32)" if self.is_split else "1"
+            end = self.let("end", f"tl.maximum({visible.end}, {least})").text
+            self.walked = Span(self.let("first", f"tl.minimum({visible.first}, {end}) // S * S").text, end)
+            if self.is_split and op.hidden_score == -math.inf and not scan.hides_outright:
+                self.is_outweighed = scan.other_part_is_visible(batch[-1])
+        if self.clear and (has_bias or op.causal or not divides(self.constants["S"], self.s.extent)):
+            end = self.clear.end
+            end = f"tl.minimum({end}, {self.index(self.first_query + 1)})" if op.causal else end
+            first = self.let("clear_first", f"({self.clear.first} + S - 1) // S * S").text if scan else "0"
+            self.clear = Span(first, self.let("clear_end", f"tl.maximum({end} // S * S, {first})").text)
+
+    def _walk_keys(self) -> None:
+        op, has_bias = self.step.op, len(self.step.operands) > 3
         self.hoist(self.step.operands, self.kernel.inner)
-        query = self._query(0) if upper(self.k.extent) <= self.constants["K"] else None
+        self.query = self._query(0) if upper(self.k.extent) <= self.constants["K"] else None
         self.row_max = self.let("row_max", f"tl.full((M, 1), {_MINUS_INFINITY}, tl.float32)", ("M", "1"))
         self.row_sum = self.let("row_sum", "tl.zeros((M, 1), tl.float32)", ("M", "1"))
         self.acc = self.let("acc", "tl.zeros((M, N), tl.float32)", ("M", "N"))
-        start = self.name("start")
-        with self.scope(f"for {start} in range(0, {end}, S):"):
-            with self.scope():
-                scores = self._scores(query, start)
-            self._accumulate(scores, start)
-        if op.causal and op.hidden_score > -math.inf:
-            self._walk_skipped_keys(ceil_div(queries_end, self.constants["S"]) * self.constants["S"])
+        can_defer_scale = op.cap is None and _MIN_DEFERRED_SCALE < op.scale <= 1
+        if self.clear and self.clear != self.walked and can_defer_scale:
+            self._walk(self.walked, self._walk_quickly(self.clear))
+        elif self.clear:
+            self._walk(self.clear, None, is_masked=False, defers_scale=can_defer_scale)
+            if self.clear != self.walked:
+                self._walk(self.walked, self.clear)
+        else:
+            is_plain = not has_bias and op.hidden_score == -math.inf
+            self._walk(self.walked, None, defers_scale=can_defer_scale and is_plain)
+        hidden_score = op.hidden_score if op.causal else -math.inf
+        if self.scan and not self.scan.hides_outright:
+            hidden_score = self.scan.hidden_score
+        if hidden_score > -math.inf:
+            self._walk_skipped_keys(hidden_score)
 
-    def _walk_skipped_keys(self, first: Dim) -> None:
-        """Under a mild fill, future keys have weight in a row whose own scores are as low. That is rare."""
-        fill, start = self.step.op.hidden_score, self.name("start")
-        has_weight = f"tl.max(({self.row_max} - ({fill!r}) < {_UNDERFLOW}).to(tl.int32))"
-        end = self.let("end", f"{has_weight} * {self.index(self.s.extent).operand}")
-        with self.scope(f"for {start} in range({self.bound(first)}, {end}, S):"):
-            with self.scope():
-                self.tile(self.s, start, ("1", "S"))
-                scores = self.let("scores", f"tl.full((M, S), {fill!r}, tl.float32)", _SCORES)
-                self._hide(scores, [self.mask(("1", "S"))], -math.inf)
-            self._accumulate(scores, start)
+    def _walk_skipped_keys(self, hidden_score: float) -> None:
+        """Keys with a finite score have weight in a row whose other scores are as low. That is rare."""
+        score = spelling.literal(repr(hidden_score), torch.float32)
+        is_low = self.let("is_low", f"{self.row_max} - {score} < {_UNDERFLOW}", ("M", "1"))
+        has_weight = f"tl.max({self.mask(is_low.shape, [is_low])}.to(tl.int32))"
+        if self.is_outweighed:
+            has_weight += f" * (1 - {self.is_outweighed})"
+        end = self.let("end", f"{has_weight} * ({self.reachable.end})")
+        done = Span(self.walked.first, self.let("walked_end", f"({self.walked.end} + S - 1) // S * S").text)
+        self._walk(Span("0", end.text), done, is_rare=True)
 
-    def _accumulate(self, scores: Term, start: str) -> None:
-        """One step of the online softmax."""
-        row_max, row_sum, acc = self.row_max, self.row_sum, self.acc
-        new_max = self.let("new_max", f"tl.maximum({row_max}, tl.max({scores}, 1, keep_dims=True))")
-        shift = self.let("shift", f"tl.where({new_max} == {_MINUS_INFINITY}, 0.0, {new_max})")
-        weights = self.let(
-            "weights", spelling.cast(f"tl.exp({scores} - {shift})", self.step.dtype, self.dtype)
-        )
-        rounded = spelling.cast(weights.text, self.dtype, self.step.dtype)  # As the product sees them.
-        rescale = self.let("rescale", f"tl.exp({row_max} - {shift})")
-        self.line(f"{row_sum} = {row_sum} * {rescale} + tl.sum({rounded}, 1, keep_dims=True)")
-        self.tile(self.s, start, ("S", "1"))
+    @contextmanager
+    def _each_block(self, span: Span, gap: Span | None, is_rare: bool = False) -> Iterator[str]:
+        """A loop over the blocks of `span` that are not in `gap`. It gives each one's first key."""
+        start, end = self.name("start"), span.end
+        if gap:
+            width = self.let("gap", f"{gap.end} - {gap.first}")
+            end = f"tl.maximum({end} - {width}, tl.minimum({end}, {gap.first}))"
+        # Triton 3.9 neither vectorises nor pipelines the loads of a loop that starts at a computed value.
+        bounds = f"0, {end}{f' - {span.first}' * (span.first != '0')}, S"
+        loop = f"tl.range({bounds}, num_stages=1)" if is_rare else f"range({bounds})"
+        with self.scope(f"for {start} in {loop}:"):
+            if span.first != "0":
+                start = self.let("start", f"{span.first} + {start}").text
+            if gap:
+                start = self.let("start", f"{start} + tl.where({start} < {gap.first}, 0, {width})").text
+            yield start
+
+    def _walk(
+        self,
+        span: Span,
+        gap: Span | None,
+        is_masked: bool = True,
+        defers_scale: bool = False,
+        is_rare: bool = False,
+    ) -> None:
+        """The online softmax. It subtracts before it multiplies, so huge scores stay exact.
+
+        If it defers the scale, the running maximum is that of the bare products until the loop ends. So such
+        a loop must come first.
+        """
+        row_max, scale = self.row_max, float(self.step.op.scale)
+        rate = scale * _LOG2_E if defers_scale else _LOG2_E
+        with self._each_block(span, gap, is_rare) as start:
+            with self.scope():
+                keys = self.tile(self.s, start, ("1", "S"), is_masked)
+                scores = self._bare_scores()
+                if not defers_scale:
+                    self._scale(scores)
+                if is_masked:
+                    self._apply_masks(scores, keys)
+            new_max = self._new_max(scores)
+            shift = self.let("shift", f"tl.where({new_max} == {_MINUS_INFINITY}, 0.0, {new_max})")
+            self.tile(self.s, start, ("S", "1"), is_masked)
+            self._accumulate(f"({scores} - {shift}) * {rate!r}", f"({row_max} - {shift}) * {rate!r}", new_max)
+        if defers_scale:
+            self.line(f"{row_max} *= {scale!r}")
+
+    def _walk_quickly(self, clear: Span) -> Span:
+        """Walks blocks that need no mask with one multiply-add a score, and returns the span that is done.
+
+        That form rounds the scaled maximum, which for huge scores could overflow a weight. The program then
+        starts again, and leaves every block to the exact loop.
+        """
+        row_max, row_sum, acc, scale = self.row_max, self.row_sum, self.acc, float(self.step.op.scale)
+        rate = repr(scale * _LOG2_E)
+        with self._each_block(clear, None) as start:
+            with self.scope():
+                self.tile(self.s, start, ("1", "S"), masked=False)
+                scores = self._bare_scores()
+            new_max = self._new_max(scores)
+            shift = self.let("shift", f"{new_max} * -{rate}")
+            self.tile(self.s, start, ("S", "1"), masked=False)
+            self._accumulate(f"tl.fma({scores}, {rate}, {shift})", f"{row_max} * {rate} + {shift}", new_max)
+        is_sound = f"(tl.abs({row_max} * {rate}) < {_MAX_ROUNDED_SCORE}) & (tl.abs({acc}) < {_INFINITY})"
+        keeps = self.let("keeps", f"tl.min(({is_sound}).to(tl.int32)) != 0")
+        unround = self.let("unround", f"tx_exp2(tl.fma({row_max}, -{rate}, {row_max} * {rate}))")
+        for total in (row_sum, acc):
+            self.line(f"{total} = tl.where({keeps}, {total} * {unround}, 0.0)")
+        self.line(f"{row_max} = tl.where({keeps}, {row_max} * {scale!r}, {_MINUS_INFINITY})")
+        return Span(clear.first, self.let("done", f"tl.where({keeps}, {clear.end}, {clear.first})").text)
+
+    def _new_max(self, scores: Term) -> Term:
+        return self.let("new_max", f"tl.maximum({self.row_max}, tl.max({scores}, 1, keep_dims=True))")
+
+    def _accumulate(self, log2_weights: str, log2_rescale: str, new_max: Term) -> None:
+        row_sum, acc = self.row_sum, self.acc
+        weights = self.let("weights", f"tx_exp2({log2_weights})")
+        rescale = self.let("rescale", f"tx_exp2({log2_rescale})")
+        self.line(f"{row_sum} = {row_sum} * {rescale} + tl.sum({weights}, 1, keep_dims=True)")
+        rounded = spelling.cast(weights.text, self.step.dtype, self.dtype)
         values = self.dot_operand(self.step.operands[2], ("S", "N"), ("S", "1"))
-        self.line(f"{acc} = {dot(weights, values, f'{acc} * {rescale}', self.dtype, self.step.op.tf32)}")
-        self.line(f"{row_max} = {new_max}")
+        self.line(f"{acc} = {dot(rounded, values, f'{acc} * {rescale}', self.dtype, self.step.op.tf32)}")
+        self.line(f"{self.row_max} = {new_max}")
 
     def _query(self, start: int | str) -> Term:
         with self.scope():
@@ -157,18 +287,23 @@ class AttentionEmitter(ContractionEmitter):
             keys = self.dot_operand(self.step.operands[1], ("K", "S"), ("K", "1"))
             return dot(query, keys, acc, self.dtype, self.step.op.tf32)
 
-    def _scores(self, query: Term | None, start: str) -> Term:
-        op, (_, _, _, *bias) = self.step.op, self.step.operands
-        keys = self.tile(self.s, start, ("1", "S"))
-        if query is not None:
-            scores = self.let("scores", self._product(query, 0, None), _SCORES)
-        else:  # The head is too wide for shared memory, so it takes a loop of its own.
-            scores = self.let("scores", "tl.zeros((M, S), tl.float32)", _SCORES)
-            with self.scope(f"for channel in range(0, {self.index(self.k.extent)}, K):"):
-                self.line(f"{scores} = {self._product(self._query('channel'), 'channel', scores)}")
+    def _bare_scores(self) -> Term:
+        if self.query is not None:
+            return self.let("scores", self._product(self.query, 0, None), _SCORES)
+        # The head is too wide for shared memory, so it takes a loop of its own.
+        scores = self.let("scores", "tl.zeros((M, S), tl.float32)", _SCORES)
+        with self.scope(f"for channel in range(0, {self.index(self.k.extent)}, K):"):
+            self.line(f"{scores} = {self._product(self._query('channel'), 'channel', scores)}")
+        return scores
+
+    def _scale(self, scores: Term) -> None:
+        op = self.step.op
         self.line(f"{scores} *= {spelling.number(repr(float(op.scale)))}")
         if op.cap is not None:
             self.line(f"{scores} = libdevice.tanh({scores}) * {spelling.number(repr(float(op.cap)))}")
+
+    def _apply_masks(self, scores: Term, keys: Term) -> None:
+        op, (_, _, _, *bias) = self.step.op, self.step.operands
         for ref in bias:
             added = spelling.cast(self.value(ref).text, self.body[ref].dtype, self.step.dtype)
             biased = f"{scores} + {added}"
@@ -181,7 +316,6 @@ class AttentionEmitter(ContractionEmitter):
             self._hide(scores, [is_past], op.hidden_score)
             is_past = None
         self._hide(scores, [self.mask(("1", "S")), is_past], -math.inf)
-        return scores
 
     def _hide(self, scores: Term, conditions: Sequence[Term | None], fill: float) -> None:
         if (seen := self.conjunction([each for each in conditions if each])) is not None:

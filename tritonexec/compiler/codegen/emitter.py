@@ -234,6 +234,9 @@ class Emitter(Writer):
         if dtype.itemsize < 4:
             value = self.let("index", spelling.cast(value.text, dtype, torch.int32), value.shape)
         self.note_range(lookup.var)
+        if lookup.slot is None:
+            self.known[lookup.var] = self.let("j", f"{value}.to({self.index_type})", value.shape)
+            return Term("True")
         valid = self.let(
             "valid", f"({value} >= 0) & ({value} < {self.index(lookup.var.extent)})", value.shape
         )

@@ -75,6 +75,15 @@ def tx_min(a, b):
 def tx_prod(a, b):
     return a * b
 
+def tx_add_products(total, a, b, RUN: tl.constexpr):
+    # Adds the products of each RUN neighbours in a row, which one thread holds, by fused multiply-adds.
+    if RUN == 1:
+        return tl.fma(a, b, total)
+    else:
+        a_even, a_odd = tl.split(tl.reshape(a, (a.shape[0], a.shape[1] // 2, 2)))
+        b_even, b_odd = tl.split(tl.reshape(b, (b.shape[0], b.shape[1] // 2, 2)))
+        return tx_add_products(tx_add_products(total, a_even, b_even, RUN // 2), a_odd, b_odd, RUN // 2)
+
 def tx_prefetch(pointers):
     asm: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
     tl.inline_asm_elementwise(asm, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
 from tritonexec.compiler.codegen.domain import stride
 from tritonexec.compiler.codegen.matrices import as_matrix, products
-from tritonexec.compiler.codegen.settings import Tiles, divides, next_power_of_2
+from tritonexec.compiler.codegen.settings import Tiles, divides, next_power_of_2, previous_power_of_2
 from tritonexec.compiler.codegen.writer import Term, arguments
-from tritonexec.compiler.kernel import Load, Ref
+from tritonexec.compiler.kernel import Accumulate, Load, Ref
 from tritonexec.ir.symbolic.algebra import ceil_div, minimum, substitute
 from tritonexec.ir.symbolic.expr import Dim, Var, upper, variables
 from tritonexec.ir.symbolic.indices import product
@@ -16,7 +16,9 @@ from tritonexec.ir.symbolic.indices import product
 _ROWS_PER_BAND = 8
 _MAX_EARLY_COLUMNS = 64
 _CACHE_LINE = 128
-_MAX_PREFETCHED_LINES = 2048
+_MAX_PREFETCHED_LINES = 2048  # For one program and weight.
+_MAX_PREFETCHED_BYTES = 16 << 20  # For the grid. Much more would evict itself from the L2 before it is read.
+_MAX_PROLOGUE_TILE = 4096
 
 
 class MatmulEmitter(ContractionEmitter):
@@ -35,10 +37,11 @@ class MatmulEmitter(ContractionEmitter):
             self._emit_persistent(total, tiles.persistent_programs)
             return self.programs_for(total, tiles.persistent_programs)
         self._bind_tile(self.program(total))
-        self._prefetch_weights()
+        self._prefetch_weights(total)
         # A value that is loaded early holds registers throughout the loop, and wide tiles have none to spare.
         early = self.needed if tiles.blocks[1] <= _MAX_EARLY_COLUMNS else []
         self.wait_for_previous_kernel(ref for ref in early if not self._spans_rows(ref))
+        self._prologue()
         self._accumulate()
         self._epilogue()
         return total
@@ -67,9 +70,14 @@ class MatmulEmitter(ContractionEmitter):
     def _spans_rows(self, ref: Ref) -> bool:
         return any(self.m in variables(x) for x in self.body[ref].expressions)
 
-    def _prefetch_weights(self) -> None:
+    def _prefetch_weights(self, programs: Dim) -> None:
         """While the previous kernel drains, asks the L2 for the start of this tile's weights."""
-        for step in self.dots.values() if self.dependent and upper(self.counts[0]) <= 4 else ():
+        down, width = upper(self.counts[0]), self.constants["N"]
+        if not self.dependent or down > 4:
+            return
+        columns = upper(programs) // down * width * len(self.dots)
+        most = min(_MAX_PREFETCHED_LINES // width, _MAX_PREFETCHED_BYTES // _CACHE_LINE // max(columns, 1))
+        for step in self.dots.values() if most else ():
             load = self.body[step.operands[1]]
             if (
                 not isinstance(load, Load)
@@ -80,9 +88,7 @@ class MatmulEmitter(ContractionEmitter):
                 continue
             if stride(load.offset, self.k) == 1:
                 per_line = _CACHE_LINE // load.dtype.itemsize
-                lines = next_power_of_2(
-                    ceil_div(self.k.extent, per_line), most=_MAX_PREFETCHED_LINES // self.constants["N"]
-                )
+                lines = next_power_of_2(ceil_div(self.k.extent, per_line), most=previous_power_of_2(most))
                 line, last = Var("line", lines), Var("column", self.n.extent + self.constants["N"])
                 with self.scope():
                     self.known[line] = self.let("line", f"tl.arange(0, {lines})[:, None]", (str(lines), "1"))
@@ -93,6 +99,19 @@ class MatmulEmitter(ContractionEmitter):
                     }
                     offset = self.index(substitute(load.offset, clamped))
                     self.line(f"tx_prefetch({self.pointer(load.slot)} + {offset.operand})")
+
+    def _prologue(self) -> None:
+        """Takes the sums along K that the left operand needs, if a norm is fused into it."""
+        for ref in self.needed:
+            if isinstance(step := self.body[ref], Accumulate):
+                most = max(_MAX_PROLOGUE_TILE // self.constants["M"], 1)
+                self.constants["R"] = next_power_of_2(self.k.extent, most=most)
+                self.hoist(step.operands, [self.k])
+                partial, start = self.let("partial_sum", "tl.zeros((M, R), tl.float32)"), self.name("start")
+                with self.scope(f"for {start} in range(0, {self.bound(self.k.extent)}, R):"):
+                    self.tile(self.k, start, ("1", "R"))
+                    self.line(f"{partial} += {self.dot_operand(step.operands[0], ('M', 'R'), ('1', 'R'))}")
+                self.define(ref, f"tl.sum({partial}, 1, keep_dims=True)", ("M", "1"))
 
     def _start_accumulators(self) -> None:
         for ref in self.dots:

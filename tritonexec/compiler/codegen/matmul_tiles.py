@@ -13,14 +13,16 @@ from tritonexec.compiler.codegen.settings import (
     interpreter_block,
     next_power_of_2,
 )
-from tritonexec.compiler.kernel import Apply, Kernel
+from tritonexec.compiler.kernel import FEW_ROWS, Apply, Kernel
 from tritonexec.ir.primitives import FUNCTIONS
-from tritonexec.ir.symbolic.expr import upper
+from tritonexec.ir.symbolic.expr import upper, variables
 from tritonexec.ir.symbolic.indices import product
 from tritonexec.options import Target
 
 _SHAPES = [(128, 128), (128, 64), (64, 64), (64, 32), (64, 16), (16, 32)]  # The largest first.
+_FEW_ROWS_SHAPES = [(FEW_ROWS, columns) for columns in (128, 64, 32, 16)]
 _COSTLY_EPILOGUE = 10
+_FEW_ROWS_STEP_BYTES = 16 << 10  # Of weights.
 _MIN_STAGES = 3  # With fewer, loads do not overlap products.
 
 
@@ -41,7 +43,9 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     best = sizes.largest_that_fills(shapes)
     cost = sum(FUNCTIONS[each.function].cost for each in kernel.body if isinstance(each, Apply))
     is_large = shapes[best] == (128, 128)
-    if is_large and cost >= _COSTLY_EPILOGUE:  # Its registers would leave room for one program an SM.
+    has_residual = any({sizes.m, sizes.n} <= variables(load.offset) for load in kernel.loads)
+    # Either takes so many registers that an SM would have room for only one program.
+    if is_large and (cost >= _COSTLY_EPILOGUE or has_residual):
         best += 1
     default = sizes.tiles(*shapes[best])
     rows, columns, depth = default.blocks
@@ -51,7 +55,7 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     ]
     # The next smaller tile comes second, for a default whose registers leave room for only one program an SM.
     plain, last_resort = [default, *neighbours[:1], *deeper, *neighbours[1:]], Tiles((16, 16, 16))
-    persistent = sizes.persistent(pointers) if is_large else []
+    persistent = sizes.persistent(pointers, has_residual and cost > 2) if is_large else []
     # A persistent program has its SM to itself, so no other program's products overlap its epilogue.
     if cost < _COSTLY_EPILOGUE and upper(sizes.k.extent) >= 512:
         return [*persistent, *plain, last_resort]
@@ -63,6 +67,7 @@ class _Product:
         self.kernel, self.target = kernel, target
         (*self.batch, self.m, self.n), (self.k,) = kernel.axes, kernel.inner
         self.dots = list(products(kernel).values())
+        self.has_few_rows = upper(self.m.extent) <= FEW_ROWS
         self.itemsize = kernel.body[self.dots[0].operands[0]].dtype.itemsize
 
     def programs(self, rows: int, columns: int) -> int:
@@ -72,8 +77,9 @@ class _Product:
     def shapes(self) -> list[tuple[int, int]]:
         """The tile shapes whose accumulators fit in registers. Exact float32 takes three products."""
         most = 128 * 128 // len(self.dots) // (4 if self.itemsize == 4 and not self.dots[0].tf32 else 1)
+        shapes = _FEW_ROWS_SHAPES if self.has_few_rows else _SHAPES
         clipped = (
-            (next_power_of_2(self.m.extent, 16, a), next_power_of_2(self.n.extent, 16, b)) for a, b in _SHAPES
+            (next_power_of_2(self.m.extent, 16, a), next_power_of_2(self.n.extent, 16, b)) for a, b in shapes
         )
         return [(rows, columns) for rows, columns in dict.fromkeys(clipped) if rows * columns <= most]
 
@@ -92,6 +98,8 @@ class _Product:
         bytes_per_k = (rows + columns * len(self.dots)) * self.itemsize
         if not depth:
             depth = 32 if self.itemsize == 4 else 64 if crowded or rows == 128 else 128
+            if self.has_few_rows and not crowded:  # One program must keep its SM's share of loads in flight.
+                depth = max(depth, _FEW_ROWS_STEP_BYTES // (columns * len(self.dots) * self.itemsize))
             if self.target.has_dependent_launch:  # Leave half an SM, where the next kernel can start early.
                 room = room // 2 - 1024
                 while depth > 32 and _MIN_STAGES * bytes_per_k * depth > room:
@@ -102,7 +110,7 @@ class _Product:
         stages = max(1, min(stages or (3 if rows == 128 else 4), room // (bytes_per_k * depth)))
         return Tiles((rows, columns, depth), 8 if rows * columns * len(self.dots) >= 128 * 128 else 4, stages)
 
-    def persistent(self, pointers: Sequence[Pointer]) -> list[Tiles]:
+    def persistent(self, pointers: Sequence[Pointer], spills_if_wide: bool) -> list[Tiles]:
         """Tiles for persistent programs with TMA loads, ordered by an estimate of their time."""
         operands = (pair for each in self.dots for pair in zip(each.operands, (self.m, self.n)))
         plain = all(as_matrix(self.kernel, pointers, ref, outer) for ref, outer in operands)
@@ -119,5 +127,5 @@ class _Product:
             waves = block_count(self.programs(128, columns), self.target.sm_count)
             return waves * (128 * columns + 32 * (128 + columns))
 
-        widths = sorted((128, 256), key=duration)
+        widths = (128, 256) if spills_if_wide else sorted((128, 256), key=duration)
         return [Tiles((128, each, 64), 8, 4 if each == 128 else 3, self.target.sm_count) for each in widths]

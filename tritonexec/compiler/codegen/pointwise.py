@@ -26,6 +26,7 @@ from tritonexec.compiler.codegen.settings import (
     Pointer,
     Tiles,
     divides,
+    has_few_loads,
     next_power_of_2,
     previous_power_of_2,
 )
@@ -128,9 +129,20 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         first = max(128 * vector, 1024 if plenty else 0)
         options = [(first, 4), (2 * first, 4), (2 * first, 8), (4 * first, 8), (512, 4)]
         blocks = [(next_power_of_2(loops.x.extent, most=block), warps) for block, warps in options]
-        return [
+        tiles = [
             Tiles((block,), min(warps, previous_power_of_2(block // (32 * vector))))
             for block, warps in blocks
+        ]
+        if has_few_loads(kernel):
+            return tiles
+        # So many loads take long, so a small kernel spreads out. The last tiles are for loads that spill.
+        one_warp = [Tiles((next_power_of_2(total, most=32 * vector),), 1)]
+        return [
+            *one_warp * (total < first * target.sm_count),
+            tiles[0],
+            Tiles((32 * vector,), 1),
+            Tiles((512,)),
+            Tiles((128,)),
         ]
     area = (
         _TILE_AREA
@@ -163,7 +175,7 @@ class PointwiseEmitter(Emitter):
         program = self.program(ceil_div(x.extent, block))
         if upper(x.extent) < _MIN_TWO_PATHS or divides(16, x.extent) or len(self.body) > 128:
             self.tile(x, f"{self.index(program)} * X", ("X",))
-            self.wait_for_previous_kernel(range(len(self.body)))
+            self._wait()
             self._stores(("X",))
         else:
             # A mask that ends off a multiple of 16 prevents vector accesses, so only the last block has one.
@@ -185,9 +197,12 @@ class PointwiseEmitter(Emitter):
         )
         self.tile(y, self.y_tile * y_block, ("Y", "1"))
         self.tile(x, x_tile * x_block, ("1", "X"))
-        self.wait_for_previous_kernel(range(len(self.body)))
+        self._wait()
         self._stores(_TILE)
         return program.extent
+
+    def _wait(self) -> None:
+        self.wait_for_previous_kernel(range(len(self.body)) if has_few_loads(self.kernel) else ())
 
     def _stores(self, tile: tuple[str, ...]) -> None:
         stores = self.kernel.stores

@@ -13,19 +13,32 @@ from contextlib import contextmanager
 import torch
 
 from tritonexec.compiler.codegen import sorting, spelling
-from tritonexec.compiler.codegen.domain import distinct_addresses, fastest_axis, merge
+from tritonexec.compiler.codegen.domain import distinct_addresses, fastest_axis, merge, stride
 from tritonexec.compiler.codegen.emitter import Emitter
+from tritonexec.compiler.codegen.multiply_adds import factors
 from tritonexec.compiler.codegen.settings import (
     MAX_BLOCK,
     Pointer,
     Tiles,
+    divides,
+    has_few_loads,
     interpreter_block,
     next_power_of_2,
     previous_power_of_2,
 )
 from tritonexec.compiler.codegen.writer import Term, broadcast, common_shape, shape_text
 from tritonexec.compiler.fusion.layout import step_along
-from tritonexec.compiler.kernel import Accumulate, Aggregate, Apply, Kernel, Load, Ref, Running, Sorted
+from tritonexec.compiler.kernel import (
+    Accumulate,
+    Aggregate,
+    Apply,
+    Convert,
+    Kernel,
+    Load,
+    Ref,
+    Running,
+    Sorted,
+)
 from tritonexec.ir.primitives.reductions import POSITIONAL, identity
 from tritonexec.ir.symbolic.algebra import ceil_div
 from tritonexec.ir.symbolic.expr import Dim, upper, variables
@@ -56,6 +69,15 @@ def _main_offset(kernel: Kernel) -> Dim:
     )
 
 
+def _run_per_thread(kernel: Kernel, pointers: Sequence[Pointer]) -> int:
+    """How many neighbours along a row one thread gets from a vector load of the main operand."""
+    (row,), main = kernel.inner, _main_offset(kernel)
+    if stride(main, row) != 1 or not divides(16, row.extent):
+        return 1
+    load = next(each for each in kernel.loads if each.offset == main)
+    return min(16 // load.dtype.itemsize, _RUN_PER_THREAD) if pointers[load.slot].aligned else 1
+
+
 def interpreter_tiles(kernel: Kernel) -> Tiles:
     run = next_power_of_2(kernel.inner[0].extent, most=MAX_BLOCK // 8)
     return Tiles((interpreter_block(_rows(kernel), 1, MAX_BLOCK // 2 // run), run))
@@ -67,7 +89,8 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         return sorting.gpu_tiles(rows, row.extent, target)
     spare = previous_power_of_2(rows // (2 * target.sm_count))  # Rows a program can take with all SMs busy.
     if fastest_axis(_main_offset(kernel), kernel.loops) not in (row, None):  # Memory runs across rows.
-        widths = [next_power_of_2(rows, most=each) for each in (min(max(spare, 16), 64), 32, 128)]
+        # A program takes 16 bytes of each line at least, and more only once there is one for every SM.
+        widths = [next_power_of_2(rows, most=each) for each in (min(max(spare, 8), 64), 32, 128)]
         blocks = [(width, next_power_of_2(row.extent, most=4096 // width)) for width in widths]
     elif upper(row.extent) <= _MAX_RESIDENT:
         run = next_power_of_2(row.extent)
@@ -87,7 +110,15 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
             ]
     warps = [_warps(*each) for each in blocks]
     others = [Tiles(blocks[0], each) for each in (warps[0] // 2, warps[0] * 2) if 1 <= each <= 32]
-    return [*map(Tiles, blocks, warps), *others]
+    return [*_one_warp_a_row(kernel, target), *map(Tiles, blocks, warps), *others]
+
+
+def _one_warp_a_row(kernel: Kernel, target: Target) -> list[Tiles]:
+    """For a norm of many short rows. Within one warp, a reduction needs no shared memory and no barrier."""
+    (row,), run = kernel.inner, next_power_of_2(kernel.inner[0].extent)
+    is_norm = _is_read_twice(kernel) and fastest_axis(_main_offset(kernel), kernel.loops) is row
+    has_many_rows = 256 <= run <= 1024 and _rows(kernel) * run >= 16 * 1024 * target.sm_count
+    return [Tiles((1024 // run, run), 1)] if is_norm and has_many_rows and len(kernel.loads) <= 6 else []
 
 
 def _warps(rows: int, run: int) -> int:
@@ -117,16 +148,22 @@ class ReductionEmitter(Emitter):
         return self.programs_for(total, persistent)
 
     def eviction_policy(self, load: Load) -> str | None:
-        return self._eviction if variables(load.offset).issuperset(self.kernel.loops) else None
+        if not variables(load.offset).issuperset(self.kernel.loops):
+            return None
+        # A GEMV reads each weight once, and must not push the activations and caches out of the L2.
+        is_streamed = self.pointers[load.slot].constant and not _is_read_twice(self.kernel)
+        return "evict_first" if is_streamed else self._eviction
 
     def _emit_resident(self, needed: list[Ref]) -> None:
         self.tile(self.row, 0, _ALONG)
-        self.wait_for_previous_kernel(needed)
+        self.wait_for_previous_kernel(needed if has_few_loads(self.kernel) else ())
         if any(store.lookups for store in self.kernel.stores):
             self._load_early()
         for ref in needed:
             if isinstance(step := self.body[ref], Accumulate):
-                self._finish(ref, step, self._elements(step), self.known[self.row])
+                self._finish(
+                    ref, step, self._dot_products(step) or self._elements(step), self.known[self.row]
+                )
             elif isinstance(step, Sorted):
                 sorting.emit(self, ref, step, self._elements(step))
             elif isinstance(step, Running):
@@ -292,6 +329,26 @@ class ReductionEmitter(Emitter):
         else:
             text = broadcast(Term(text, value.shape), shape).text
         return value if text == value.text else self.let("elements", text, shape)
+
+    def _dot_products(self, step: Accumulate) -> Term | None:
+        """For a GEMV's dot product, each thread's sums over its runs of the row."""
+        pair = factors(self.kernel, step.operands[0]) if step.kind == "sum" else ()
+        run = _run_per_thread(self.kernel, self.pointers)
+        if not pair or run == 1 or _is_read_twice(self.kernel):
+            return None
+        shape = common_shape(*map(self.value, pair))
+        if "R" not in shape:
+            return None
+        a, b = (broadcast(self._zero_past_the_end(ref), shape) for ref in pair)
+        return self.let("products", f"tx_add_products(0.0, {a}, {b}, {run})", shape)
+
+    def _zero_past_the_end(self, ref: Ref) -> Term:
+        value, source = self.value(ref), self.body[ref]
+        if isinstance(source, Convert):
+            source = self.body[source.operands[0]]
+        if (inside := self.mask(_ALONG)) is None or (isinstance(source, Load) and "R" in value.shape):
+            return value
+        return self.let("elements", f"tl.where({inside}, {value}, 0.0)", common_shape(value, inside))
 
     def _finish(self, ref: Ref, step: Accumulate, lanes: Term, positions: Term | None) -> None:
         shape = (lanes.shape[0], "1")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from tritonexec.compiler.kernel import FEW_LOADS, Kernel
 from tritonexec.ir.symbolic.algebra import exact_div
 from tritonexec.ir.symbolic.expr import Dim, upper
 
@@ -52,6 +53,11 @@ def interpreter_block(size: Dim, least: int, most: int) -> int:
 def block_count(size: Dim, block: int) -> int:
     """How many blocks cover the largest value of `size`."""
     return -(-upper(size) // block)
+
+
+def has_few_loads(kernel: Kernel) -> bool:
+    """Whether all its constants can wait in registers. A depthwise convolution's taps would spill."""
+    return len(kernel.loads) <= FEW_LOADS
 
 
 def divides(block: int, size: Dim) -> bool:

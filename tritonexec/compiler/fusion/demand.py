@@ -7,13 +7,10 @@ from collections.abc import Collection
 
 from tritonexec.compiler.fusion.groups import Grouping
 from tritonexec.compiler.fusion.loops import Group
+from tritonexec.compiler.fusion.prologues import is_prologue
 from tritonexec.compiler.fusion.roles import is_anchor, is_fixed, is_transparent
-from tritonexec.compiler.kernel import Template
 from tritonexec.ir.graph import Node
-from tritonexec.ir.primitives import Reduce, Scatter
-from tritonexec.ir.symbolic.expr import upper
-
-MAX_PROLOGUE = 1 << 14  # The longest row that every program of a GEMV normalises for itself.
+from tritonexec.ir.primitives import Scatter
 
 
 def stored_values(grouping: Grouping) -> dict[Group, list[Node]]:
@@ -36,7 +33,9 @@ def stored_values(grouping: Grouping) -> dict[Group, list[Node]]:
         readers = {reader for each in wanted[group].values() for reader in each}
         if group.template is None:
             stored[group] = []
-        elif pending and (bases & wanted[group].keys() or not _is_prologue(group, readers)):
+        elif pending and (
+            bases & wanted[group].keys() or not is_prologue(grouping.graph, group, wanted[group], readers)
+        ):
             stored[group] = _without_derivable(
                 grouping, group, wanted[group].keys() | with_sinks.intersection(group.members)
             )
@@ -54,16 +53,6 @@ def stored_values(grouping: Grouping) -> dict[Group, list[Node]]:
             else:
                 pending += node.inputs
     return stored
-
-
-def _is_prologue(group: Group, readers: Collection[Group]) -> bool:
-    """Whether the readers of a one-row reduction, such as the norm before a GEMV, should each redo it."""
-    if group.template is not Template.REDUCTION or group.axes or group.sinks:
-        return False
-    length = group.inner[0].extent
-    same_rows = all(each.template is Template.REDUCTION and each.inner == group.inner for each in readers)
-    no_scans = all(isinstance(each.anchors[0].op, Reduce) for each in (group, *readers) if each.anchors)
-    return same_rows and no_scans and all(each.axes for each in readers) and upper(length) <= MAX_PROLOGUE
 
 
 def _without_derivable(grouping: Grouping, group: Group, wanted: Collection[Node]) -> list[Node]:

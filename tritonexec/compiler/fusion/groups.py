@@ -43,7 +43,7 @@ from tritonexec.compiler.fusion.roles import (
     under_reshapes_and_permutes,
 )
 from tritonexec.compiler.fusion.row_scatters import RowScatters, with_scatter
-from tritonexec.compiler.kernel import Template
+from tritonexec.compiler.kernel import FEW_LOADS, Template
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import (
     Attention,
@@ -338,6 +338,8 @@ class Grouping:
     def _place_anchor(self, node: Node) -> None:
         if isinstance(node.op, Reduce) and self._join_same_rows(node):
             return
+        if isinstance(node.op, Reduce):
+            self._store_wide_window(node.inputs[0])
         self._fit_within_limits(node)
         template = {Matmul: Template.MATMUL, Attention: Template.ATTENTION}.get(
             type(node.op), Template.REDUCTION
@@ -352,6 +354,16 @@ class Grouping:
         self._join(node, group, anchor_index(node, group))
         if template is Template.REDUCTION:
             self._store_shared_operands(node, group)
+
+    def _store_wide_window(self, operand: Node) -> None:
+        """Stores a norm's operand if it takes many loads, which each of its reductions would repeat."""
+        views = [operand]
+        while is_transparent(views[-1]):
+            views.append(views[-1].inputs[0])
+        is_shared = any(len(self.graph.users[each]) > 1 for each in views)
+        if is_shared and self._is_lazy(source := views.pop()) and len(self._cost(source).loads) > FEW_LOADS:
+            self.materialise(source)
+            self._update_costs(views[::-1])
 
     def _join_same_rows(self, node: Node) -> bool:
         """Puts a reduction in its operand's group if both reduce the same rows, as a softmax's two do."""

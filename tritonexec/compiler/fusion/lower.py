@@ -32,6 +32,7 @@ from tritonexec.ir.primitives import (
     Scatter,
     View,
 )
+from tritonexec.ir.primitives.indexing import UncheckedGather
 from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.primitives.reductions import Sort
 from tritonexec.ir.primitives.sources import convert
@@ -190,9 +191,8 @@ class BodyBuilder:
                 continue
             var = Var(f"j{len(self._lookups)}", size)
             operands = (next(values), *self._lookups_for(guards))
-            self._lookups[var] = self._add(
-                ir.Lookup(torch.bool, operands, var, self._slot(self.flag(node)), guards)
-            )
+            flag = None if isinstance(node.op, UncheckedGather) else self._slot(self.flag(node))
+            self._lookups[var] = self._add(ir.Lookup(torch.bool, operands, var, flag, guards))
             lookups.append(self._lookups[var])
             result.append(var)
         return tuple(result)

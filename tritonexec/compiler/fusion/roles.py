@@ -80,8 +80,21 @@ def dot_operands(graph: Graph) -> Iterator[Node]:
     """The values that tensor cores read in a loop. They are stored, as Triton pipelines only plain loads."""
     for node in graph.nodes:
         if isinstance(node.op, Matmul | Attention):
-            for operand in node.inputs[:2] if isinstance(node.op, Matmul) else node.inputs[1:3]:
-                while isinstance(operand.op, View | Pad) and not isinstance(operand.op, Packed):
-                    operand = operand.inputs[0]
-                if not isinstance(operand.op, Full):
+            is_attention = isinstance(node.op, Attention)
+            for operand in node.inputs[1:3] if is_attention else node.inputs[:2]:
+                operand = _under_indexing(operand)
+                if not isinstance(operand.op, Full) and not (is_attention and _gathers_stored_rows(operand)):
                     yield operand
+
+
+def _under_indexing(node: Node) -> Node:
+    while isinstance(node.op, View | Pad) and not isinstance(node.op, Packed):
+        node = node.inputs[0]
+    return node
+
+
+def _gathers_stored_rows(node: Node) -> bool:
+    """Whether `node` picks whole rows of a tensor in memory, as a block table does from a cache."""
+    if not isinstance(node.op, Gather):
+        return False
+    return node.op.axes[-1] is not None and is_fixed(_under_indexing(node.inputs[0]))

@@ -12,15 +12,18 @@ from tritonexec.builder import Value
 from tritonexec.compiler.legalise.axes import in_chunks, positions, repeated
 from tritonexec.compiler.legalise.matmuls import matmul
 from tritonexec.compiler.legalise.reductions import reduce_rows
-from tritonexec.ir.primitives import Attention, Matmul
+from tritonexec.ir.primitives import Attention, Cast, Matmul, View
 from tritonexec.ir.primitives.contractions import ROW_PARTS
+from tritonexec.ir.primitives.views import replaced
 from tritonexec.ir.symbolic.algebra import ceil_div
-from tritonexec.ir.symbolic.expr import upper
-from tritonexec.ir.symbolic.indices import product
+from tritonexec.ir.symbolic.expr import Var, upper, variables_of
+from tritonexec.ir.symbolic.indices import loop_index, product
 from tritonexec.options import Target
 
-_MIN_SPLIT_KEYS = 2048
-_MIN_KEYS_PER_PART = 512
+_MIN_SPLIT_KEYS = 1024
+_MIN_KEYS_PER_PART = 256
+_MAX_PARTS = 32
+_MAX_GROUPED_QUERIES = 64  # The rows of one tile.
 
 
 def attention(op: Attention, operands: Sequence[Value], target: Target) -> Value:
@@ -30,11 +33,39 @@ def attention(op: Attention, operands: Sequence[Value], target: Target) -> Value
         return q.builder.full(result.shape, 0, result.dtype)
     if q.dtype == torch.float64 or q.shape[-1] == 0:
         return _unfused(op, operands, target).to(result.dtype)
+    if not op.causal and op.part not in ROW_PARTS and (group := _group_size(*operands[:3])) > 1:
+        return attention(op, _grouped(operands, group), target).reshape(result.shape)
     programs = upper(product(q.shape[:-2])) * -(-upper(q.shape[-2]) // 16)
-    parts = min(2 * target.sm_count // programs, upper(keys) // _MIN_KEYS_PER_PART, 32)
+    parts = min(2 * target.sm_count // programs, upper(keys) // _MIN_KEYS_PER_PART, _MAX_PARTS)
     if upper(keys) < _MIN_SPLIT_KEYS or parts < 4 or op.causal or op.part in ROW_PARTS:
         return q.builder.emit(op, *operands)
     return _split_keys(op, operands, parts).to(result.dtype)
+
+
+def _group_size(q: Value, k: Value, v: Value) -> int:
+    """How many neighbouring heads have the same keys and values, and fit their queries in one tile."""
+    if q.ndim < 3 or not isinstance(heads := q.shape[-3], int):
+        return 1
+    sizes = range(min(heads, _MAX_GROUPED_QUERIES // upper(q.shape[-2])), 1, -1)
+    return next((n for n in sizes if heads % n == 0 and _repeats_heads(k, n) and _repeats_heads(v, n)), 1)
+
+
+def _repeats_heads(x: Value, group: int) -> bool:
+    """Whether `x` is a view in which each run of `group` heads is one head."""
+    node, member = x.node, Var("member", group)
+    head = Var("group", x.shape[-3] // group) * group + member
+    index = replaced(loop_index(x.shape), x.ndim - 3, head)
+    while isinstance(node.op, View | Cast):
+        if isinstance(node.op, View):
+            index = node.op.source_index(index, node.inputs[0].type.shape)
+        (node,) = node.inputs
+    return member not in variables_of(Var, *index)
+
+
+def _grouped(operands: Sequence[Value], group: int) -> list[Value]:
+    """Makes a group's heads into more queries of one head, so that its keys and values are read once."""
+    q, k, v, *bias = (x.unflatten(-3, (x.shape[-3] // group, group)) for x in operands)
+    return [q.flatten(-3, -2), k.select(-3, 0), v.select(-3, 0), *(each.flatten(-3, -2) for each in bias)]
 
 
 def _split_keys(op: Attention, operands: Sequence[Value], parts: int) -> Value:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tritonexec.builder import Value
-from tritonexec.ir.primitives import Gather, Pad
+from tritonexec.ir.primitives import Pad
+from tritonexec.ir.primitives.indexing import UncheckedGather
 from tritonexec.ir.primitives.views import replaced
 from tritonexec.ir.symbolic.expr import Dim
 
@@ -22,8 +23,8 @@ def positions(like: Value, axis: int) -> Value:
 
 
 def taken(x: Value, index: Value) -> Value:
-    """Gathers along the last axis. `index` has the other axes of `x` as its first ones."""
-    return x.builder.emit(Gather((*range(x.ndim - 1), None)), x, index)
+    """Gathers along the last axis. `index` must be in range, and starts with the other axes of `x`."""
+    return x.builder.emit(UncheckedGather((*range(x.ndim - 1), None)), x, index)
 
 
 def padded(x: Value, axis: int, size: Dim, fill: float) -> Value:

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import torch
 
 from tritonexec.builder import Value
+from tritonexec.compiler.kernel import FEW_ROWS
 from tritonexec.compiler.legalise.axes import padded
 from tritonexec.compiler.legalise.reductions import is_window, reduce_rows
 from tritonexec.compiler.rewriting import behind_views
-from tritonexec.ir.graph import Constant, Node
+from tritonexec.ir.graph import Constant, Input, Node, Stored
 from tritonexec.ir.primitives import Matmul, Remap, Reshape
 from tritonexec.ir.primitives.views import Packed
 from tritonexec.ir.symbolic.expr import upper, variables
@@ -21,15 +22,14 @@ from tritonexec.ir.symbolic.indices import loop_index
 from tritonexec.ir.types import HALVES, compute_dtype
 from tritonexec.options import Target
 
-MAX_GEMV_ROWS = 2
 _MIN_SPLIT_DEPTH = 512
 
 
 def matmul(op: Matmul, operands: Sequence[Value], target: Target, feeds_reduction: bool = False) -> Value:
     a, b, *bias = operands
-    rows, (depth, columns) = a.shape[-2], b.shape[-2:]
+    depth, columns = b.shape[-2:]
     on_tensor_cores = a.dtype in (*HALVES, torch.float32)
-    if not on_tensor_cores or upper(rows) <= MAX_GEMV_ROWS or columns == 1 or depth in (0, 1):
+    if not on_tensor_cores or _is_gemv(a, b) or columns == 1 or depth in (0, 1):
         total = _as_sums(a, b, target)
     elif (parts := _split_k_parts(a, b, target, feeds_reduction)) > 1:
         total = _split_k(op, a, b, parts)
@@ -40,24 +40,31 @@ def matmul(op: Matmul, operands: Sequence[Value], target: Target, feeds_reductio
     return total.to(op.dtype)
 
 
+def _is_gemv(a: Value, b: Value) -> bool:
+    """A GEMV reads `b` once for each row of `a`. For two rows that still beats storing a computed `b`."""
+    is_stored = isinstance(behind_views(b.node, b.node.device)[0].op, Input | Stored)
+    return upper(a.shape[-2]) <= (1 if is_stored else 2)
+
+
 def _as_sums(a: Value, b: Value, target: Target) -> Value:
     """A GEMV as a reduction; a depthwise convolution as a sum of shifted products."""
     dtype, depth = compute_dtype(a.dtype), a.shape[-1]
     left, right = a.to(dtype).unsqueeze(-2), b.mT.to(dtype).unsqueeze(-3)
     # A GEMV stays a reduction even on windows: its depth is mostly channels, not taps worth unrolling.
-    is_gemv = a.ndim == 2 and b.shape[-1] != 1 and upper(a.shape[0]) <= MAX_GEMV_ROWS
+    is_gemv = a.ndim == 2 and b.shape[-1] != 1 and _is_gemv(a, b)
     if depth != 0 and is_window(a, depth) and not is_gemv:
         return functools.reduce(operator.add, map(operator.mul, left.unbind(-1), right.unbind(-1)))
     return reduce_rows("sum", left * right, target)
 
 
 def _split_k_parts(a: Value, b: Value, target: Target, feeds_reduction: bool) -> int:
-    """How many ways to split K. The parts' sum is free in a following norm, and else costs a launch."""
+    """How many ways to split K. Adding the parts costs a launch, unless a norm with its own follows."""
     depth = a.shape[-1]
     if a.ndim != 2 or not isinstance(depth, int):
         return 1
     tiles = -(-upper(a.shape[0]) // 64) * -(-upper(b.shape[1]) // 64)
-    if not feeds_reduction and (16 * tiles > target.sm_count or depth < 8192):
+    has_norm_kernel = feeds_reduction and upper(a.shape[0]) > FEW_ROWS
+    if not has_norm_kernel and (16 * tiles > target.sm_count or depth < 8192):
         return 1
     fitting = [
         parts for parts in range(1, 9) if depth % (128 * parts) == 0 and depth // parts >= _MIN_SPLIT_DEPTH

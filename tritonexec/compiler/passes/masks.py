@@ -15,13 +15,11 @@ from tritonexec.compiler.passes.folding import evaluate_nodes, foldable
 from tritonexec.compiler.rewriting import Replacements, rewrite
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Attention, View
+from tritonexec.ir.primitives.contractions import weightless_bias
 from tritonexec.ir.symbolic.algebra import at_most, substitute
 from tritonexec.ir.symbolic.expr import Dim, Index, Symbol
 from tritonexec.ir.symbolic.indices import loop_index
 from tritonexec.ir.symbolic.scalars import Element
-
-# Only a score that is higher by as much makes up for this bias. Float32 counts in steps of 64 up there.
-WEIGHTLESS = -1e9
 
 
 def simplify_masks(graph: Graph) -> Graph:
@@ -60,7 +58,7 @@ def _is_weightless(bias: Element, attention: Node) -> bool:
     q, _, _, mask = attention.inputs
     if not isinstance(bias, float) or q.type.dtype == torch.float64:
         return False
-    return bias <= max(WEIGHTLESS, torch.finfo(mask.type.dtype).min)
+    return bias <= weightless_bias(mask.type.dtype)
 
 
 class _Region(Reasoner):

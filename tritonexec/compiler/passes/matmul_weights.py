@@ -1,4 +1,4 @@
-"""Prepares the weights of matmuls: merges those that share an operand, and stores each with K fastest."""
+"""Prepares the weights of matmuls: merges those that share an operand, and lays each out for its kernel."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from tritonexec.compiler.passes.constants import (
     weight_of,
 )
 from tritonexec.compiler.passes.precision import can_narrow
-from tritonexec.compiler.rewriting import Replacements, function_of, rewrite, sole_user
+from tritonexec.compiler.rewriting import Replacements, behind_views, function_of, rewrite, sole_user
 from tritonexec.ir.graph import Constant, Graph, Node
-from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Pointwise, Reduce, Reshape, Slice
+from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Pointwise, Reduce, Remap, Reshape, Slice
 from tritonexec.ir.symbolic.indices import flatten, loop_index
 from tritonexec.ir.types import TensorType
 
@@ -127,20 +127,36 @@ def tie_embeddings(graph: Graph) -> Graph:
 
 
 def lay_out_weights(graph: Graph) -> Graph:
-    """Stores a weight as `[..., N, K]`, unless it is so already or something else reads it too."""
+    """Stores a weight in the order that its kernel reads it, unless something else reads it too.
+
+    That is `[..., N, K]`, and for a depthwise convolution each tap's channels together.
+    """
 
     def rule(node: Node, new: Replacements) -> Node | None:
-        return (
-            store_weight(node, weight_of(node), "transpose", [node]) if _needs_layout(graph, node) else None
-        )
+        if _is_own_weight(graph, node) and all(map(_is_depthwise, graph.users[node])):
+            return node.derive(
+                Permute((2, 0, 1)), store(node, weight_of(node).movedim(0, -1), "taps", [node])
+            )
+        if _needs_layout(graph, node):
+            return store_weight(node, weight_of(node), "transpose", [node])
+        return None
 
     return rewrite(graph, rule)
 
 
+def _is_depthwise(matmul: Node) -> bool:
+    views = behind_views(matmul.inputs[0], matmul.device)[1]
+    return matmul.type.shape[2:] == (1,) and any(isinstance(view.op, Remap) for view in views)
+
+
 def _needs_layout(graph: Graph, node: Node) -> bool:
+    return _is_own_weight(graph, node) and not _is_laid_out(node)
+
+
+def _is_own_weight(graph: Graph, node: Node) -> bool:
     users = graph.users[node]
     is_weight = bool(users) and all(isinstance(each.op, Matmul) and each.inputs[1] is node for each in users)
-    return is_weight and node not in graph.results and private_weight(graph, node) and not _is_laid_out(node)
+    return is_weight and node not in graph.results and private_weight(graph, node)
 
 
 def _is_laid_out(weight: Node) -> bool:

@@ -9,6 +9,7 @@ from functools import cached_property
 from tritonexec.backends.targets import blocks_per_sm
 from tritonexec.backends.triton.compilation import try_compile_all
 from tritonexec.compiler.codegen import Generated, Pointer, Tiles, candidates, generate
+from tritonexec.compiler.codegen.settings import has_few_loads
 from tritonexec.compiler.kernel import Kernel, Template
 from tritonexec.ir.symbolic.expr import upper
 from tritonexec.options import Target
@@ -63,7 +64,7 @@ def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) 
             tiles, result, found = remaining[problem].pop(0), results[generated.code], compiled[problem]
             if isinstance(result, Binary):
                 schedule = Schedule(tiles, generated, result)
-                found.append((_penalty(problem.kernel.template, schedule, target), schedule))
+                found.append((_penalty(problem.kernel, schedule, target), schedule))
             elif not (found or remaining[problem]):
                 raise result
             if not remaining[problem] or len(found) == MAX_TRIES or (found and not found[-1][0]):
@@ -71,11 +72,12 @@ def first_that_fits(choices: Mapping[Problem, Iterable[Tiles]], target: Target) 
     return {problem: min(found, key=lambda each: each[0])[1] for problem, found in compiled.items()}
 
 
-def _penalty(template: Template, schedule: Schedule, target: Target) -> int:
+def _penalty(kernel: Kernel, schedule: Schedule, target: Target) -> int:
     """The bytes spilled; else 1 for a matmul whose epilogues no second program on the SM can overlap."""
-    binary = schedule.binary
+    binary, template = schedule.binary, kernel.template
     assert binary is not None
-    if template not in (Template.MATMUL, Template.ATTENTION):
+    # Elsewhere a stack frame is a library function's, which no other tiles would remove.
+    if template not in (Template.MATMUL, Template.ATTENTION) and has_few_loads(kernel):
         return 0
     fills_an_sm = blocks_per_sm(target, binary.registers, binary.num_warps, binary.shared_bytes) < 2
     needs_several_waves = upper(schedule.generated.programs) > target.sm_count

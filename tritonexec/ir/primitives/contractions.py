@@ -15,6 +15,11 @@ ABSORBING = -1e30  # Adding a score to this leaves it unchanged, just as if it h
 ROW_PARTS = ("max", "sum")
 
 
+def weightless_bias(dtype: torch.dtype) -> float:
+    """The highest bias of this type that no real score makes up for. Float32 has steps of 64 at 1e9."""
+    return max(-1e9, torch.finfo(dtype).min)
+
+
 @dataclass(frozen=True)
 class Matmul(Op):
     """`[..., M, K] @ [..., K, N]`, plus an optional bias of shape `[..., N]` and any dtype.
@@ -54,7 +59,8 @@ class Attention(Op):
         cap: The scaled product becomes `tanh(product) * cap` before the bias is added.
         part: "whole" is the result, and "partial" the same before it is rounded to the operands' dtype.
             "max" is each row's largest score and "sum" its sum of `exp(score - max)`, both `[..., L]`.
-            With those two, the results for separate ranges of keys can be merged.
+            With those two, the results for separate ranges of keys can be merged. The last batch axis
+            then runs over those ranges.
     """
 
     scale: float

@@ -42,6 +42,10 @@ class Gather(Op):
         return x[_positions(self.axes, x, indices, self.problem)]
 
 
+class UncheckedGather(Gather):
+    """A gather at indices that legalising itself computed, and so knows to be in range."""
+
+
 @dataclass(frozen=True)
 class Scatter(Op):
     """Takes `(x, updates, *indices)`, and gives `x` with the updates written or combined into it."""
