@@ -14,6 +14,7 @@ from tritonexec.plan import Buffer, Role
 from tritonexec.runtime.layouts import raw_array
 from tritonexec.runtime.shapes import concrete
 from tritonexec.runtime.stepper import Stepper
+from tritonexec.runtime.storage import Storage
 from tritonexec.utils.host import is_host
 
 
@@ -81,6 +82,16 @@ def emulate(monkeypatch, target):
                 fault.add_note(f"in {launch.name}, with {launch.code.constants} on {grid}:\n{launch.source}")
                 raise
 
+    def grow_aligned(storage, sizes):
+        """A GPU's allocations start on 512 bytes, and TMA descriptors need 128 of those."""
+        for device, size in sizes.items():
+            if is_host(device) and not storage.fits({device: size}):
+                memory = torch.empty(size + 512, dtype=torch.uint8)
+                storage.arenas[device] = memory[-memory.data_ptr() % 512 :][:size]
+        grow(storage, sizes)
+
+    grow = Storage.grow
+    monkeypatch.setattr(Storage, "grow", grow_aligned)
     monkeypatch.setattr(compiler, "compile_plan", compile_for_the_gpu)
     monkeypatch.setattr(Stepper, "_interpret", run)
     return log

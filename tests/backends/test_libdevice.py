@@ -38,7 +38,7 @@ def cases():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("name", "dtype"), cases(), ids=str)
+@pytest.mark.parametrize(("name", "dtype"), list(cases()), ids=str)
 def test_a_stand_in_agrees_with_libdevice(name, dtype):
     count = sum(each.startswith("arg") for each in inspect.signature(getattr(libdevice, name)).parameters)
     inputs = dict(zip("abc", operands(count, dtype)))

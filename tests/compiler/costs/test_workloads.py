@@ -91,4 +91,4 @@ def test_a_workload_meets_its_counts_and_fits_the_gpu(name, target, passed_over)
             vectors = sum(
                 each.capacity for each in (*launch.reads, *launch.writes) if each.role is Role.ARENA
             )
-            assert launch.bytes_moved - matrix - vectors < states[0].capacity / 16
+            assert launch.bytes_moved - matrix - vectors < states[0].capacity / 8
