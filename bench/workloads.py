@@ -225,7 +225,7 @@ def _decode(small: bool, **sizes: int) -> Built:
 
 
 def _streaming(make: Callable[[bool], Built]) -> Workload:
-    return Workload(make, memory_bound=True, max_launches=1, copy_share=0.95)
+    return Workload(make, memory_bound=True, max_launches=1, copy_share=0.97)
 
 
 def _model(make: Callable[[bool], Built], max_launches: int, speedup: float, **traits: Any) -> Workload:

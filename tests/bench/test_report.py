@@ -56,7 +56,7 @@ def test_missed_targets_are_named():
     assert list(missed_targets(default)) == []
     assert list(missed_targets(tuned)) == ["87 launches", "arena within 10% of live", "2.00x"]
     assert rope["copy_share"] == pytest.approx(0.9)
-    assert list(missed_targets(rope)) == ["95% of copy"]
+    assert list(missed_targets(rope)) == ["97% of copy"]
 
 
 def test_the_chart_draws_losses_to_scale_and_keeps_text_as_text():

@@ -45,10 +45,14 @@ def test_a_mask_made_from_positions(name, hidden, device, monkeypatch):
     inputs = torch.randn(200, 16), torch.randn(400, 16), torch.randn(400, 16)
     # Beside a mild fill, float32 keeps only three decimals of a score.
     tolerance = 2e-3 if hidden == -1e4 else 2e-5
-    checked_plan(function, *inputs, torch.arange(90, 290), torch.arange(400), device=device, atol=tolerance, rtol=0)
+    checked_plan(
+        function, *inputs, torch.arange(90, 290), torch.arange(400), device=device, atol=tolerance, rtol=0
+    )
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(torch.float16, marks=pytest.mark.core), torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float16, marks=pytest.mark.core), torch.float32], ids=str
+)
 def test_huge_scores_leave_the_quick_loop(dtype, device, monkeypatch):
     monkeypatch.setenv("TRITONEXEC_TILES", "sm_90")
     q, k, v = (torch.randint(-3, 4, (400, 16)).to(dtype) for _ in "qkv")
@@ -56,7 +60,9 @@ def test_huge_scores_leave_the_quick_loop(dtype, device, monkeypatch):
     k[:70] *= 2.0**13
     q[390, 0] = math.nan
     expected = attend(q.double(), k.double(), v.double(), is_causal=True).to(dtype)
-    checked_plan(lambda *x: attend(*x, is_causal=True), q, k, v, device=device, expected=expected, atol=4e-3, rtol=0)
+    checked_plan(
+        lambda *x: attend(*x, is_causal=True), q, k, v, device=device, expected=expected, atol=4e-3, rtol=0
+    )
 
 
 def decode(q, k, v, position):

@@ -13,7 +13,9 @@ from tritonexec.tools.counting import count_plan
 pytestmark = [pytest.mark.long, pytest.mark.counts]
 
 
-@pytest.mark.parametrize(("rows", "context", "per_layer"), [(1, 512, 5), (1, 8192, 6), (2, 512, 6), (16, 512, 6)])
+@pytest.mark.parametrize(
+    ("rows", "context", "per_layer"), [(1, 512, 5), (1, 8192, 6), (2, 512, 6), (16, 512, 6)]
+)
 def test_decoding_streams_each_weight_once(rows, context, per_layer):
     module = Llama(LlamaConfig(layers=2, vocabulary=8192, context=context, sequences=rows)).bfloat16()
     plan = tx.build(module, (torch.zeros(rows, 1).long(), torch.full((rows, 1), 400))).plan
