@@ -133,7 +133,7 @@ def test_a_misspelt_virtual_device_is_refused():
 
 def test_the_interpreter_is_announced_once_and_only_if_it_was_not_asked_for(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    devices._say_that_the_interpreter_is_slow.cache_clear()
+    devices._warn_once_of_the_interpreter.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         tx.compile(add_sub(), device=torch.device("cpu"))
