@@ -15,7 +15,7 @@ from tritonexec.runtime.layouts import raw_array
 from tritonexec.runtime.shapes import concrete
 from tritonexec.runtime.stepper import Stepper
 from tritonexec.runtime.storage import Storage
-from tritonexec.utils.host import is_host
+from tritonexec.utils.host import is_host, on_host
 
 
 def bytes_of(tensor):
@@ -82,6 +82,7 @@ def emulate(monkeypatch, target):
                 fault.add_note(f"in {launch.name}, with {launch.code.constants} on {grid}:\n{launch.source}")
                 raise
 
+    @on_host()
     def grow_aligned(storage, sizes):
         """A GPU's allocations start on 512 bytes, and TMA descriptors need 128 of those."""
         for device, size in sizes.items():

@@ -76,8 +76,9 @@ def _penalty(kernel: Kernel, schedule: Schedule, target: Target) -> int:
     """The bytes spilled; else 1 for a matmul whose epilogues no second program on the SM can overlap."""
     binary, template = schedule.binary, kernel.template
     assert binary is not None
-    # Elsewhere a stack frame is a library function's, which no other tiles would remove.
-    if template not in (Template.MATMUL, Template.ATTENTION) and has_few_loads(kernel):
+    # A frame that the PTX declares is a library function's, which no other tiles would remove.
+    is_streaming = template not in (Template.MATMUL, Template.ATTENTION) and has_few_loads(kernel)
+    if is_streaming and (template is Template.REDUCTION or ".local" in binary.ptx):
         return 0
     fills_an_sm = blocks_per_sm(target, binary.registers, binary.num_warps, binary.shared_bytes) < 2
     needs_several_waves = upper(schedule.generated.programs) > target.sm_count
