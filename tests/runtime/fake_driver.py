@@ -9,6 +9,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from cuda.bindings import driver as real
 
@@ -322,6 +323,10 @@ class FakeDriver:
         def buffer(name, address):
             block = self.machine.block_at(address)
             content = block.bytes().numpy()[address - block.start :]
+            # A GPU aligns allocations further than torch does here, as TMA's descriptors need.
+            if name == "scratch":
+                content = np.empty(len(content) + 256, np.uint8)
+                content = content[-content.ctypes.data % 128 + (address - block.start) % 128 :]
             return PointerArgument(name, content, constant=block.is_constant)
 
         names = [each.type.startswith("*") and each.name for each in module.code.parameters] + ["scratch", ""]

@@ -90,7 +90,22 @@ def _in_float64(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..
 
 
 def _to_int64(x: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(x), -(2.0**63), x.clip(-(2.0**63), 2.0**63))
+    """It saturates, and makes NaN the least integer."""
+    return np.where(x >= 2.0**63, 2**63 - 1, np.where(x > -(2.0**63), x, -(2.0**63)).astype(np.int64))
+
+
+def _normal_cdf(x: torch.Tensor) -> torch.Tensor:
+    """erfc magnifies the rounding of its argument, so that is corrected to first order."""
+    exact = x.numpy().astype(np.longdouble) / -np.sqrt(np.longdouble(2))
+    z = torch.from_numpy(exact.astype(np.float64))
+    lost = torch.from_numpy((exact - z.numpy()).astype(np.float64)).nan_to_num()
+    return torch.erfc(z) / 2 - lost * torch.exp(-z * z) / np.pi**0.5
+
+
+def _erfcx(x: torch.Tensor) -> torch.Tensor:
+    """For a negative x, torch rounds x * x before it exponentiates."""
+    square = torch.from_numpy(np.exp(x.numpy().astype(np.longdouble) ** 2).astype(np.float64))
+    return torch.where(x < -1, 2 * square - torch.special.erfcx(-x), torch.special.erfcx(x))
 
 
 def _round_half_away(x: np.ndarray) -> np.ndarray:
@@ -145,11 +160,11 @@ LIBDEVICE: dict[str, Callable[..., Any]] = {
     "fast_powf": lambda x, y: np.exp2(y * np.log2(x)),
     "pow": np.power,
     "exp10": lambda x: np.power(10.0, x),
-    "erfcx": _in_float64(torch.special.erfcx),
-    "normcdf": _in_float64(lambda x: torch.erfc(-x * 0.5**0.5) / 2),
+    "erfcx": _in_float64(_erfcx),
+    "normcdf": _in_float64(_normal_cdf),
     "normcdfinv": _in_torch(torch.special.ndtri),
     "cyl_bessel_i0": _in_float64(lambda x: torch.special.i0(x.clamp(-1e4, 1e4))),
-    "cyl_bessel_i1": _in_float64(lambda x: torch.special.i1(x.clamp(-1e4, 1e4))),
+    "cyl_bessel_i1": _in_float64(lambda x: torch.special.i1(x.clamp(-1e4, 1e4)).copysign(x)),
     "finitef": np.isfinite,
     "isfinited": np.isfinite,
     "nearbyint": np.rint,

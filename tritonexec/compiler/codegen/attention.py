@@ -234,7 +234,8 @@ class AttentionEmitter(ContractionEmitter):
             new_max = self._new_max(scores)
             shift = self.let("shift", f"tl.where({new_max} == {_MINUS_INFINITY}, 0.0, {new_max})")
             self.tile(self.s, start, ("S", "1"), is_masked)
-            self._accumulate(f"({scores} - {shift}) * {rate!r}", f"({row_max} - {shift}) * {rate!r}", new_max)
+            weights, rescale = (f"({each} - {shift}) * {rate!r}" for each in (scores, row_max))
+            self._accumulate(weights, rescale, new_max, may_be_few=is_masked)
         if defers_scale:
             self.line(f"{row_max} *= {scale!r}")
 
@@ -265,12 +266,16 @@ class AttentionEmitter(ContractionEmitter):
     def _new_max(self, scores: Term) -> Term:
         return self.let("new_max", f"tl.maximum({self.row_max}, tl.max({scores}, 1, keep_dims=True))")
 
-    def _accumulate(self, log2_weights: str, log2_rescale: str, new_max: Term) -> None:
+    def _accumulate(
+        self, log2_weights: str, log2_rescale: str, new_max: Term, may_be_few: bool = False
+    ) -> None:
         row_sum, acc = self.row_sum, self.acc
         weights = self.let("weights", f"tx_exp2({log2_weights})")
         rescale = self.let("rescale", f"tx_exp2({log2_rescale})")
-        self.line(f"{row_sum} = {row_sum} * {rescale} + tl.sum({weights}, 1, keep_dims=True)")
         rounded = spelling.cast(weights.text, self.step.dtype, self.dtype)
+        # The rounding errors of a few weights do not average out, unless their sum has the same ones.
+        summed = spelling.cast(rounded, self.dtype, self.step.dtype) if may_be_few else weights
+        self.line(f"{row_sum} = {row_sum} * {rescale} + tl.sum({summed}, 1, keep_dims=True)")
         values = self.dot_operand(self.step.operands[2], ("S", "N"), ("S", "1"))
         self.line(f"{acc} = {dot(rounded, values, f'{acc} * {rescale}', self.dtype, self.step.op.tf32)}")
         self.line(f"{self.row_max} = {new_max}")

@@ -59,9 +59,10 @@ def reads_part_of_scatter_base(graph: Graph, node: Node) -> bool:
 
 
 def is_history(graph: Graph, node: Node) -> bool:
-    """Whether `node` is a concatenation that is both read and appended to."""
+    """Whether `node` is one in a chain of concatenations that are each both read and appended to."""
     users = graph.users[node]
-    return isinstance(node.op, Concat) and len(users) > 1 and any(isinstance(x.op, Concat) for x in users)
+    is_linked = all(any(isinstance(x.op, Concat) for x in side) for side in (users, node.inputs))
+    return isinstance(node.op, Concat) and len(users) > 1 and is_linked
 
 
 def under_reshapes(node: Node) -> Node:
