@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from tritonexec.executor import Executor
 
 PRECISIONS = ("tf32", "float16", "bfloat16")
+WEIGHTS = ("int8", "int4", "float8")
 MAX_DEFAULT_PLANS = 24
 
 PathLike = str | os.PathLike[str]
@@ -52,6 +53,7 @@ def compile(
     share: Executor | None = None,
     devices: Mapping[str, Device] | None = None,
     dump: PathLike | None = None,
+    weights: str | None = None,
 ) -> Executor:
     """Fuses `source` into Triton kernels, plans its memory, and returns an executor.
 
@@ -67,6 +69,7 @@ def compile(
         share: An executor whose weights and state of the same name the new one uses.
         devices: The real device of each virtual one. Those left out go to `device`.
         dump: A folder that gets the graph as text after each pass, and the fused kernels.
+        weights: `"int8"`, `"int4"` or `"float8"` to store the constant weights of matrix products in.
     """
     from tritonexec.executor import Executor
 
@@ -76,7 +79,7 @@ def compile(
         device = share.program.options.device
     mapping = real_devices(devices)
     main = default_device() if device is None else real_device(device)
-    options = _options(main, mapping, targets_of([main, *mapping.values()]), precision, tune, dump)
+    options = _options(main, mapping, targets_of([main, *mapping.values()]), precision, tune, dump, weights)
     program = _program(source, example_inputs, dynamic_shapes, options, share.program.states if share else ())
     if share is not None:
         _check_sharing_order(program, share.program)
@@ -97,6 +100,7 @@ def build(
     devices: Mapping[str, Device] | None = None,
     sizes: SizeChoices | None = None,
     dump: PathLike | None = None,
+    weights: str | None = None,
 ) -> Program:
     """Compiles `source` for a GPU that need not be here, and returns a program to save.
 
@@ -114,7 +118,7 @@ def build(
     main, gpu = _gpu_to_tune_on(parse_target(target)) if tune else ("cuda:0", parse_target(target))
     mapping = real_devices(devices, must_exist=tune)
     targets = {device: gpu for device in (main, *mapping.values()) if not is_host(device)}
-    options = _options(main, mapping, targets, precision, tune, dump)
+    options = _options(main, mapping, targets, precision, tune, dump, weights)
     program = _program(source, example_inputs, dynamic_shapes, options)
     if sizes and (family := program.family_for(sizes)):
         graph, sizes = family.member_for(sizes)
@@ -149,17 +153,22 @@ def _options(
     precision: object,
     tune: object,
     dump: object,
+    weights: object,
 ) -> Options:
     if isinstance(precision, torch.dtype):
         precision = str(precision).removeprefix("torch.")
     if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
         raise Error(f"precision must be None or one of {list(PRECISIONS)}, got {precision!r}")
+    if weights is not None and not (isinstance(weights, str) and weights in WEIGHTS):
+        raise Error(f"weights must be None or one of {list(WEIGHTS)}, got {weights!r}")
     if not isinstance(tune, bool):
         raise Error(f"tune must be True or False, got {tune!r}")
     if dump is not None and not isinstance(dump, str | os.PathLike):
         raise Error(f"dump must be the path of a folder, got {dump!r}")
     folder = None if dump is None else os.fspath(dump)
-    return Options(device, devices, targets, precision, tune and bool(targets), folder, interpreter_tiles())
+    return Options(
+        device, devices, targets, precision, tune and bool(targets), folder, interpreter_tiles(), weights
+    )
 
 
 def _program(

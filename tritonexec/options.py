@@ -19,6 +19,10 @@ class Target:
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def has_float8(self) -> bool:
+        return self.capability >= 89
+
 
 @dataclass(frozen=True)
 class Options:
@@ -29,3 +33,4 @@ class Options:
     tune: bool = False
     dump: str | None = None  # A folder that gets the graph after each pass.
     tiles_for: Target | None = None  # Makes the interpreter run the schedule that this GPU would get.
+    weights: str | None = None  # The type that products' weights are quantised to.

@@ -12,7 +12,7 @@ import torch
 
 from tritonexec.ir.graph import Origin
 from tritonexec.ir.symbolic.expr import Dim, Index, upper
-from tritonexec.ir.types import TensorType
+from tritonexec.ir.types import FLOAT8, TensorType
 
 ALIGNMENT = 16  # Bytes. A pointer that is a multiple of it can be read 128 bits at a time.
 
@@ -67,7 +67,8 @@ class Parameter:
 
 
 def pointer_type(dtype: torch.dtype) -> str:
-    """A pointer to `dtype`, as `Parameter.type` spells it."""
+    """A pointer to `dtype`, as `Parameter.type` spells it. Triton has no e4m3 for sm_80, so float8 is bytes."""
+    dtype = torch.uint8 if dtype in FLOAT8 else dtype
     kind = "fp" if dtype.is_floating_point else "i" if dtype.is_signed else "u"
     return "*" + {torch.bool: "i1", torch.bfloat16: "bf16"}.get(dtype, f"{kind}{8 * dtype.itemsize}")
 

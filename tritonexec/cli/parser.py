@@ -87,6 +87,7 @@ def _add_compilation(add: Callable[..., Any], runs: bool) -> None:
     if runs:
         add("--device", help="cuda[:n], or cpu for Triton's interpreter (default: cuda if there is one)")
     add("--devices", type=_pairs, metavar="MAP", help="virtual devices, as in front=cuda:0,back=cpu")
+    add("--weights", choices=("int8", "int4", "float8"), help="quantise the weights of matrix products")
     add("--precision", choices=("tf32", "float16", "bfloat16"), help="trade accuracy for speed inside")
     add("--tune", action="store_true", help="time candidate kernels on the GPU and cache the winners")
     add("--dump", metavar="FOLDER", help="write the graph after each pass")

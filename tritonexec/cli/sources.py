@@ -34,13 +34,14 @@ def build_program(arguments: Namespace, sizes: SizeChoices | None) -> Program:
 def _is_saved(arguments: Namespace) -> bool:
     if Path(arguments.source).suffix != ".tx" and not is_container(arguments.source):
         return False
-    if arguments.precision or arguments.tune or arguments.dump:
-        raise Error(f"{arguments.source} is a saved program: --precision, --tune and --dump apply to `build`")
+    if arguments.precision or arguments.weights or arguments.tune or arguments.dump:
+        flags = "--precision, --weights, --tune and --dump"
+        raise Error(f"{arguments.source} is a saved program: {flags} apply to `build`")
     return True
 
 
 def _choices(arguments: Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("precision", "tune", "devices", "dump")}
+    return {name: getattr(arguments, name) for name in ("precision", "weights", "tune", "devices", "dump")}
 
 
 def _source(arguments: Namespace) -> Any:

@@ -1,7 +1,7 @@
 """From a graph to a plan. These are all the stages, in order:
 
 Once for a program:
-    passes      `optimise` folds, simplifies, recovers attention and prepares weights.
+    passes      `optimise` folds, simplifies, recovers attention, and quantises and prepares weights.
                 `place` puts each node on a real device.
 Once for each bucket of sizes, and layout of the caller's tensors:
     legalise    Rewrites what no kernel template runs well into what one does.
@@ -36,7 +36,7 @@ def optimise(graph: Graph, options: Options) -> Graph:
         dump(result, f"{next(serial):02}_{name}", options)
 
     dump(graph, "00_source", options)
-    return passes.optimise(graph, options.precision, observe)
+    return passes.optimise(graph, options.precision, observe, options.weights)
 
 
 def place(optimised: Graph, options: Options) -> Graph:

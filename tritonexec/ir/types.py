@@ -16,7 +16,8 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # ONNX has them; torch can only store them.
-DTYPES = (torch.bool, *INTEGERS, *WIDE_UNSIGNED, *FLOATS)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # They can be moved, cast and multiplied as matrices.
+DTYPES = (torch.bool, *INTEGERS, *WIDE_UNSIGNED, *FLOATS, *FLOAT8)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -26,6 +27,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which one op on `dtype` does its arithmetic."""
     return torch.float32 if dtype in HALVES else dtype
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a matrix product of `dtype` adds."""
+    return torch.int32 if dtype == torch.int8 else torch.float32 if dtype in FLOAT8 else compute_dtype(dtype)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError
-from tritonexec.ir.types import DTYPES, dtype_name
+from tritonexec.ir.types import DTYPES, FLOAT8, dtype_name
 from tritonexec.plan import Port
 from tritonexec.runtime.dlpack import from_dlpack
 from tritonexec.runtime.layouts import extent_of, overlaps_itself, raw_array
@@ -188,8 +188,8 @@ def _from_number(value: float, label: str, dtype: torch.dtype) -> BoundTensor:
 
 
 def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    if dtype != torch.bfloat16:
+    if dtype not in (torch.bfloat16, *FLOAT8):
         return np.dtype(dtype_name(dtype))
     import ml_dtypes  # Slow to import, and seldom needed.
 
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(getattr(ml_dtypes, dtype_name(dtype)))

@@ -22,7 +22,7 @@ import torch
 from tritonexec.errors import GraphError
 
 FORMAT = "tritonexec.program"
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 100_000_000  # As in safetensors.
 
 _ALIGNMENT = 64
@@ -38,6 +38,8 @@ _CODES = {
     torch.int16: "I16",
     torch.int32: "I32",
     torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
     torch.float32: "F32",

@@ -12,6 +12,7 @@ from tritonexec.compiler.codegen.writer import Shape, Term, arguments, broadcast
 from tritonexec.compiler.kernel import Load, Ref
 from tritonexec.ir.symbolic.expr import Dim, Var
 from tritonexec.ir.symbolic.indices import unflatten
+from tritonexec.ir.types import FLOAT8
 
 
 class ContractionEmitter(Emitter):
@@ -19,15 +20,17 @@ class ContractionEmitter(Emitter):
         self.replace(dict(zip(axes, unflatten(position, [var.extent for var in axes]))))
 
     def count_products(self, multiply_adds: Dim, dtype: torch.dtype, tf32: bool) -> None:
-        """A TF32 product runs at half the rate of a 16-bit one, and exact float32 takes three."""
-        self.tensor_flops += 2 * multiply_adds * (1 if dtype != torch.float32 else 2 if tf32 else 6)
+        """Tensor cores take twice as long for a type twice as wide, and exact float32 takes three products."""
+        self.tensor_flops += (
+            multiply_adds * dtype.itemsize * (3 if dtype == torch.float32 and not tf32 else 1)
+        )
 
     def dot_operand(self, ref: Ref, shape: Shape, summed: Shape) -> Term:
         """A whole tile of an operand, with zeros past the end of the axis that is summed over."""
         value, inside = self.value(ref), self.mask(summed)
         loads_zeros = isinstance(self.body[ref], Load) and set(summed) - {"1"} <= set(value.shape)
         if inside is not None and not loads_zeros:
-            zero = spelling.literal("0.0", self.body[ref].dtype)
+            zero = spelling.literal("0", self.body[ref].dtype)
             value = Term(f"tl.where({inside}, {broadcast(value, shape)}, {zero})", shape)
         return broadcast(value, shape)
 
@@ -35,4 +38,7 @@ class ContractionEmitter(Emitter):
 def dot(a: object, b: object, total: object | None, dtype: torch.dtype, tf32: bool) -> str:
     # Three TF32 products on tensor cores keep float32's accuracy.
     precision = f', input_precision="{"tf32" if tf32 else "tf32x3"}"' if dtype == torch.float32 else ""
+    if dtype in FLOAT8:  # sm_90 adds these with 14 bits, so each step's sum is moved to a true float32.
+        a, b, precision = *(spelling.as_number(str(x), dtype) for x in (a, b)), ", max_num_imprecise_acc=32"
+    precision = ", out_dtype=tl.int32" if dtype == torch.int8 else precision
     return f"tl.dot({arguments(a, b, total)}{precision})"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tritonexec.compiler.fusion.layout import step_along
-from tritonexec.ir.symbolic.algebra import exact_div, is_size, substitute
+from tritonexec.ir.symbolic.algebra import ceil_div, exact_div, is_size, substitute
 from tritonexec.ir.symbolic.expr import BinaryOp, Dim, FloorDiv, Mod, Var, from_terms, terms, upper, variables
 from tritonexec.ir.symbolic.indices import product, unflatten
 
@@ -62,6 +62,18 @@ def stride(offset: Dim, var: Var) -> Dim | None:
                 return None
             factor[others] = scale
     return from_terms(factor)
+
+
+def run_length(offset: Dim, var: Var, most: int) -> int:
+    """The largest power of two, up to `most`, such that each aligned run of `var` that long has one offset."""
+    length = 1
+    while stride(offset, var) is None and length < most:
+        member = Var("member", 2 * length)
+        first = Var("run", ceil_div(var.extent, 2 * length)) * (2 * length)
+        if member in variables(substitute(offset, {var: first + member})):
+            break
+        length *= 2
+    return length
 
 
 def fastest_axis(offset: Dim, axes: Sequence[Var]) -> Var | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
 from tritonexec.compiler.codegen.domain import stride
 from tritonexec.compiler.codegen.matrices import as_matrix, products
@@ -114,8 +115,10 @@ class MatmulEmitter(ContractionEmitter):
                 self.define(ref, f"tl.sum({partial}, 1, keep_dims=True)", ("M", "1"))
 
     def _start_accumulators(self) -> None:
-        for ref in self.dots:
-            self.known[ref] = self.let("acc", "tl.zeros((M, N), tl.float32)", ("M", "N"))
+        for ref, step in self.dots.items():
+            self.known[ref] = self.let(
+                "acc", f"tl.zeros((M, N), {spelling.type_name(step.dtype)})", ("M", "N")
+            )
 
     def _multiply(self, tiles: dict[tuple[Ref, int], Term]) -> None:
         for ref, step in self.dots.items():

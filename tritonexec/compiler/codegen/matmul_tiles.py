@@ -26,13 +26,22 @@ _FEW_ROWS_STEP_BYTES = 16 << 10  # Of weights.
 _MIN_STAGES = 3  # With fewer, loads do not overlap products.
 
 
+def _least_depth(kernel: Kernel) -> int:
+    """What one tensor-core instruction sums over."""
+    return (
+        32
+        if any(kernel.body[each.operands[0]].dtype.itemsize == 1 for each in products(kernel).values())
+        else 16
+    )
+
+
 def interpreter_tiles(kernel: Kernel) -> Tiles:
     (*_, m, n), (k,) = kernel.axes, kernel.inner
     return Tiles(
         (
             interpreter_block(m.extent, 16, 1024),
             interpreter_block(n.extent, 16, 1024),
-            interpreter_block(k.extent, 16, 1024),
+            interpreter_block(k.extent, _least_depth(kernel), 1024),
         )
     )
 
@@ -54,7 +63,10 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         sizes.tiles(*each) for each in shapes[best + 1 : best + 3] + shapes[max(best - 1, 0) : best]
     ]
     # The next smaller tile comes second, for a default whose registers leave room for only one program an SM.
-    plain, last_resort = [default, *neighbours[:1], *deeper, *neighbours[1:]], Tiles((16, 16, 16))
+    plain, last_resort = (
+        [default, *neighbours[:1], *deeper, *neighbours[1:]],
+        Tiles((16, 16, _least_depth(kernel))),
+    )
     persistent = sizes.persistent(pointers, has_residual and cost > 2) if is_large else []
     # A persistent program has its SM to itself, so no other program's products overlap its epilogue.
     if cost < _COSTLY_EPILOGUE and upper(sizes.k.extent) >= 512:
@@ -97,7 +109,7 @@ class _Product:
         room = self.target.shared_bytes
         bytes_per_k = (rows + columns * len(self.dots)) * self.itemsize
         if not depth:
-            depth = 32 if self.itemsize == 4 else 64 if crowded or rows == 128 else 128
+            depth = 32 if self.itemsize == 4 else (128 if crowded or rows == 128 else 256) // self.itemsize
             if self.has_few_rows and not crowded:  # One program must keep its SM's share of loads in flight.
                 depth = max(depth, _FEW_ROWS_STEP_BYTES // (columns * len(self.dots) * self.itemsize))
             if self.target.has_dependent_launch:  # Leave half an SM, where the next kernel can start early.
@@ -106,7 +118,7 @@ class _Product:
                     depth //= 2
         while depth > 32 and not divides(depth, self.k.extent):
             depth //= 2
-        depth = next_power_of_2(self.k.extent, 16, depth)
+        depth = next_power_of_2(self.k.extent, _least_depth(self.kernel), depth)
         stages = max(1, min(stages or (3 if rows == 128 else 4), room // (bytes_per_k * depth)))
         return Tiles((rows, columns, depth), 8 if rows * columns * len(self.dots) >= 128 * 128 else 4, stages)
 

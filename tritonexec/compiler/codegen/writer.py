@@ -143,6 +143,7 @@ class Writer:
         (block,) = (each for each in shape if each != "1")
         first = start if isinstance(start, str) else self.index(start).text
         self.note_range(var)
+        self.known[var, "start"] = Term(first)
         self.known[var] = lanes = self.let(
             var.name, f"{first} + " * (first != "0") + self.lanes(shape).text, shape
         )

@@ -32,8 +32,8 @@ from tritonexec.compiler.fusion.loops import (
     is_sibling,
     lay_out_loops,
 )
+from tritonexec.compiler.fusion.operands import stored_operands
 from tritonexec.compiler.fusion.roles import (
-    dot_operands,
     is_anchor,
     is_broadcast_into_reduction,
     is_fixed,
@@ -92,7 +92,7 @@ class Grouping:
         self.graph = graph
         self.groups: list[Group] = []
         self.home: dict[Node, Group] = {}
-        self.materialised = set(dot_operands(graph))  # Later kernels load these, and never recompute them.
+        self.materialised = set(stored_operands(graph))  # Later kernels load these, and never recompute them.
         self.needs: dict[Node, Needs] = {}
         self.row_scatters: dict[Group, RowScatters] = {}
         self._costs: dict[Node, FusionCost] = {}

@@ -39,7 +39,7 @@ from tritonexec.ir.primitives.sources import convert
 from tritonexec.ir.symbolic.algebra import at_most
 from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Var, upper, variables_of
 from tritonexec.ir.symbolic.indices import Condition, at_least, less, offset_of, unflatten
-from tritonexec.ir.types import compute_dtype
+from tritonexec.ir.types import accumulator_dtype, compute_dtype
 from tritonexec.plan import Buffer
 
 Element: TypeAlias = tuple[Node, Index, Guards]  # The index is in range wherever the guards hold.
@@ -208,9 +208,9 @@ class BodyBuilder:
         a, b, *bias = node.inputs
         (*batch, m, n), (k,) = index, self.group.inner
         operands = (yield a, (*batch, m, k), ()), (yield b, (*batch, k, n), ())
-        total = self._add(ir.Dot(torch.float32, operands, op.tf32))
+        total = self._add(ir.Dot(wide := accumulator_dtype(a.type.dtype), operands, op.tf32))
         for each in bias:
-            total = self._apply("add", [total, self._convert((yield each, (*batch, n), ()), torch.float32)])
+            total = self._apply("add", [total, self._convert((yield each, (*batch, n), ()), wide)])
         return self._convert(total, op.dtype)
 
     def _attention(self, node: Node, op: Attention) -> Rule:

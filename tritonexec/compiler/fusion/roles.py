@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from tritonexec.ir.graph import Graph, Input, Node, Stored
 from tritonexec.ir.primitives import (
     Attention,
     Cast,
     Concat,
     Expand,
-    Full,
     Gather,
     Matmul,
     Opaque,
-    Pad,
     Permute,
     Reduce,
     Reshape,
@@ -25,7 +21,6 @@ from tritonexec.ir.primitives import (
 )
 from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.primitives.reductions import Sort
-from tritonexec.ir.primitives.views import Packed
 
 
 def is_fixed(node: Node) -> bool:
@@ -75,27 +70,3 @@ def under_reshapes_and_permutes(node: Node) -> Node:
     while isinstance(node.op, Reshape | Permute):
         (node,) = node.inputs
     return node
-
-
-def dot_operands(graph: Graph) -> Iterator[Node]:
-    """The values that tensor cores read in a loop. They are stored, as Triton pipelines only plain loads."""
-    for node in graph.nodes:
-        if isinstance(node.op, Matmul | Attention):
-            is_attention = isinstance(node.op, Attention)
-            for operand in node.inputs[1:3] if is_attention else node.inputs[:2]:
-                operand = _under_indexing(operand)
-                if not isinstance(operand.op, Full) and not (is_attention and _gathers_stored_rows(operand)):
-                    yield operand
-
-
-def _under_indexing(node: Node) -> Node:
-    while isinstance(node.op, View | Pad) and not isinstance(node.op, Packed):
-        node = node.inputs[0]
-    return node
-
-
-def _gathers_stored_rows(node: Node) -> bool:
-    """Whether `node` picks whole rows of a tensor in memory, as a block table does from a cache."""
-    if not isinstance(node.op, Gather):
-        return False
-    return node.op.axes[-1] is not None and is_fixed(_under_indexing(node.inputs[0]))

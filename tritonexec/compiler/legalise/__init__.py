@@ -7,7 +7,7 @@ need no kernels of their own, and they fuse with their neighbours like anything 
 from __future__ import annotations
 
 from tritonexec.builder import Value
-from tritonexec.compiler.legalise import reductions
+from tritonexec.compiler.legalise import float8, reductions
 from tritonexec.compiler.legalise.attention import attention
 from tritonexec.compiler.legalise.matmuls import matmul
 from tritonexec.compiler.legalise.ranking import top_k
@@ -32,6 +32,7 @@ from tritonexec.ir.primitives import (
     Scatter,
     TopK,
 )
+from tritonexec.ir.types import FLOAT8
 from tritonexec.options import Target
 
 _MAX_CONCATENATED = 64
@@ -44,7 +45,12 @@ def legalise(graph: Graph, target: Target) -> Graph:
             return None
         if node.type.numel == 0:
             return filled(node, 0)
-        if not isinstance(node.op, Matmul | Attention | Reduce | Scan | TopK | Scatter | Gather | Concat):
+        is_float8_cast = isinstance(node.op, Cast) and any(
+            x.type.dtype in FLOAT8 for x in (node, *node.inputs)
+        )
+        if not is_float8_cast and not isinstance(
+            node.op, Matmul | Attention | Reduce | Scan | TopK | Scatter | Gather | Concat
+        ):
             return None
         with blame(node_label(node.origin.name, node.origin.op)):
             legal = _legal(graph, node, values_for(node, *new[node].inputs), target)
@@ -58,6 +64,8 @@ def _legal(graph: Graph, node: Node, operands: list[Value], target: Target) -> V
     match node.op:
         case Matmul() as op:
             return matmul(op, operands, target, feeds_reduction=_leads_to(graph, node, Reduce))
+        case Cast(dtype):
+            return float8.cast(first, dtype, target)
         case Attention() as op:
             return attention(op, operands, target)
         case Reduce() as op:

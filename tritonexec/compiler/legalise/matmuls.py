@@ -10,16 +10,18 @@ from collections.abc import Sequence
 import torch
 
 from tritonexec.builder import Value
+from tritonexec.compiler.fusion.operands import is_decoded
 from tritonexec.compiler.kernel import FEW_ROWS
+from tritonexec.compiler.legalise import float8
 from tritonexec.compiler.legalise.axes import padded
 from tritonexec.compiler.legalise.reductions import is_window, reduce_rows
-from tritonexec.compiler.rewriting import behind_views
+from tritonexec.compiler.rewriting import MAX_VIEWS, behind_views
 from tritonexec.ir.graph import Constant, Input, Node, Stored
-from tritonexec.ir.primitives import Matmul, Remap, Reshape
+from tritonexec.ir.primitives import Cast, Gather, Matmul, Remap, Reshape, View
 from tritonexec.ir.primitives.views import Packed
 from tritonexec.ir.symbolic.expr import upper, variables
 from tritonexec.ir.symbolic.indices import loop_index
-from tritonexec.ir.types import HALVES, compute_dtype
+from tritonexec.ir.types import FLOAT8, HALVES, accumulator_dtype
 from tritonexec.options import Target
 
 _MIN_SPLIT_DEPTH = 512
@@ -28,8 +30,11 @@ _MIN_SPLIT_DEPTH = 512
 def matmul(op: Matmul, operands: Sequence[Value], target: Target, feeds_reduction: bool = False) -> Value:
     a, b, *bias = operands
     depth, columns = b.shape[-2:]
-    on_tensor_cores = a.dtype in (*HALVES, torch.float32)
-    if not on_tensor_cores or _is_gemv(a, b) or columns == 1 or depth in (0, 1):
+    on_tensor_cores = a.dtype in (*HALVES, *FLOAT8, torch.float32, torch.int8)
+    on_tensor_cores = on_tensor_cores and not _is_gemv(a, b) and columns != 1 and depth not in (0, 1)
+    if a.dtype in FLOAT8 and not (on_tensor_cores and target.has_float8):
+        a, b = (float8.cast(each, torch.float16, target) for each in (a, b))
+    if not on_tensor_cores:
         total = _as_sums(a, b, target)
     elif (parts := _split_k_parts(a, b, target, feeds_reduction)) > 1:
         total = _split_k(op, a, b, parts)
@@ -42,19 +47,34 @@ def matmul(op: Matmul, operands: Sequence[Value], target: Target, feeds_reductio
 
 def _is_gemv(a: Value, b: Value) -> bool:
     """A GEMV reads `b` once for each row of `a`. For two rows that still beats storing a computed `b`."""
-    is_stored = isinstance(behind_views(b.node, b.node.device)[0].op, Input | Stored)
+    source = behind_views(b.node, b.node.device)[0]
+    is_stored = isinstance(source.op, Input | Stored) or is_decoded(source)
     return upper(a.shape[-2]) <= (1 if is_stored else 2)
 
 
 def _as_sums(a: Value, b: Value, target: Target) -> Value:
     """A GEMV as a reduction; a depthwise convolution as a sum of shifted products."""
-    dtype, depth = compute_dtype(a.dtype), a.shape[-1]
-    left, right = a.to(dtype).unsqueeze(-2), b.mT.to(dtype).unsqueeze(-3)
+    dtype, depth = accumulator_dtype(a.dtype), a.shape[-1]
+    left, right = a.to(dtype).unsqueeze(-2), _unrounded(b).mT.to(dtype).unsqueeze(-3)
     # A GEMV stays a reduction even on windows: its depth is mostly channels, not taps worth unrolling.
     is_gemv = a.ndim == 2 and b.shape[-1] != 1 and _is_gemv(a, b)
     if depth != 0 and is_window(a, depth) and not is_gemv:
         return functools.reduce(operator.add, map(operator.mul, left.unbind(-1), right.unbind(-1)))
     return reduce_rows("sum", left * right, target)
+
+
+def _unrounded(weight: Value) -> Value:
+    """A quantised weight as it is decoded. Only tensor cores need it rounded to a half type."""
+    node, steps = weight.node, []
+    while isinstance(node.op, View | Gather) and len(steps) < MAX_VIEWS:
+        steps.append(node)
+        node = node.inputs[0]
+    if not isinstance(node.op, Cast) or node.inputs[0].type.dtype != torch.float32 or not is_decoded(node):
+        return weight
+    (node,) = node.inputs
+    for step in reversed(steps):
+        node = step.derive(step.op, node, *step.inputs[1:])
+    return Value(weight.builder, node)
 
 
 def _split_k_parts(a: Value, b: Value, target: Target, feeds_reduction: bool) -> int:
@@ -75,7 +95,7 @@ def _split_k_parts(a: Value, b: Value, target: Target, feeds_reduction: bool) ->
 def _split_k(op: Matmul, a: Value, b: Value, parts: int) -> Value:
     """The partial products are added in a fixed order, so the result is the same on every run."""
     left, right = a.unflatten(1, (parts, -1)).transpose(0, 1), b.unflatten(0, (parts, -1))
-    partial = a.builder.emit(dataclasses.replace(op, dtype=torch.float32), left, right)
+    partial = a.builder.emit(dataclasses.replace(op, dtype=accumulator_dtype(a.dtype)), left, right)
     return functools.reduce(operator.add, partial.unbind(0))
 
 

@@ -12,6 +12,9 @@ from tritonexec.compiler.passes.folding import fold_constants
 from tritonexec.compiler.passes.masks import simplify_masks
 from tritonexec.compiler.passes.matmul_weights import lay_out_weights, merge_matmuls, tie_embeddings
 from tritonexec.compiler.passes.precision import lower_precision
+from tritonexec.compiler.passes.quantisation.packing import pack_weights
+from tritonexec.compiler.passes.quantisation.products import multiply_codes
+from tritonexec.compiler.passes.quantisation.weights import find_quantised_weights, quantise_weights
 from tritonexec.compiler.passes.simplification import simplify
 from tritonexec.ir.graph import Graph
 
@@ -19,12 +22,19 @@ __all__ = ["optimise", "simplify"]
 
 
 def optimise(
-    graph: Graph, precision: str | None = None, observe: Callable[[str, Graph], None] | None = None
+    graph: Graph,
+    precision: str | None = None,
+    observe: Callable[[str, Graph], None] | None = None,
+    weights: str | None = None,
 ) -> Graph:
     """Runs every pass. `observe` is called with each one's name and result."""
     passes: dict[str, Callable[[Graph], Graph]] = {
         "gather_constants": gather_constants,
+        # Before folding, which would store small weights dequantised.
+        "multiply_codes": multiply_codes,
+        "find_quantised_weights": find_quantised_weights,
         "fold_constants": fold_constants,
+        "quantise_weights": functools.partial(quantise_weights, kind=weights),
         "recover_attention": recover_attention,  # Before a mask or a scale can be folded into a matmul.
         "simplify_masks": simplify_masks,
         "fold_epilogues": functools.partial(fold_epilogues, precision=precision),
@@ -33,6 +43,7 @@ def optimise(
         # After the passes that compute weights, so that each is rounded only once.
         "lower_precision": functools.partial(lower_precision, precision=precision),
         "lay_out_weights": lay_out_weights,
+        "pack_weights": pack_weights,
     }
     for name, run in passes.items():
         changed = run(graph)

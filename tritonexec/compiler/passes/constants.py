@@ -6,15 +6,17 @@ recipe: two graphs that prepare a weight in the same way arrive at the same name
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 
 import torch
 
 from tritonexec.compiler.rewriting import MAX_VIEWS, Replacements, filled, number, rewrite, sole_user
-from tritonexec.ir.graph import Constant, Graph, Node
-from tritonexec.ir.primitives import Cast, Expand, Iota, Permute, Pointwise, Reshape, View
+from tritonexec.ir.graph import Constant, Graph, Node, Op
+from tritonexec.ir.primitives import Bitcast, Cast, Expand, Iota, Permute, Pointwise, Reshape, View
 from tritonexec.ir.primitives.checks import static
 from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.symbolic.algebra import evaluate
@@ -23,6 +25,7 @@ from tritonexec.ir.symbolic.indices import loop_index
 from tritonexec.ir.types import TensorType
 
 _names: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+_successors: ContextVar[dict[Op, Node]] = ContextVar("successors")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -46,7 +49,7 @@ def gather_constants(graph: Graph) -> Graph:
             held[place] = Constant(name, dense.cpu().contiguous())
         stored = _formula(node, held[place].tensor) or node.derive(held[place])
         permuted = node.derive(Permute(tuple(map(order.index, range(tensor.ndim)))), stored)
-        return node.derive(Expand(node.type.shape), permuted)
+        return supersede(node, node.derive(Expand(node.type.shape), permuted))
 
     return rewrite(graph, rule)
 
@@ -63,6 +66,38 @@ def store_weight(like: Node, matrix: torch.Tensor, recipe: str, sources: Sequenc
     """The right operand `[..., K, N]` of a matmul, stored with K fastest, as tensor cores read it."""
     *batch, depth, width = range(matrix.ndim)
     return like.derive(Permute((*batch, width, depth)), store(like, matrix.mT, recipe, sources))
+
+
+@contextlib.contextmanager
+def noting_successors() -> Iterator[dict[Op, Node]]:
+    """Gives, for each constant that `supersede` replaces meanwhile, a node that has its value."""
+    token = _successors.set(successors := {})
+    try:
+        yield successors
+    finally:
+        _successors.reset(token)
+
+
+def supersede(old: Node, new: Node) -> Node:
+    """Returns `new`, which has the value of `old`, and notes how it gives back the constant behind `old`.
+
+    A program can then drop that constant, and still make its weights again when some of them change.
+    """
+    node, value = old, new
+    while node.inputs:
+        op, (source, *others) = node.op, node.inputs
+        if isinstance(op, Reshape | Expand) and source.type.numel == node.type.numel:
+            op = Reshape(source.type.shape)
+        elif isinstance(op, Permute):
+            op = Permute(tuple(map(op.order.index, range(len(op.order)))))
+        elif isinstance(op, Bitcast) or (isinstance(op, Cast) and is_widening(source.type.dtype, op.dtype)):
+            op = type(op)(source.type.dtype)
+        elif op != Pointwise("bitwise_xor") or number(others[0]) is None:
+            return new
+        node, value = source, value.derive(op, value, *others)
+    if isinstance(node.op, Constant):
+        _successors.get({}).setdefault(node.op, value)
+    return new
 
 
 def derived_name(recipe: str, sources: Sequence[Node]) -> str:

@@ -6,8 +6,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tritonexec.compiler.passes.constants import private_weight, read, store, store_weight, trace, weight_of
-from tritonexec.compiler.rewriting import Replacements, function_of, replay, rewrite, sole_user
+from tritonexec.compiler.passes.constants import (
+    private_weight,
+    read,
+    store,
+    store_weight,
+    supersede,
+    trace,
+    weight_of,
+)
+from tritonexec.compiler.rewriting import Replacements, function_of, replay, rewrite, sole_user, values_for
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Cast, Expand, Full, Matmul, Permute, Reshape
 from tritonexec.ir.symbolic.expr import Index
@@ -107,6 +115,10 @@ def _fold(
         if rounded is None:
             return None
         b = store_weight(matmul, rounded, f"weight{epilogue.recipe}", [matmul.inputs[1], *epilogue.sources])
+        if epilogue.scale.all():
+            scale = store(matmul, epilogue.scale.to(wide), f"scale{epilogue.recipe}", epilogue.sources)
+            scaled, factor = values_for(matmul, b, scale)
+            supersede(matmul.inputs[1], (scaled / factor).to(scaled.dtype).node)
     shift = epilogue.shift.squeeze(-2).to(wide)
     if not shift.isfinite().all():
         return None

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 
 import torch
 
-from tritonexec.compiler.passes.constants import store, uniform_value
+from tritonexec.compiler.passes.constants import store, supersede, uniform_value
 from tritonexec.compiler.rewriting import filled, rewrite
 from tritonexec.errors import Error
 from tritonexec.ir.graph import Constant, Graph, Input, Node, State, topological
 from tritonexec.ir.primitives import FUNCTIONS, Cast, Concat, Opaque, Pad, Pointwise, View
 from tritonexec.ir.primitives.checks import static
 from tritonexec.ir.primitives.pointwise import is_widening
+from tritonexec.ir.primitives.quantised import Quantised
 from tritonexec.ir.primitives.reference import walk_nodes
 from tritonexec.ir.specialise import has_symbols
 
@@ -40,7 +41,7 @@ def fold_constants(graph: Graph) -> Graph:
     folded: dict[Node, Node] = {}
     for node, value in evaluate_nodes([*stored, *lazy]):
         if node in stored:
-            folded[node] = store(node, value, "fold", [node])
+            folded[node] = supersede(node, store(node, value, "fold", [node]))
         elif (uniform := uniform_value(value)) is not None:
             folded[node] = filled(node, uniform)
     return rewrite(graph, lambda node, new: folded.get(node))
@@ -48,7 +49,20 @@ def fold_constants(graph: Graph) -> Graph:
 
 def _is_static(node: Node) -> bool:
     """Whether `node` can be evaluated now, given its operands."""
-    return not isinstance(node.op, Input | State | Opaque) and not has_symbols((node.op, node.type))
+    return not isinstance(node.op, Input | State | Opaque | Quantised) and not has_symbols(
+        (node.op, node.type)
+    )
+
+
+def static_value(node: Node) -> torch.Tensor | None:
+    """The value of `node`, if constants alone decide it."""
+    pending, seen = [node], {node}
+    while pending:
+        if not _is_static(last := pending.pop()):
+            return None
+        pending += [each for each in last.inputs if each not in seen]
+        seen.update(last.inputs)
+    return dict(evaluate_nodes([node])).get(node)
 
 
 def evaluate_nodes(wanted: Collection[Node]) -> Iterator[tuple[Node, torch.Tensor]]:

@@ -13,15 +13,18 @@ from tritonexec.compiler.passes.constants import (
     read_all,
     store,
     store_weight,
+    supersede,
     trace,
     weight_of,
 )
 from tritonexec.compiler.passes.precision import can_narrow
+from tritonexec.compiler.passes.quantisation.weights import quantised_matrix
 from tritonexec.compiler.rewriting import Replacements, behind_views, function_of, rewrite, sole_user
 from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Pointwise, Reduce, Remap, Reshape, Slice
+from tritonexec.ir.symbolic.expr import upper
 from tritonexec.ir.symbolic.indices import flatten, loop_index
-from tritonexec.ir.types import TensorType
+from tritonexec.ir.types import FLOATS, TensorType
 
 MAX_MERGED = 4  # More would hold the results of distant layers in memory all at once.
 MAX_EPILOGUE = 24  # Ops between a matmul and the place where it meets another.
@@ -34,8 +37,7 @@ def merge_matmuls(graph: Graph, precision: str | None = None) -> Graph:
     for node in graph.nodes:
         if _is_mergeable(graph, node):
             is_aligned = node.type.shape[1] % 8 == 0  # An odd width would misalign the others' columns.
-            is_narrowed = can_narrow(weight_of(node.inputs[1]), precision)
-            key = node.inputs[0], node.op, node.device, is_aligned, is_narrowed
+            key = node.inputs[0], node.op, node.device, is_aligned, _storage(node.inputs[1], precision)
             groups.setdefault(key, []).append(node)
     group_of: dict[Node, list[Node]] = {}
     for group in groups.values():
@@ -61,8 +63,22 @@ def _is_mergeable(graph: Graph, node: Node) -> bool:
     if not isinstance(node.op, Matmul) or node.type.rank != 2:
         return False
     a, b, *bias = node.inputs
-    is_private = a is not b and sole_user(graph, b) is node and private_weight(graph, b)
-    return is_private and all(read_all(each) is not None for each in bias)
+    quantised = quantised_matrix(b)
+    is_private = sole_user(graph, quantised) is b if quantised else private_weight(graph, b)
+    return (
+        a is not b
+        and sole_user(graph, b) is node
+        and is_private
+        and all(read_all(each) is not None for each in bias)
+    )
+
+
+def _storage(weight: Node, precision: str | None) -> object:
+    """Equal for weights that will be stored alike, so that their columns can be joined."""
+    if quantised := quantised_matrix(weight):
+        codes, _, scale = quantised.inputs
+        return quantised.op, codes.type.dtype, scale.type.shape[-1]
+    return weight.type.dtype in FLOATS and can_narrow(weight_of(weight), precision)
 
 
 def _independent(graph: Graph, group: Sequence[Node]) -> list[Node]:
@@ -95,10 +111,22 @@ def _epilogue(graph: Graph, matmul: Node) -> list[Node]:
     return nodes
 
 
+def _join_rows(matrices: Sequence[Node]) -> Node:
+    joined, start = store(matrices[0], torch.cat([*map(weight_of, matrices)]), "merge", matrices), 0
+    for each in matrices:
+        supersede(each, joined.derive(Slice(0, start, rows := upper(each.type.shape[0])), joined))
+        start += rows
+    return joined
+
+
 def _merge(group: Sequence[Node], left: Node) -> Node:
     first, weights = group[0], [each.inputs[1] for each in group]
-    joined = torch.cat([weight_of(each).mT for each in weights]).mT
-    operands = [left, store_weight(first, joined, "merge", weights)]
+    if quantised := quantised_matrix(weights[0]):
+        parts = zip(*(each.inputs[0].inputs for each in weights))
+        joined = first.derive(quantised.op, *map(_join_rows, parts))
+    else:
+        joined = _join_rows([first.derive(Permute((1, 0)), each) for each in weights])
+    operands = [left, first.derive(Permute((1, 0)), joined)]
     if sources := [bias for each in group for bias in each.inputs[2:]]:
         dtype = functools.reduce(torch.promote_types, [each.type.dtype for each in sources])
         pieces = [torch.zeros(each.type.shape[1], dtype=dtype) for each in group]  # type: ignore[arg-type]
@@ -121,7 +149,7 @@ def tie_embeddings(graph: Graph) -> Graph:
         table = tables.get(TensorType(node.type.shape[::-1], node.type.dtype))
         if table is None or not table.tensor.equal(weight_of(node).T):
             return None
-        return node.derive(Permute((1, 0)), node.derive(table))
+        return supersede(node, node.derive(Permute((1, 0)), node.derive(table)))
 
     return rewrite(graph, rule)
 
@@ -134,11 +162,10 @@ def lay_out_weights(graph: Graph) -> Graph:
 
     def rule(node: Node, new: Replacements) -> Node | None:
         if _is_own_weight(graph, node) and all(map(_is_depthwise, graph.users[node])):
-            return node.derive(
-                Permute((2, 0, 1)), store(node, weight_of(node).movedim(0, -1), "taps", [node])
-            )
+            taps = store(node, weight_of(node).movedim(0, -1), "taps", [node])
+            return supersede(node, node.derive(Permute((2, 0, 1)), taps))
         if _needs_layout(graph, node):
-            return store_weight(node, weight_of(node), "transpose", [node])
+            return supersede(node, store_weight(node, weight_of(node), "transpose", [node]))
         return None
 
     return rewrite(graph, rule)

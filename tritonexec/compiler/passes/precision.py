@@ -14,7 +14,7 @@ import math
 
 import torch
 
-from tritonexec.compiler.passes.constants import store
+from tritonexec.compiler.passes.constants import store, supersede
 from tritonexec.compiler.rewriting import Replacements, function_of, number, rewrite
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir.graph import Constant, Graph, Node
@@ -119,6 +119,7 @@ class _Narrowing:
             self._define(node, new[node])
             if isinstance(op, Constant) and node in self.multiplied and node.type.dtype != self.half:
                 self.narrow[node] = store(node, op.tensor.to(self.half), str(self.half), [node])
+                supersede(node, _cast(node, self.narrow[node], torch.float32))
         return self.wide[node] if node.type.dtype == torch.float32 else self.narrow[node]
 
     def _define(self, node: Node, value: Node) -> None:

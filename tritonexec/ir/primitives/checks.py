@@ -6,11 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from tritonexec.errors import GraphError
+from tritonexec.ir.types import FLOAT8, TensorType
 
 
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise GraphError(problem)
+
+
+def require_arithmetic(*operands: TensorType) -> None:
+    for x in operands:
+        if x.dtype in FLOAT8:
+            raise GraphError(f"float8 only stores values: cast {x} to a wider type to compute with it")
 
 
 def require_axes(axes: Sequence[int], rank: int) -> None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from tritonexec.ir.graph import Op
-from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.types import FLOATS, TensorType, compute_dtype
+from tritonexec.ir.primitives.checks import require, require_arithmetic
+from tritonexec.ir.types import FLOATS, TensorType, accumulator_dtype, compute_dtype
 
 ABSORBING = -1e30  # Adding a score to this leaves it unchanged, just as if it had replaced the score.
 ROW_PARTS = ("max", "sum")
@@ -24,7 +24,7 @@ def weightless_bias(dtype: torch.dtype) -> float:
 class Matmul(Op):
     """`[..., M, K] @ [..., K, N]`, plus an optional bias of shape `[..., N]` and any dtype.
 
-    The batch axes are equal. Half types accumulate in float32, and round once, to `dtype`.
+    The batch axes are equal. Narrow floats accumulate in float32 and int8 in int32, and are cast once.
     """
 
     dtype: torch.dtype
@@ -37,10 +37,11 @@ class Matmul(Op):
         require(fits and a.dtype == b.dtype != torch.bool, f"cannot multiply {a} by {b}")
         for each in bias:
             require(each.shape == (*b.shape[:-2], b.shape[-1]), f"the bias {each} does not fit {b}")
-        return TensorType((*a.shape[:-1], b.shape[-1]), self.dtype)
+        require_arithmetic(result := TensorType((*a.shape[:-1], b.shape[-1]), self.dtype), *bias)
+        return result
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
-        a, b, *bias = (x.to(compute_dtype(operands[0].dtype)) for x in operands)
+        a, b, *bias = (x.to(accumulator_dtype(operands[0].dtype)) for x in operands)
         return (a @ b + bias[0].unsqueeze(-2) if bias else a @ b).to(self.dtype)
 
 

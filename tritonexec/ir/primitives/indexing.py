@@ -15,7 +15,7 @@ import torch
 
 from tritonexec.errors import Error
 from tritonexec.ir.graph import Op
-from tritonexec.ir.primitives.checks import require, static
+from tritonexec.ir.primitives.checks import require, require_arithmetic, static
 from tritonexec.ir.symbolic.algebra import below
 from tritonexec.ir.symbolic.indices import dense_strides
 from tritonexec.ir.types import INTEGERS, TensorType
@@ -57,6 +57,8 @@ class Scatter(Op):
         x, updates, *indices = operands
         require(self.combine in (None, *_TORCH_REDUCTIONS), f"scatter cannot combine by {self.combine!r}")
         _require_indices(self.axes, x, indices)
+        if self.combine:
+            require_arithmetic(x)
         require(updates == TensorType(indices[0].shape, x.dtype), f"cannot write {updates} into {x}")
         return x
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from tritonexec.ir.graph import Op
-from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.checks import require, require_arithmetic
 from tritonexec.ir.types import TensorType, compute_dtype, dtype_name
 
 
@@ -143,6 +143,8 @@ class Pointwise(Op):
         wanted = [last] * len(operands)
         if self.function == "where":
             wanted[0] = TensorType(last.shape, torch.bool)
+        else:
+            require_arithmetic(last)
         if list(operands) != wanted:
             require(False, f"{self.function} cannot combine {' and '.join(map(str, operands))}")
         require(function.spelling(last.dtype), f"{self.function} is not defined on {dtype_name(last.dtype)}")
@@ -163,7 +165,10 @@ class Cast(Op):
         return TensorType(x.shape, self.dtype)
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
-        return operands[0].to(self.dtype)
+        (x,) = operands
+        if self.dtype == torch.float8_e4m3fn:  # It saturates, where torch 2.11 gives NaN.
+            x = x.float().clamp(-448, 448)
+        return x.to(self.dtype)
 
 
 def is_widening(source: torch.dtype, target: torch.dtype) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tritonexec.ir.graph import Op
-from tritonexec.ir.primitives.checks import require, require_axes, static
+from tritonexec.ir.primitives.checks import require, require_arithmetic, require_axes, static
 from tritonexec.ir.symbolic.expr import Dim
 from tritonexec.ir.types import HALVES, TensorType
 
@@ -44,6 +44,7 @@ class Reduce(Op):
         (x,) = operands
         require(self.kind in KINDS, f"a reduction must be one of {KINDS}, got {self.kind!r}")
         require_axes(self.axes, x.rank)
+        require_arithmetic(x)
         require(
             self.axes and list(self.axes) == sorted(self.axes), f"axes must ascend, got {list(self.axes)}"
         )
@@ -78,6 +79,7 @@ class Scan(Op):
         (x,) = operands
         require(self.kind in ARITHMETIC, f"a scan must be one of {ARITHMETIC}, got {self.kind!r}")
         require(x.rank, f"a scan needs an axis, got {x}")
+        require_arithmetic(x)
         _require_accumulator(self.kind, x)
         return x
 
@@ -116,6 +118,7 @@ class TopK(Op):
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         require(x.rank, f"top-k needs an axis, got {x}")
+        require_arithmetic(x)
         return TensorType((*x.shape[:-1], self.k), torch.int64)
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:

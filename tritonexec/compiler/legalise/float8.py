@@ -1,0 +1,45 @@
+"""Conversions of float8 in integer arithmetic. Kernels hold its values as bytes."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from tritonexec.builder import Value
+from tritonexec.ir.types import FLOAT8
+from tritonexec.options import Target
+
+_NAN = 0x7F
+_E5M2_INFINITY = 0x7C
+
+
+def cast(x: Value, dtype: torch.dtype, target: Target) -> Value:
+    if x.dtype in FLOAT8:
+        x = x.to(torch.float16) if target.has_float8 else _decoded(x)
+    # The hardware's rounding turns an infinity into the largest number, so no target uses it.
+    return _encoded(x.float(), dtype) if dtype in FLOAT8 else x.to(dtype)
+
+
+def _decoded(x: Value) -> Value:
+    """e5m2 is the high byte of a float16. So is e4m3, once it is moved down a bit and scaled."""
+    bits = x.view(torch.int8).int() << 8
+    if x.dtype == torch.float8_e5m2:
+        return bits.to(torch.int16).view(torch.float16)
+    moved = ((bits >> 1) & ~0x4000).to(torch.int16).view(torch.float16).float() * 256
+    return moved.masked_fill(moved.abs() > torch.finfo(x.dtype).max, math.nan)
+
+
+def _encoded(x: Value, dtype: torch.dtype) -> Value:
+    """Rounds to nearest, and ties to even. e4m3 has no infinity, and saturates."""
+    limits = torch.finfo(dtype)
+    kept, least_exponent = -int(math.log2(limits.eps)), int(math.log2(limits.tiny))
+    dropped = 23 - kept
+    size = x.abs().clamp(max=limits.max) if dtype == torch.float8_e4m3fn else x.abs()
+    bits = size.view(torch.int32)
+    rounded = (bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped
+    normal = rounded - ((126 + least_exponent) << kept)
+    normal = normal.clamp(max=_E5M2_INFINITY) if dtype == torch.float8_e5m2 else normal
+    subnormal = (size * 2.0 ** (kept - least_exponent)).round().int()
+    code = subnormal.where(size < limits.tiny, normal).masked_fill(x.isnan(), _NAN)
+    return (code | (x.view(torch.int32) >> 24 & 0x80)).to(torch.uint8).view(dtype)

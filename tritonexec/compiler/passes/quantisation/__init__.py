@@ -1,0 +1,6 @@
+"""Products of quantised operands, whatever wrote them.
+
+`affine` reads an operand as `(codes - zero) * scale`. Where both operands have 8-bit codes, `products`
+multiplies the codes themselves. Otherwise `weights` makes each quantised weight one `Quantised` node, which
+later passes can merge, and `packing` stores it and spells out the arithmetic that kernels do in registers.
+"""
