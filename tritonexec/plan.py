@@ -67,7 +67,7 @@ class Parameter:
 
 
 def pointer_type(dtype: torch.dtype) -> str:
-    """A pointer to `dtype`, as `Parameter.type` spells it. Triton has no e4m3 for sm_80, so float8 is bytes."""
+    """A pointer to `dtype`, as `Parameter.type` spells it. float8 is bytes: Triton has no e4m3 for sm_80."""
     dtype = torch.uint8 if dtype in FLOAT8 else dtype
     kind = "fp" if dtype.is_floating_point else "i" if dtype.is_signed else "u"
     return "*" + {torch.bool: "i1", torch.bfloat16: "bf16"}.get(dtype, f"{kind}{8 * dtype.itemsize}")

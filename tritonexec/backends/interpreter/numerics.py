@@ -176,6 +176,7 @@ LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 # The inline assembly in generated kernels, by its first opcode: what it computes, and the type of that.
 ASSEMBLY: dict[str, tuple[Callable[..., np.ndarray], tl.dtype]] = {
+    "lop3.b32": (lambda a, b, c: a & b | c, tl.int32),  # The one truth table that kernels use.
     "ex2.approx.ftz.f32": (lambda x: np.where(x < -126, 0, np.exp2(x)), tl.float32),
     "prefetch.global.L2": (lambda addresses: np.zeros(addresses.shape, np.int32), tl.int32),
 }

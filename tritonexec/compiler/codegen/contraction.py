@@ -20,7 +20,7 @@ class ContractionEmitter(Emitter):
         self.replace(dict(zip(axes, unflatten(position, [var.extent for var in axes]))))
 
     def count_products(self, multiply_adds: Dim, dtype: torch.dtype, tf32: bool) -> None:
-        """Tensor cores take twice as long for a type twice as wide, and exact float32 takes three products."""
+        """Tensor cores take twice as long for a type twice as wide. Exact float32 takes three products."""
         self.tensor_flops += (
             multiply_adds * dtype.itemsize * (3 if dtype == torch.float32 and not tf32 else 1)
         )

@@ -65,7 +65,7 @@ def stride(offset: Dim, var: Var) -> Dim | None:
 
 
 def run_length(offset: Dim, var: Var, most: int) -> int:
-    """The largest power of two, up to `most`, such that each aligned run of `var` that long has one offset."""
+    """The longest aligned runs of `var` that have one offset each: a power of two, up to `most`."""
     length = 1
     while stride(offset, var) is None and length < most:
         member = Var("member", 2 * length)

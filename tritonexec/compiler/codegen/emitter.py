@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import re
 from collections import Counter
@@ -22,7 +21,6 @@ from tritonexec.compiler.codegen.writer import (
     arguments,
     broadcast,
     common_shape,
-    shape_text,
 )
 from tritonexec.compiler.kernel import Guards, Kernel, Ref, Store
 from tritonexec.ir.primitives import FUNCTIONS
@@ -139,48 +137,45 @@ class Emitter(Writer):
 
     def read(self, load: ir.Load) -> Term:
         """An expression that loads the tile."""
-        for var in self.varying_tiles(load):
-            if (repeats := run_length(self.resolve(load.offset), var, self.block_of(var))) > 1:
-                return self._read_once_a_run(load, var, repeats)
-        return self._read_each(load)
+        # Neighbours may share a packed word or a group's scale. Triton would load it again for each of them.
+        var = None if load.guards or any(map(self.varies, load.operands)) else self.inner_tile()
+        if var is None or (repeats := run_length(self.resolve(load.offset), var, self.block_of(var))) == 1:
+            return self._read_each(load)
+        shape = self.known[var].shape
+        with self.once_a_run(var, repeats):
+            once = self._read_each(load)
+            once = self.let("shared", once.text, once.shape)
+        whole = tuple(own if own != "1" else other for own, other in zip(shape, once.shape))
+        flip = ".T" * (shape[-1] == "1")
+        return Term(f"tx_repeat({once}{flip}, {repeats}){flip}", whole)
 
-    def varying_tiles(self, load: ir.Load) -> list[Var]:
-        """The tiled variable of a loop that this load follows, if its address is all that does."""
-        if load.guards or any(map(self.varies, load.operands)) or len(self.kernel.inner) != 1:
-            return []
-        used = variables_of(Var, self.resolve(self.kernel.inner[0]))
-        return [
-            var
-            for var in used
-            if (var, "start") in self.known and var in variables(self.resolve(load.offset))
-        ]
+    def inner_tile(self) -> Var | None:
+        """The variable whose tile runs along the kernel's one inner loop, while that loop is open."""
+        used = variables_of(Var, *map(self.resolve, self.kernel.inner)) if len(self.kernel.inner) == 1 else ()
+        return next((var for var in used if (var, "start") in self.known), None)
 
     def block_of(self, var: Var) -> int:
         return math.prod(self.constants[block] for block in self.known[var].shape if block != "1")
 
-    def _read_once_a_run(self, load: ir.Load, var: Var, repeats: int) -> Term:
-        """Neighbours share a packed word or a group's scale. Triton would load it again for each of them."""
-        shape, count = self.known[var].shape, self.block_of(var) // repeats
-        ((axis, block),) = [(axis, block) for axis, block in enumerate(shape) if block != "1"]
-        self.constants[runs := f"{block}_BY_{repeats}"] = count
-        run = Var(f"{var.name}_by_{repeats}", ceil_div(var.extent, repeats))
-        offset = substitute(self.resolve(load.offset), {var: run * repeats})
+    @contextmanager
+    def once_a_run(self, var: Var, length: int) -> Iterator[None]:
+        """Thins the tile of `var` to the first of each `length` neighbours."""
+        shape, start = self.known[var].shape, self.known[var, "start"]
+        (block,) = set(shape) - {"1"}
+        self.constants[runs := f"{block}_BY_{length}"] = self.constants[block] // length
+        run = Var(f"{var.name}_run", ceil_div(var.extent, length))
         with self.scope():
-            start = self.known[var, "start"]
-            first = "0" if start.text == "0" else f"{start.operand} // {repeats}"
+            first = "0" if start.text == "0" else f"{start.operand} // {length}"
             self.tile(run, first, tuple(runs if each == block else each for each in shape))
-            once = self._read_each(dataclasses.replace(load, offset=offset), load)
-            once = self.let("shared", once.text, once.shape)
-        spread = ", ".join([*":" * (axis + 1), "None", *":" * (len(shape) - axis - 1)])
-        each = (*once.shape[: axis + 1], str(repeats), *once.shape[axis + 1 :])
-        whole = tuple(block if size == runs else size for size in once.shape)
-        return Term(
-            f"tl.reshape(tl.broadcast_to({once}[{spread}], {shape_text(each)}), {shape_text(whole)})", whole
-        )
+            firsts = {var: run * length}
+            self.replace(
+                firsts | {each: substitute(self.resolve(each), firsts) for each in self.kernel.inner}
+            )
+            yield
 
-    def _read_each(self, load: ir.Load, original: ir.Load | None = None) -> Term:
+    def _read_each(self, load: ir.Load) -> Term:
         address, mask = self.address(load.slot, load.offset, self.conditions(load.guards))
-        hint = f'eviction_policy="{policy}"' if (policy := self.eviction_policy(original or load)) else None
+        hint = f'eviction_policy="{policy}"' if (policy := self.eviction_policy(load)) else None
         return Term(f"tl.load({arguments(address, mask, mask and 0, hint)})", address.shape)
 
     def eviction_policy(self, load: ir.Load) -> str | None:

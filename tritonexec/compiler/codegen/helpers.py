@@ -84,6 +84,18 @@ def tx_add_products(total, a, b, RUN: tl.constexpr):
         b_even, b_odd = tl.split(tl.reshape(b, (b.shape[0], b.shape[1] // 2, 2)))
         return tx_add_products(tx_add_products(total, a_even, b_even, RUN // 2), a_odd, b_odd, RUN // 2)
 
+def tx_repeat(x, TIMES: tl.constexpr):
+    # Repeats each element of a row within its thread. A broadcast and a reshape would use shared memory.
+    if TIMES == 1:
+        return x
+    else:
+        return tx_repeat(tl.interleave(x, x), TIMES // 2)
+
+def tx_and_or(a, b, c):
+    # One instruction even if b and c are both constants, where `ptxas` would take two.
+    asm: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+    return tl.inline_asm_elementwise(asm, "=r,r,r,r", [a, b, c], tl.int32, True, 1)
+
 def tx_prefetch(pointers):
     asm: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
     tl.inline_asm_elementwise(asm, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

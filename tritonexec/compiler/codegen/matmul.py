@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
 from tritonexec.compiler.codegen.domain import stride
-from tritonexec.compiler.codegen.matrices import as_matrix, products
+from tritonexec.compiler.codegen.matrices import as_matrix, phase_length, products
+from tritonexec.compiler.codegen.peepholes import factors
 from tritonexec.compiler.codegen.settings import Tiles, divides, next_power_of_2, previous_power_of_2
-from tritonexec.compiler.codegen.writer import Term, arguments
-from tritonexec.compiler.kernel import Accumulate, Load, Ref
+from tritonexec.compiler.codegen.writer import Shape, Term, arguments
+from tritonexec.compiler.kernel import Accumulate, Convert, Kernel, Load, Ref
 from tritonexec.ir.symbolic.algebra import ceil_div, minimum, substitute
 from tritonexec.ir.symbolic.expr import Dim, Var, upper, variables
 from tritonexec.ir.symbolic.indices import product
@@ -131,22 +135,55 @@ class MatmulEmitter(ContractionEmitter):
         self._start_accumulators()
         depth = self.constants["K"]
         step = Var("step", ceil_div(self.k.extent, depth))
+        length = phase_length(self.kernel) if divides(depth, self.k.extent) else None
         with self.scope(f"for step in range({self.bound(step.extent)}):"):
             self.known[step] = Term(f"tl.cast(step, {self.index_type})" if self.wide else "step")
-            tiles = {}
-            for side, (shape, summed) in enumerate([(("M", "K"), ("1", "K")), (("K", "N"), ("K", "1"))]):
-                with self.scope():
-                    if divides(depth, self.k.extent):
-                        # With k split like this, a convolution's filter position simplifies to a scalar.
-                        self.tile(lane := Var("k", depth), 0, summed)
-                        self.replace({self.k: step * depth + lane})
-                    else:
-                        self.tile(self.k, step * depth, summed)
-                    for each in self.dots.values():
-                        tiles[each.operands[side], side] = self.dot_operand(
-                            each.operands[side], shape, summed
-                        )
-            self._multiply(tiles)
+            if length is None or length > depth:
+                self._multiply(self._operands(step * depth, "K"))
+                return
+            self.constants["P"], phase = length, Var("phase", depth // length)
+            with self.scope("for phase in tl.static_range(K // P):"):
+                self.known[phase] = Term("phase")
+                self._multiply_phase(step * depth + phase * length)
+
+    def _operands(self, start: Dim, block: str) -> dict[tuple[Ref, int], Term]:
+        tiles = {}
+        for side, (shape, summed) in enumerate([(("M", block), ("1", block)), ((block, "N"), (block, "1"))]):
+            with self._along_k(start, summed):
+                for each in self.dots.values():
+                    tiles[each.operands[side], side] = self.dot_operand(each.operands[side], shape, summed)
+        return tiles
+
+    @contextmanager
+    def _along_k(self, start: Dim, shape: Shape) -> Iterator[None]:
+        (depth,) = (self.constants[block] for block in shape if block != "1")
+        with self.scope():
+            if divides(depth, self.k.extent):
+                # With k split like this, a convolution's filter position simplifies to a scalar.
+                self.tile(lane := Var("k", depth), 0, shape)
+                self.replace({self.k: start + lane})
+            else:
+                self.tile(self.k, start, shape)
+            yield
+
+    def _multiply_phase(self, start: Dim) -> None:
+        """Where one scale serves the whole phase, multiplies by the codes alone and scales the sums."""
+        with self._along_k(start, ("1", "P")):
+            lefts = [
+                self.dot_operand(each.operands[0], ("M", "P"), ("1", "P")) for each in self.dots.values()
+            ]
+        with self._along_k(start, ("P", "1")):
+            for left, (ref, step) in zip(lefts, self.dots.items()):
+                total, weight = self.known[ref], step.operands[1]
+                parts, dtype = _codes_and_scale(self.kernel, weight), self.body[weight].dtype
+                if parts and "P" not in (scale := self.value(parts[1])).shape:
+                    codes = self.dot_operand(parts[0], ("P", "N"), ("P", "1"))
+                    self.line(
+                        f"{total} = tl.fma({dot(left, codes, None, dtype, step.tf32)}, {scale}, {total})"
+                    )
+                else:
+                    right = self.dot_operand(weight, ("P", "N"), ("P", "1"))
+                    self.line(f"{total} = {dot(left, right, total, dtype, step.tf32)}")
 
     def _emit_persistent(self, total: Dim, programs: int) -> None:
         self.wait_for_previous_kernel()  # Making a descriptor writes to scratch memory.
@@ -186,3 +223,13 @@ class MatmulEmitter(ContractionEmitter):
     def _epilogue(self) -> None:
         for store in self.kernel.stores:
             self.store(store)
+
+
+def _codes_and_scale(kernel: Kernel, weight: Ref) -> tuple[Ref, Ref] | None:
+    """Matches `(codes.float() * scale).to(codes.dtype)`."""
+    rounded = kernel.body[weight]
+    if isinstance(rounded, Convert) and (pair := factors(kernel, rounded.operands[0])):
+        widened = kernel.body[pair[0]]
+        if isinstance(widened, Convert) and kernel.body[widened.operands[0]].dtype == rounded.dtype:
+            return widened.operands[0], pair[1]
+    return None

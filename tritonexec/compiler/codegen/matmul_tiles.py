@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tritonexec.compiler.codegen.matrices import as_matrix, products
+from tritonexec.compiler.codegen.matrices import PHASES, as_matrix, phase_length, products
 from tritonexec.compiler.codegen.settings import (
     Pointer,
     Tiles,
@@ -80,6 +80,7 @@ class _Product:
         (*self.batch, self.m, self.n), (self.k,) = kernel.axes, kernel.inner
         self.dots = list(products(kernel).values())
         self.has_few_rows = upper(self.m.extent) <= FEW_ROWS
+        self.phase_length = phase_length(kernel)
         self.itemsize = kernel.body[self.dots[0].operands[0]].dtype.itemsize
 
     def programs(self, rows: int, columns: int) -> int:
@@ -119,6 +120,8 @@ class _Product:
         while depth > 32 and not divides(depth, self.k.extent):
             depth //= 2
         depth = next_power_of_2(self.k.extent, _least_depth(self.kernel), depth)
+        if self.phase_length:  # A step takes whole words, which are a quarter the size of their values.
+            depth, bytes_per_k = PHASES * self.phase_length, rows * 2 + columns * len(self.dots) // 2
         stages = max(1, min(stages or (3 if rows == 128 else 4), room // (bytes_per_k * depth)))
         return Tiles((rows, columns, depth), 8 if rows * columns * len(self.dots) >= 128 * 128 else 4, stages)
 

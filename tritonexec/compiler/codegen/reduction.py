@@ -13,9 +13,9 @@ from contextlib import contextmanager
 import torch
 
 from tritonexec.compiler.codegen import sorting, spelling
-from tritonexec.compiler.codegen.domain import distinct_addresses, fastest_axis, merge, stride
+from tritonexec.compiler.codegen.domain import distinct_addresses, fastest_axis, merge, run_length, stride
 from tritonexec.compiler.codegen.emitter import Emitter
-from tritonexec.compiler.codegen.multiply_adds import factors
+from tritonexec.compiler.codegen.peepholes import factors
 from tritonexec.compiler.codegen.settings import (
     MAX_BLOCK,
     Pointer,
@@ -40,8 +40,8 @@ from tritonexec.compiler.kernel import (
     Sorted,
 )
 from tritonexec.ir.primitives.reductions import POSITIONAL, identity
-from tritonexec.ir.symbolic.algebra import ceil_div
-from tritonexec.ir.symbolic.expr import Dim, upper, variables
+from tritonexec.ir.symbolic.algebra import ceil_div, substitute
+from tritonexec.ir.symbolic.expr import Dim, Var, upper, variables
 from tritonexec.ir.symbolic.indices import product
 from tritonexec.ir.types import compute_dtype
 from tritonexec.options import Target
@@ -50,6 +50,7 @@ _ALONG = ("1", "R")
 _MAX_RESIDENT = 1 << 14  # The longest row that is kept in registers.
 # From this length an SM takes one row at a time, so that the rows in flight stay in the L2 for a second pass.
 _MIN_ROW_PER_SM = 1 << 16
+_MAX_RUN = 32  # The 4-bit codes in one vector.
 _RUN_PER_THREAD = 8  # Neighbouring 16-bit elements that one thread loads together.
 
 
@@ -61,21 +62,30 @@ def _rows(kernel: Kernel) -> int:
     return upper(product([var.extent for var in kernel.axes]))
 
 
+def _bytes_per_element(kernel: Kernel, load: Load) -> float:
+    return load.dtype.itemsize / run_length(load.offset, kernel.inner[0], _MAX_RESIDENT)
+
+
+def _main_load(kernel: Kernel) -> Load | None:
+    def size(load: Load) -> float:
+        return distinct_addresses(load.offset, kernel.loops) * min(_bytes_per_element(kernel, load), 1)
+
+    return max(kernel.loads, key=size, default=None)
+
+
 def _main_offset(kernel: Kernel) -> Dim:
-    return max(
-        (load.offset for load in kernel.loads),
-        key=lambda offset: distinct_addresses(offset, kernel.loops),
-        default=0,
-    )
+    return load.offset if (load := _main_load(kernel)) else 0
 
 
 def _run_per_thread(kernel: Kernel, pointers: Sequence[Pointer]) -> int:
     """How many neighbours along a row one thread gets from a vector load of the main operand."""
-    (row,), main = kernel.inner, _main_offset(kernel)
-    if stride(main, row) != 1 or not divides(16, row.extent):
+    (row,), load = kernel.inner, _main_load(kernel)
+    if load is None or not pointers[load.slot].aligned:
         return 1
-    load = next(each for each in kernel.loads if each.offset == main)
-    return min(16 // load.dtype.itemsize, _RUN_PER_THREAD) if pointers[load.slot].aligned else 1
+    run, repeats = int(16 / _bytes_per_element(kernel, load)), run_length(load.offset, row, _MAX_RESIDENT)
+    stored = Var("stored", ceil_div(row.extent, repeats))
+    is_dense = stride(substitute(load.offset, {row: stored * repeats}), stored) == 1
+    return run if is_dense and run <= _MAX_RUN and divides(max(16, run), row.extent) else 1
 
 
 def interpreter_tiles(kernel: Kernel) -> Tiles:
@@ -92,6 +102,8 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
         # A program takes 16 bytes of each line at least, and more only once there is one for every SM.
         widths = [next_power_of_2(rows, most=each) for each in (min(max(spare, 8), 64), 32, 128)]
         blocks = [(width, next_power_of_2(row.extent, most=4096 // width)) for width in widths]
+    elif (run := _run_per_thread(kernel, pointers)) > _RUN_PER_THREAD and not _is_read_twice(kernel):
+        return _quantised_gemv(kernel, run, spare)
     elif upper(row.extent) <= _MAX_RESIDENT:
         run = next_power_of_2(row.extent)
         streams = not _is_read_twice(kernel)  # As a GEMV does.
@@ -111,6 +123,23 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     warps = [_warps(*each) for each in blocks]
     others = [Tiles(blocks[0], each) for each in (warps[0] // 2, warps[0] * 2) if 1 <= each <= 32]
     return [*_one_warp_a_row(kernel, target), *map(Tiles, blocks, warps), *others]
+
+
+def _quantised_gemv(kernel: Kernel, run: int, spare: int) -> list[Tiles]:
+    """Narrow weights leave few instructions for each, so a thread converts its inputs once for many rows."""
+    length = next_power_of_2(kernel.inner[0].extent, most=_MAX_RESIDENT)
+    warps = min(max(length // 1024, 1), 8)
+    sums = sum(
+        isinstance(each, Accumulate) and _varies_by_row(kernel, ref) for ref, each in enumerate(kernel.body)
+    )
+    first = previous_power_of_2(min(256 * 32 * warps // length // max(sums, 1), spare))
+    heights = (next_power_of_2(_rows(kernel), most=each) for each in (first, max(first // 2, 1), 1))
+    return [Tiles((height, length), each) for height in heights for each in (warps, 2 * warps)]
+
+
+def _varies_by_row(kernel: Kernel, ref: Ref) -> bool:
+    """False where every program reduces the same single row, as for the norm before a GEMV."""
+    return any(not variables(x).isdisjoint(kernel.axes) for x in kernel.expressions_behind([ref]))
 
 
 def _one_warp_a_row(kernel: Kernel, target: Target) -> list[Tiles]:
@@ -156,7 +185,9 @@ class ReductionEmitter(Emitter):
 
     def _emit_resident(self, needed: list[Ref]) -> None:
         self.tile(self.row, 0, _ALONG)
-        self.wait_for_previous_kernel(needed if has_few_loads(self.kernel) else ())
+        self.wait_for_previous_kernel(
+            filter(self._is_loaded_early, needed if has_few_loads(self.kernel) else ())
+        )
         if any(store.lookups for store in self.kernel.stores):
             self._load_early()
         for ref in needed:
@@ -171,11 +202,15 @@ class ReductionEmitter(Emitter):
         for store in self.kernel.stores:
             self.store(store)
 
+    def _is_loaded_early(self, ref: Ref) -> bool:
+        """All loads but the scales of groups, which `_dot_products` reads in a shape of its own."""
+        return isinstance(load := self.body[ref], Load) and run_length(load.offset, self.row, 16) < 16
+
     def _load_early(self) -> None:
         """Issues all loads before the sums. Triton cannot move a load above a scatter's store."""
         sums = {ref for ref, step in enumerate(self.body) if isinstance(step, Aggregate)}
-        for ref, step in enumerate(self.body):
-            if isinstance(step, Load) and sums.isdisjoint(self.kernel.behind([ref])):
+        for ref in range(len(self.body)):
+            if self._is_loaded_early(ref) and sums.isdisjoint(self.kernel.behind([ref])):
                 self.value(ref)
 
     def _emit_passes(self, needed: list[Ref]) -> None:
@@ -232,7 +267,7 @@ class ReductionEmitter(Emitter):
         if softmax_sums:  # A thread's own run shares one running maximum, so the loop needs no exchange.
             self.constants["RUNS"] = max(self.constants["R"] // _RUN_PER_THREAD, 1)
         shapes = {
-            ref: ("X" if self._varies_by_row(ref) else "1", "RUNS" if ref in softmax_sums else "R")
+            ref: ("X" if _varies_by_row(self.kernel, ref) else "1", "RUNS" if ref in softmax_sums else "R")
             for ref in steps
         }
         partial = {ref: self._start(f"partial_{step.kind}", step, shapes[ref]) for ref, step in steps.items()}
@@ -302,11 +337,6 @@ class ReductionEmitter(Emitter):
                 return ref
         return None
 
-    def _varies_by_row(self, ref: Ref) -> bool:
-        """False where every program reduces the same single row, as for the norm before a GEMV."""
-        expressions = self.kernel.expressions_behind([ref])
-        return any(not variables(x).isdisjoint(self.kernel.axes) for x in expressions)
-
     def _working_dtype(self, step: Accumulate | Running) -> torch.dtype:
         dtype = compute_dtype(self.body[step.operands[0]].dtype)
         return torch.int32 if dtype.itemsize < 4 else dtype
@@ -336,11 +366,30 @@ class ReductionEmitter(Emitter):
         run = _run_per_thread(self.kernel, self.pointers)
         if not pair or run == 1 or _is_read_twice(self.kernel):
             return None
+        run, scale = min(run, self.constants["R"]), None
+        if (inner := factors(self.kernel, pair[1])) and self._is_shared_by_runs(inner[1], run):
+            pair, scale = (pair[0], inner[0]), inner[1]
         shape = common_shape(*map(self.value, pair))
         if "R" not in shape:
             return None
         a, b = (broadcast(self._zero_past_the_end(ref), shape) for ref in pair)
-        return self.let("products", f"tx_add_products(0.0, {a}, {b}, {run})", shape)
+        sums = f"tx_add_products(0.0, {a}, {b}, {run})"
+        if scale is None:
+            return self.let("products", sums, shape)
+        with self.once_a_run(self.row, run):
+            return self.let(
+                "products", f"{sums} * {self.value(scale)}", common_shape(Term("", shape), self.value(scale))
+            )
+
+    def _is_shared_by_runs(self, ref: Ref, run: int) -> bool:
+        """Whether `ref` is the stored scale of a group of weights, which can follow the sum over each run."""
+        steps = [self.body[each] for each in self.missing([ref])]
+        if len(steps) != len(self.kernel.behind([ref])) or not isinstance(load := steps[0], Load):
+            return False
+        is_plain = all(isinstance(each, Convert) for each in steps[1:]) and not load.guards
+        return (
+            is_plain and self.pointers[load.slot].constant and run_length(load.offset, self.row, run) == run
+        )
 
     def _zero_past_the_end(self, ref: Ref) -> Term:
         value, source = self.value(ref), self.body[ref]

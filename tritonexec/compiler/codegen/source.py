@@ -10,8 +10,8 @@ from tritonexec.compiler.codegen import attention, matmul, matmul_tiles, pointwi
 from tritonexec.compiler.codegen.emitter import Emitter
 from tritonexec.compiler.codegen.formulas import with_cheaper_formulas
 from tritonexec.compiler.codegen.helpers import helpers_for
-from tritonexec.compiler.codegen.multiply_adds import with_multiply_adds
 from tritonexec.compiler.codegen.names import identifier
+from tritonexec.compiler.codegen.peepholes import with_masked_inserts, with_multiply_adds
 from tritonexec.compiler.codegen.settings import Pointer, Tiles
 from tritonexec.compiler.kernel import Kernel, Template
 from tritonexec.ir.symbolic.expr import Dim, Symbol
@@ -51,7 +51,7 @@ def candidates(kernel: Kernel, pointers: Sequence[Pointer], target: Target | Non
 
 
 def generate(kernel: Kernel, pointers: Sequence[Pointer], tiles: Tiles, dependent: bool = False) -> Generated:
-    kernel = with_multiply_adds(with_cheaper_formulas(kernel))
+    kernel = with_masked_inserts(with_multiply_adds(with_cheaper_formulas(kernel)))
     for wide in (False, True):
         emitter = _TEMPLATES[kernel.template][1](kernel, pointers, wide, dependent)
         programs = emitter.emit(tiles)

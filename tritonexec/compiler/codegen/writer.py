@@ -36,7 +36,18 @@ _LONG_SUM = 4  # A sum of more sizes than this gets a name.
 _TERMS_PER_LINE = 16  # Triton's frontend recurses once for each term of a sum.
 _NARROW_LIMIT = (1 << 31) - 2 * MAX_BLOCK  # Leaves room for the last block's overhang.
 # Python's and Triton's names that a kernel uses, and the variables of the templates' loops.
-_RESERVED = (*keyword.kwlist, "float", "range", "triton", "tl", "libdevice", "step", "tile", "channel")
+_RESERVED = (
+    *keyword.kwlist,
+    "float",
+    "range",
+    "triton",
+    "tl",
+    "libdevice",
+    "step",
+    "phase",
+    "tile",
+    "channel",
+)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,16 @@ import functools
 import torch
 
 from tritonexec.builder import Value
+from tritonexec.compiler.kernel import FEW_ROWS
 from tritonexec.compiler.passes.constants import store, supersede, weight_of
 from tritonexec.compiler.rewriting import MAX_VIEWS, Replacements, rewrite, values_for
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Reshape
 from tritonexec.ir.primitives.quantised import Quantised
+from tritonexec.ir.symbolic.expr import lower, upper
 from tritonexec.ir.types import HALVES
+
+_PLANES = (64, 32, 16)  # How far apart along K the codes of one word may lie, the best first.
 
 
 def pack_weights(graph: Graph) -> Graph:
@@ -22,20 +26,25 @@ def pack_weights(graph: Graph) -> Graph:
         """The centred codes and the scales, in float32 and in the weight's shape."""
         assert isinstance(node.op, Quantised)
         codes, *_ = parts = values_for(node, *node.inputs)
+        plane = _plane(graph, node)
 
         def spread(part: Value) -> Value:
-            narrow = store(node, _narrowest(weight_of(part.node)), "narrow", [part.node])
-            values = Value(part.builder, narrow).float()
+            axis = -1 if plane == 1 else -2  # Tensor cores read one group of many rows at a time.
+            tensor = _narrowest(weight_of(part.node)).movedim(-1, axis)
+            values = Value(part.builder, store(node, tensor, f"narrow{axis}", [part.node]))
+            values = values.movedim(axis, -1).float()
             supersede(part.node, values.node)
             return values.repeat_interleave(codes.shape[-1] // part.shape[-1], -1)
 
         zero, scale = map(spread, parts[1:])
         if node.op.bits == 8:
             return codes.float() - zero, scale
-        words = store(node, _words(weight_of(codes.node)), "words", [codes.node])
-        biased, bias = _nibbles(Value(codes.builder, words))
+        words = store(node, _words(weight_of(codes.node), plane), f"words{plane}", [codes.node])
+        biased, bias = _nibbles(Value(codes.builder, words), plane)
         supersede(codes.node, (biased - bias).to(torch.int8).node)
-        return biased - (bias + zero) if _has_whole_zeros(node) else biased - bias - zero, scale
+        centred = biased - (bias + zero) if _has_whole_zeros(node) else biased - bias - zero
+        # Codes that tensor cores can take as they are let the scale follow each group's sum.
+        return centred if plane == 1 else centred.to(node.op.dtype).float(), scale
 
     def rule(node: Node, new: Replacements) -> Node | None:
         if isinstance(node.op, Quantised):
@@ -89,21 +98,42 @@ def _narrowest(tensor: torch.Tensor) -> torch.Tensor:
     return next((each for each in candidates if each.float().equal(tensor)), tensor)
 
 
-def _words(codes: torch.Tensor) -> torch.Tensor:
-    """Eight neighbours in each int32, the first in the lowest bits."""
-    pairs = codes.contiguous().view(torch.uint8)
-    return (pairs[..., ::2] | pairs[..., 1::2] << 4).contiguous().view(torch.int32)
+def _plane(graph: Graph, weight: Node) -> int:
+    """How far apart along K the eight codes of a word lie.
+
+    A GEMV's thread wants neighbours, and so do large tiles. A product of a few rows takes long steps, and
+    decodes the first nibble of many words, then the second, and so on, with no exchange between threads.
+    """
+    assert isinstance(weight.op, Quantised)
+    depth, groups = (upper(each.type.shape[-1]) for each in (weight, weight.inputs[2]))
+    users = [user for view in graph.users[weight] for user in graph.users[view]]
+    rows = [user.type.shape[-2] if isinstance(user.op, Matmul) else 1 for user in users]
+    has_few_rows = rows and all(lower(each) > 1 and upper(each) <= FEW_ROWS for each in rows)
+    if (
+        not has_few_rows
+        or weight.op.bits != 4
+        or weight.op.dtype not in HALVES
+        or not _has_whole_zeros(weight)
+    ):
+        return 1
+    return next((each for each in _PLANES if depth // groups % each == depth % (8 * each) == 0), 1)
 
 
-def _nibbles(words: Value) -> tuple[Value, Value]:
+def _words(codes: torch.Tensor, plane: int) -> torch.Tensor:
+    """Eight codes in each int32, the first in the lowest bits."""
+    eights = codes.view(torch.uint8).unflatten(-1, (-1, 8, plane)).mT
+    return (eights[..., ::2] | eights[..., 1::2] << 4).flatten(-3).contiguous().view(torch.int32)
+
+
+def _nibbles(words: Value, plane: int) -> tuple[Value, Value]:
     """Each nibble plus a power of two, as a float, and that power.
 
     A nibble stays where it lies in its half of the word, and gets the exponent at which its last bit counts
     one. That takes one logical instruction, where a shift, a mask and a conversion take three.
     """
-    place = words.builder.arange(8).int()
+    place = words.builder.arange(8).int().unsqueeze(-1)
     shift = (place & 3) * 4
     exponent = (150 - shift) << 23
-    bits = (words.unsqueeze(-1) >> (place & 4) * 4) & (15 << shift) | exponent
-    biased, bias = (each.expand(bits.shape).flatten(-2).view(torch.float32) for each in (bits, exponent))
+    bits = (words.unflatten(-1, (-1, 1, plane)) >> (place & 4) * 4) & (15 << shift) | exponent
+    biased, bias = (each.expand(bits.shape).flatten(-3).view(torch.float32) for each in (bits, exponent))
     return biased, bias

@@ -137,7 +137,7 @@ def _rounded(rows: torch.Tensor, kind: str) -> tuple[int, torch.Tensor, torch.Te
 
 
 def _weights(graph: Graph, with_convolutions: bool = True) -> Iterator[tuple[Node, int]]:
-    """The float values that products sum over, each with that axis. Lookups and repeats are looked through."""
+    """The float values that products sum over, behind lookups and repeats, each with that axis."""
     for matmul in graph.nodes:
         if not isinstance(matmul.op, Matmul) or matmul.inputs[1].type.dtype not in FLOATS[:3]:
             continue
