@@ -8,6 +8,7 @@ from pathlib import Path
 from onnx import defs
 
 from tritonexec.frontends.onnx import schemas
+from tritonexec.frontends.onnx.model import MICROSOFT
 from tritonexec.frontends.onnx.ops import LOWERINGS
 from tritonexec.frontends.onnx.specialisation import SHAPE_INPUTS
 
@@ -34,6 +35,7 @@ TITLES = {
     "signal": "Signals",
     "control": "Control flow",
     "sequences": "Sequences and optionals",
+    "microsoft": f"In the domain `{MICROSOFT}`",
     "body": "Through ONNX's function body",
     "missing": "Not supported",
 }
@@ -55,6 +57,7 @@ def table() -> str:
         if schema := schemas.find_schema(name, "", schemas.NEWEST_OPSET):
             group, text = entry(schema)
             groups[group].append(text)
+    groups["microsoft"] = sorted(name.rpartition(".")[2] for name in LOWERINGS if name.startswith(MICROSOFT))
     rows = [
         f"| {TITLES[group]} | {', '.join(groups[group])} |\n"
         for group in sorted(groups, key=list(TITLES).index)

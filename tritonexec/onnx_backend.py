@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
 import tritonexec as tx
 from tritonexec.frontends.onnx import from_onnx, require_onnx
 from tritonexec.ir.blame import as_graph_error
+from tritonexec.runtime.tensors import to_numpy
 
 require_onnx()
 
@@ -33,11 +33,11 @@ class BackendRep(base.BackendRep):
         else:
             results = self.executor(*map(_operand, inputs if isinstance(inputs, list | tuple) else [inputs]))
         self.executor.synchronize()
-        return self._outputs(*map(_array, results if isinstance(results, tuple) else [results]))
+        return self._outputs(*map(to_numpy, results if isinstance(results, tuple) else [results]))
 
 
 class Backend(base.Backend):
-    """The device "CPU" is Triton's interpreter. The keywords `precision` and `tune` go to `tx.compile`."""
+    """The device "CPU" is Triton's interpreter. `precision`, `tune` and `weights` go to `tx.compile`."""
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
@@ -49,7 +49,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        options = {name: kwargs[name] for name in ("precision", "tune") if name in kwargs}
+        options = {name: kwargs[name] for name in ("precision", "tune", "weights") if name in kwargs}
         executor = tx.compile(model, device=str(device).lower(), **options)
         return BackendRep(executor, executor.program.output_names)
 
@@ -86,14 +86,10 @@ def _value_info(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
 
 def _operand(value: Any) -> Any:
     if isinstance(value, onnx.TensorProto):
-        return onnx.numpy_helper.to_array(value)
+        value = onnx.numpy_helper.to_array(value)
+    if isinstance(value, np.ndarray) and value.dtype.name in ("int4", "uint4"):
+        return value.astype(value.dtype.name.replace("4", "8"))
     return np.asarray(value) if isinstance(value, np.generic) else value
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    if tensor.dtype == torch.bfloat16:
-        return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.cpu().numpy()
 
 
 is_compatible = Backend.is_compatible

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy
 import torch
 
+from tritonexec.builder import nibbles
 from tritonexec.builder.arguments import broadcast_shapes
 from tritonexec.builder.methods import OPS, BuilderMethods, ValueMethods
 from tritonexec.builder.methods import takes_builder as takes_builder
@@ -24,7 +25,7 @@ from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, Output
 from tritonexec.ir.primitives import Expand, Full, Reshape
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.expr import Dim, Index, Symbol, variables_of
-from tritonexec.ir.types import TensorType
+from tritonexec.ir.types import INT4, TensorType
 
 if TYPE_CHECKING:
     from tritonexec.ir.signature import CallSignature
@@ -194,6 +195,8 @@ class GraphBuilder(BuilderMethods):
     def constant(self, tensor: Any, name: str | None = None) -> Value:
         """A weight, which is not copied. Executors share weights by name, so the default is a digest."""
         tensor = _as_tensor(tensor)
+        if tensor.dtype in INT4:
+            return nibbles.unpack(self.constant(nibbles.pack(tensor), name), tensor.dtype, tensor.shape)
         if name is not None:
             return self._store(Constant(name, tensor))
         name = f"constant_{_digest(tensor)}"

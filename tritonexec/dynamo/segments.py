@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tritonexec.dynamo import nodes, notices, views
+from tritonexec.dynamo import nodes, notices, subclasses, views
 from tritonexec.dynamo.context import Context, Refused
 from tritonexec.dynamo.versions import Versions
 
@@ -28,13 +28,13 @@ _ON_METADATA = """
 
 
 def compile_graph(gm: fx.GraphModule, context: Context) -> Callable[..., Any]:
-    numbers = _hoist_numbers(gm.graph)
+    hoisted = subclasses.unwrap(gm) | _hoist_numbers(gm.graph)
     views.mark_strided_reads(gm.graph)
     units, names = list(_units(gm.graph)), _ON_METADATA.split()
     eager = {node for unit in units for node in unit if nodes.name(node) in names}
     if eager or _leaves_a_mode_on(gm.graph):
         eager |= _mode_switches(units)
-    forward = _assemble(gm, _runs(units, eager | numbers), context)
+    forward = _assemble(gm, _runs(units, eager | hoisted), context)
 
     def run(*args: Any) -> Any:
         results = forward(*args)

@@ -54,6 +54,21 @@ def can_decompose(op: OpOverload) -> bool:
     return op._can_decompose()
 
 
+def kernel_of(op: OpOverload) -> Callable[..., Any]:
+    """The op's kernel for all devices, called past the dispatcher."""
+    return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
+
+
+def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
+    """What a subclass such as torchao's wraps, by attribute. A plain tensor wraps nothing."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return {name: getattr(tensor, name) for name in names}
+
+
+def rewrapped(like: Any, inner: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    return type(like).__tensor_unflatten__(inner, like.__tensor_flatten__()[1], like.shape, like.stride())
+
+
 @functools.cache
 def decompositions() -> Mapping[Any, Callable[..., Any]]:
     """Torch's table of ops that it can write in simpler ones."""

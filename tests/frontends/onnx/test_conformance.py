@@ -68,10 +68,14 @@ def with_open_sizes(model):
 
 def assert_close(actual, expected, case):
     expected = onnx.numpy_helper.to_array(expected) if isinstance(expected, onnx.TensorProto) else expected
+    if "int4" in expected.dtype.name:  # A graph gives these as bytes.
+        expected = expected.astype(expected.dtype.name.replace("4", "8"))
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     rtol = case.rtol
     if expected.dtype.name == "bfloat16":  # As ONNX's own runner compares it.
         actual, expected, rtol = actual.astype(np.float32), expected.astype(np.float32), max(rtol, 2**-6)
+    if "float8" in expected.dtype.name:
+        actual, expected = actual.astype(np.float32), expected.astype(np.float32)
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=case.atol)
 
 

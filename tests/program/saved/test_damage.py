@@ -84,9 +84,9 @@ def test_extra_bytes_are_refused(data):
 
 def test_a_newer_format_says_what_to_do(program, monkeypatch):
     with monkeypatch.context() as future:
-        future.setattr(container, "VERSION", 2)
+        future.setattr(container, "VERSION", 99)
         data = to_bytes(program)
-    with pytest.raises(tx.GraphError, match=r"version 2, is newer .* upgrade tritonexec"):
+    with pytest.raises(tx.GraphError, match=r"version 99, is newer .* upgrade tritonexec"):
         from_bytes(data, "cpu")
 
 

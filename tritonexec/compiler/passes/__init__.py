@@ -18,7 +18,7 @@ from tritonexec.compiler.passes.quantisation.weights import find_quantised_weigh
 from tritonexec.compiler.passes.simplification import simplify
 from tritonexec.ir.graph import Graph
 
-__all__ = ["optimise", "simplify"]
+__all__ = ["optimise", "simplify", "with_rounded_weights"]
 
 
 def optimise(
@@ -52,3 +52,8 @@ def optimise(
         if observe:
             observe(name, graph)
     return graph
+
+
+def with_rounded_weights(graph: Graph, weights: str | None) -> Graph:
+    """The graph that `weights=` asks for, and otherwise as it was written."""
+    return quantise_weights(fold_constants(gather_constants(graph)), weights) if weights else graph

@@ -9,10 +9,11 @@ import torch
 
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.backends.cuda.gpu import open_gpu
-from tritonexec.compiler.kernel import Kernel, Load, Store
+from tritonexec.compiler.kernel import Kernel, Load, Lookup, Store
 from tritonexec.compiler.tuning.scheduling import Problem, Schedule
 from tritonexec.ir.symbolic.algebra import evaluate
 from tritonexec.ir.symbolic.expr import Symbol, upper, variables_of
+from tritonexec.ir.types import FLOAT8
 from tritonexec.plan import Buffer
 
 REPEATS = 5
@@ -24,12 +25,7 @@ _PATTERN = 65_521  # A prime, so that no two rows of a matrix repeat each other.
 class Trial:
     def __init__(self, problem: Problem, buffers: Sequence[Buffer], device: str) -> None:
         self._device, self._gpu = device, open_gpu(device)
-        self._tensors = [
-            cuda_torch.upload(
-                _sample(buffer.type.dtype, _elements_needed(problem.kernel, slot, buffer)), device
-            )
-            for slot, buffer in enumerate(buffers)
-        ]
+        self._tensors = [cuda_torch.upload(each, device) for each in samples(problem.kernel, buffers)]
         written = problem.kernel.written_slots
         self._outputs = [each for slot, each in enumerate(self._tensors) if slot in written]
         self._activations = [
@@ -78,14 +74,28 @@ def _elements_needed(kernel: Kernel, slot: int, buffer: Buffer) -> int:
     )
 
 
-def _sample(dtype: torch.dtype, count: int) -> torch.Tensor:
-    """Random floats and flags. Integers may be indices, so they are 0."""
-    if not dtype.is_floating_point and dtype != torch.bool:
+def samples(kernel: Kernel, buffers: Sequence[Buffer]) -> list[torch.Tensor]:
+    """Random contents for each slot. Integers from which an index is computed are 0, so that it is valid."""
+    lookups = [ref for ref, each in enumerate(kernel.body) if isinstance(each, Lookup)]
+    indices = {each.slot for ref in kernel.behind(lookups) if isinstance(each := kernel.body[ref], Load)}
+    return [
+        _sample(buffer.type.dtype, _elements_needed(kernel, slot, buffer), slot in indices)
+        for slot, buffer in enumerate(buffers)
+    ]
+
+
+def _sample(dtype: torch.dtype, count: int, is_index: bool) -> torch.Tensor:
+    generator, length = torch.Generator().manual_seed(count), min(count, _PATTERN)
+    if dtype.is_floating_point or dtype == torch.bool:
+        noise = torch.randn(length, generator=generator, device="cpu") / 2
+        pattern = noise > -0.5 if dtype == torch.bool else noise.to(dtype)
+    elif (
+        is_index or dtype.itemsize == 8
+    ):  # Such wide integers are positions, which decide how much work is done.
         return torch.zeros(count, dtype=dtype, device="cpu")
-    noise = (
-        torch.randn(min(count, _PATTERN), generator=torch.Generator().manual_seed(count), device="cpu") / 2
-    )
-    pattern = noise > -0.5 if dtype == torch.bool else noise.to(dtype)
+    else:
+        pattern = torch.randint(256, (length * dtype.itemsize,), generator=generator, device="cpu")
+        pattern = pattern.to(torch.uint8).view(dtype)
     return pattern.repeat(-(-count // len(pattern)))[:count]
 
 
@@ -93,8 +103,11 @@ def agree(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     """Whether two results differ by no more than the order of a sum can explain."""
     if not expected.is_floating_point():
         return torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+    eps = torch.finfo(expected.dtype).eps
+    if expected.dtype in FLOAT8:
+        actual, expected, eps = actual.half(), expected.half(), eps / 16
     if not torch.equal(finite := expected.isfinite(), actual.isfinite()):
         return False
     actual, wanted = actual.where(finite, 0), expected.where(finite, 0)
-    tolerance = 1e-2 if expected.dtype.itemsize == 4 else 16 * torch.finfo(expected.dtype).eps  # For TF32.
+    tolerance = 1e-2 if expected.dtype.itemsize == 4 else 16 * eps  # For TF32.
     return bool((actual - wanted).abs().max() <= max(tolerance, 1e-9) * wanted.abs().max())

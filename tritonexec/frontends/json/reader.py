@@ -19,9 +19,9 @@ from tritonexec.ir.json import primitives, schema
 from tritonexec.ir.json.custom import read_custom
 from tritonexec.ir.json.expressions import read_symbols
 from tritonexec.ir.json.schema import CUSTOM, expect, field, hint, only_keys
-from tritonexec.ir.json.tensors import CONTENT_KEYS, raw_bytes, read_contents
+from tritonexec.ir.json.tensors import CONTENT_KEYS, raw_bytes, read_contents, read_nibbles
 from tritonexec.ir.primitives import Remap, Reshape
-from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.checks import require, static
 from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.specialise import map_expressions
 from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
@@ -83,7 +83,10 @@ class _GraphReader:
         require(len(keys) == len(inputs), "two inputs have one key")
         for kind in ("constant", "state"):
             for entry in self._entries(kind + "s"):
-                self._source(kind, entry)
+                if kind == "constant" and entry.get("dtype") in ("int4", "uint4"):
+                    self._nibbles(entry)
+                else:
+                    self._source(kind, entry)
         for call in self._in_order(self._calls()):
             with blame(node_label(call.names[0], call.op)):
                 self._run(call)
@@ -131,6 +134,14 @@ class _GraphReader:
             node = Node.make(op, [], _origin(entry, name, kind), _device(entry))
         self.values[name] = Value(self.builder, node)
         return node
+
+    def _nibbles(self, entry: Entry) -> None:
+        name = self._declare(field(entry, "name", str))
+        with blame(node_label(name, "constant")):
+            only_keys(entry, ("name", "dtype", "shape", "comment", *CONTENT_KEYS))
+            shape = primitives.read_type(entry | {"dtype": "int8"}, {}).shape
+            tensor = read_nibbles(entry, static(shape), getattr(torch, entry["dtype"]))
+            self.values[name] = self.builder.constant(tensor, name)
 
     def _shared(self, op: Stored) -> Stored:
         """Weights are matched by key, so entries with the same key must hold the same constant."""

@@ -12,13 +12,14 @@ import torch
 
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import UnsupportedError
+from tritonexec.frontends.onnx.narrow import element_type, typed
 from tritonexec.frontends.onnx.open_sizes import NeedsSizes
 from tritonexec.ir.graph import Constant, Input, Node, topological
 from tritonexec.ir.primitives import Full
 from tritonexec.ir.primitives.partial import Known, elements_of, evaluate_symbolically
 from tritonexec.ir.symbolic.expr import Dim
 from tritonexec.ir.symbolic.scalars import is_number
-from tritonexec.ir.types import WIDE_UNSIGNED
+from tritonexec.ir.types import INT4, WIDE_UNSIGNED
 
 SMALL = 64  # Values of up to this many elements are folded as they are made; larger ones, on demand.
 MAX_FOLDED_ELEMENTS = 1 << 26
@@ -59,7 +60,7 @@ class Folder:
         else:
             return value
         self._known[result.node] = known
-        return result
+        return typed(result, element_type(value))
 
     def _evaluate_small(self, root: Node) -> bool:
         stack = [root]
@@ -99,6 +100,9 @@ class Folder:
 
 def literal(g: GraphBuilder, tensor: torch.Tensor, name: str | None = None) -> Value:
     """A constant, which needs no storage if it has one element or none."""
+    if tensor.dtype in INT4:
+        stored = tensor if tensor.numel() > SMALL else tensor.view(INT4[tensor.dtype])
+        return typed(g.constant(stored, name), tensor.dtype)
     if tensor.numel() <= 1:
         return g.full(tuple(tensor.shape), tensor.item() if tensor.numel() else 0, tensor.dtype)
     return g.constant(tensor.contiguous(), name)

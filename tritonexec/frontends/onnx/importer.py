@@ -16,6 +16,7 @@ from tritonexec.frontends.onnx import schemas
 from tritonexec.frontends.onnx.folding import Folder, NeedsValues, literal
 from tritonexec.frontends.onnx.lowering import LOWERINGS, USE_BODY
 from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
+from tritonexec.frontends.onnx.narrow import Nibbles, element_type
 from tritonexec.frontends.onnx.parser import MAX_NESTING, parse_function
 from tritonexec.ir.blame import as_graph_error, blame
 from tritonexec.ir.graph import Graph
@@ -25,6 +26,16 @@ from tritonexec.ir.types import TensorType, dtype_name
 
 MAX_OPERATORS = 200_000  # Once functions are expanded and loops unrolled.
 
+_MOVES = (
+    "Flatten",
+    "Identity",
+    "Pad",
+    "Reshape",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)  # They take 4-bit types.
+
 
 def import_graph(model: Model, types: Sequence[TensorType], values: Mapping[int, torch.Tensor]) -> Graph:
     """The graph for inputs of these types, of which some are known to hold these values."""
@@ -32,12 +43,13 @@ def import_graph(model: Model, types: Sequence[TensorType], values: Mapping[int,
     g = importer.g
     scope = {name: g.input(name, each.shape, each.dtype) for name, each in zip(body.inputs, types)}
     scope |= {body.inputs[position]: literal(g, tensor) for position, tensor in values.items()}
+    scope |= {name: Nibbles(g, scope[name].node) for name in model.four_bit_inputs}
     scope |= {name: literal(g, tensor, name) for name, tensor in body.initializers.items()}
     results = importer.run(body, _Frame(ChainMap(scope), {}, "", 0))
     for name, result, declared in zip(body.outputs, results, model.output_dtypes):
         if not isinstance(result, Value):
             raise UnsupportedError(f"the output {name!r} is a sequence or is absent; outputs must be tensors")
-        if declared not in (None, result.dtype):
+        if declared not in (None, result.dtype, element_type(result)):
             raise GraphError(f"the output {name!r} is declared as {declared}, but is {result.node.type}")
     return g.graph(list(zip(body.outputs, results)))
 
@@ -80,7 +92,7 @@ class _OnnxImporter:
         if operator.function:
             return self.call(operator.function, operands, attributes, replace(frame, prefix=f"{name}/"))
         _require_matching_types(operator, operands)
-        lowering = None if operator.domain else LOWERINGS.get(operator.op)
+        lowering = LOWERINGS.get(operator.key)
         call = _CallInFrame(self.g, operator.opset, operands, operator.outputs, self, frame)
         if lowering and operator.subgraphs:  # The ops inside control flow keep their own names.
             return lowering(call, attributes)
@@ -92,6 +104,8 @@ class _OnnxImporter:
                     *self.call(_definition(operator, operands, attributes), operands, attributes, frame),
                 )
             results = results if isinstance(results, tuple) else (results,)
+            if operator.op in _MOVES and isinstance(operands[0], Nibbles):
+                results = (Nibbles(self.g, results[0].node),)
             results = [self.folder.folded(each) if isinstance(each, Value) else each for each in results]
         if is_single:
             return results

@@ -15,6 +15,8 @@ import torch
 from tritonexec.ir.blame import node_label
 from tritonexec.ir.types import TensorType
 
+MICROSOFT = "com.microsoft"
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -39,6 +41,12 @@ class Operator:
     @property
     def opset(self) -> int:
         return self.opsets.get(self.domain, 0)
+
+    @property
+    def key(self) -> str:
+        """Its name among the lowerings. onnxruntime writes its RMS norm without a domain."""
+        domain = MICROSOFT if self.op == "SimplifiedLayerNormalization" else self.domain
+        return f"{domain}.{self.op}" if domain else self.op
 
     @property
     def subgraphs(self) -> list[Body]:
@@ -72,3 +80,4 @@ class Model:
     body: Body
     input_types: tuple[TensorType, ...]
     output_dtypes: tuple[torch.dtype | None, ...]
+    four_bit_inputs: tuple[str, ...] = ()  # Callers give these as int8 or uint8.

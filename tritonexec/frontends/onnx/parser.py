@@ -21,12 +21,12 @@ from onnx import AttributeProto, defs
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx import schemas
 from tritonexec.frontends.onnx.files import read_model
-from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
+from tritonexec.frontends.onnx.model import MICROSOFT, Body, Model, Operator, Reference
 from tritonexec.frontends.onnx.ops import LOWERINGS
 from tritonexec.frontends.onnx.tensors import dtype_of, read_sparse_tensor, read_tensor
 from tritonexec.ir.blame import blame, first_few, node_label
 from tritonexec.ir.symbolic.expr import Dim, Symbol
-from tritonexec.ir.types import TensorType
+from tritonexec.ir.types import INT4, TensorType
 
 MAX_NESTING = 32
 
@@ -56,7 +56,8 @@ def parse_model(source: onnx.ModelProto | str | os.PathLike[str]) -> Model:
     body = parser.graph(proto.graph, [each.name for each in inputs], _opsets(proto.opset_import))
     parser.report()
     _require_closed(body, "the graph")
-    return Model(body, tuple(types), tuple(dtypes))
+    narrow = tuple(each.name for each in inputs if dtype_of(_tensor_type(each).elem_type) in INT4)
+    return Model(body, tuple(types), tuple(dtypes), narrow)
 
 
 def parse_function(proto: onnx.FunctionProto, opsets: Opsets) -> Body:
@@ -96,7 +97,7 @@ class _Parser:
             if not tensor.HasField("shape"):
                 raise UnsupportedError("an input of unknown rank")
             shape = tuple(self.size(dim, value.name, axis) for axis, dim in enumerate(tensor.shape.dim))
-            return TensorType(shape, dtype_of(tensor.elem_type))
+            return TensorType(shape, INT4.get(dtype := dtype_of(tensor.elem_type), dtype))
         return TensorType((), torch.float32)  # Never used, since `report` raises.
 
     def output_dtype(self, value: onnx.ValueInfoProto) -> torch.dtype | None:
@@ -208,7 +209,7 @@ class _Parser:
         )
         if operator.function is None:
             with self.collecting(place):
-                _check_standard(operator, node)
+                _check_supported(operator, node)
                 if node.op_type in _LIMITS:
                     self.limited.setdefault(_LIMITS[node.op_type], []).append(place)
         return operator
@@ -227,23 +228,27 @@ class _Parser:
         return list(value) if isinstance(value, tuple) else value
 
 
-def _check_standard(operator: Operator, node: onnx.NodeProto) -> None:
-    title = f"{operator.domain}.{operator.op}" if operator.domain else operator.op
-    schema = schemas.find_schema(operator.op, operator.domain, operator.opset)
-    lowering = None if operator.domain else LOWERINGS.get(operator.op)
-    if schema is None and lowering and operator.opset <= defs.onnx_opset_version():
-        raise UnsupportedError(f"{title}, which opset {operator.opset} does not have")
-    if schema is None or not (lowering or schemas.has_body(schema)):
-        raise UnsupportedError(title)
-    if problem := schemas.version_problem(schema, operator.opset):
-        raise UnsupportedError(f"{title}: {problem}")
-    with blame(str(operator)):
-        schemas.check_signature(schema, node)
+def _check_supported(operator: Operator, node: onnx.NodeProto) -> None:
+    title, lowering = operator.key, LOWERINGS.get(operator.key)
+    if not (lowering and title.startswith(MICROSOFT)):  # ONNX has no schemas for those.
+        _check_schema(operator, node, has_lowering=lowering is not None)
     for name, value in operator.attributes.items():
         if lowering and not lowering.takes(name):
             raise UnsupportedError(f"{title} with the attribute {name!r}")
         if name in _DTYPE_ATTRIBUTES and isinstance(value, int) and value:
             dtype_of(value)
+
+
+def _check_schema(operator: Operator, node: onnx.NodeProto, has_lowering: bool) -> None:
+    title, schema = operator.key, schemas.find_schema(operator.op, operator.domain, operator.opset)
+    if schema is None and has_lowering and operator.opset <= defs.onnx_opset_version():
+        raise UnsupportedError(f"{title}, which opset {operator.opset} does not have")
+    if schema is None or not (has_lowering or schemas.has_body(schema)):
+        raise UnsupportedError(title)
+    if problem := schemas.version_problem(schema, operator.opset):
+        raise UnsupportedError(f"{title}: {problem}")
+    with blame(str(operator)):
+        schemas.check_signature(schema, node)
 
 
 def _tensor_type(value: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:

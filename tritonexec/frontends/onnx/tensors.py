@@ -13,8 +13,9 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx.files import read_external
 from tritonexec.ir import types
+from tritonexec.ir.json.tensors import unpack_nibbles
 
-ELEMENT_TYPES = {dtype: int(from_torch_dtype(dtype)) for dtype in types.DTYPES}
+ELEMENT_TYPES = {dtype: int(from_torch_dtype(dtype)) for dtype in (*types.DTYPES, *types.INT4)}
 DTYPES = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
 
 _MAX_DENSIFIED_ELEMENTS = 1 << 28
@@ -35,6 +36,8 @@ def read_tensor(proto: TensorProto, model_path: Path | None) -> torch.Tensor:
         if 0 in shape:
             return torch.empty(shape, dtype=dtype)
         data = _read_bytes(proto, model_path)
+        if dtype in types.INT4:
+            return unpack_nibbles(data, dtype, shape)
         return (data != 0 if dtype == torch.bool else data.view(dtype)).reshape(shape)
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise GraphError(

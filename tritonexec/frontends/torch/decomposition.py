@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from tritonexec.frontends.torch import definitions, quantisation
 from tritonexec.frontends.torch.aliasing import Alias
-from tritonexec.frontends.torch.definitions import DEFINITIONS
 from tritonexec.utils import compat
 from tritonexec.utils.compat import OpOverload, schema_of
 
 aten = torch.ops.aten
+DEFINITIONS = definitions.DEFINITIONS | quantisation.DEFINITIONS
 
 # Takes an op, its arguments with aliases for tensors, and its fake result. Gives the result's aliases.
 Lower = Callable[[OpOverload, Any, Any, Any], Any]
@@ -58,6 +59,8 @@ def definition_of(op: OpOverload) -> Callable[..., Any] | None:
         return own
     if compat.can_decompose(op):
         return op.decompose
+    if quantisation.has_plain_kernel(name_of(op)):
+        return compat.kernel_of(op)
     return getattr(op, "impl_aten", None) if op.namespace == "prims" else compat.decompositions().get(op)
 
 

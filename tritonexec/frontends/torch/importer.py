@@ -20,10 +20,10 @@ from tritonexec.frontends.torch.exported import Exported, user_inputs, without_v
 from tritonexec.frontends.torch.layouts import changes_layout, layout_error
 from tritonexec.frontends.torch.lowering import AtenLowering
 from tritonexec.frontends.torch.owners import identity, may_overlap
-from tritonexec.frontends.torch.walking import Walker
+from tritonexec.frontends.torch.walking import Walker, Wrapper
 from tritonexec.ir.graph import Constant, Graph, Node, Output, State, Update, topological, with_inputs
 from tritonexec.ir.trees import TreeSpec
-from tritonexec.utils.compat import OpOverload, schema_of, storage_id
+from tritonexec.utils.compat import OpOverload, inner_tensors, schema_of, storage_id
 from tritonexec.utils.host import on_host
 from tritonexec.utils.reporting import listed
 
@@ -151,25 +151,31 @@ class _Importer:
         self.sources[alias.storage] = value
         return alias
 
-    def _weight(self, spec: InputSpec, node: fx.Node) -> Alias | None:
+    def _weight(self, spec: InputSpec, node: fx.Node) -> Alias | Wrapper | None:
         if not node.users and not _is_functional_target(self.program, spec):
             return None
         tensor = self._tensor(spec)
         if not isinstance(tensor, torch.Tensor):
             raise UnsupportedError(f"{spec.arg.name!r} is a {spec.kind.name.lower()}, and not a tensor")
-        if tensor.layout != torch.strided or tensor.is_quantized or hasattr(tensor, "__tensor_flatten__"):
+        return self._stored(tensor, node.meta["val"], str(spec.target), spec.kind)
+
+    def _stored(self, tensor: torch.Tensor, fake: Any, target: str, kind: InputKind) -> Alias | Wrapper:
+        if inner := inner_tensors(tensor):
+            return Wrapper(lambda key: self._stored(inner[key], getattr(fake, key), f"{target}.{key}", kind))
+        if tensor.layout != torch.strided or tensor.is_quantized:
             raise UnsupportedError(
-                f"the weight {spec.target!r} is sparse, quantised or a subclass: make it a plain tensor"
+                f"the weight {target!r} is sparse, or has one of torch's old quantised dtypes: make it a "
+                "plain tensor"
             )
         key = identity(tensor)
         if key not in self.weights:
-            name = self._name(tensor, str(spec.target))
+            name = self._name(tensor, target)
             if tensor.is_meta:
                 raise GraphError(
                     f"the weight {name!r} is on the meta device, and so has no values: load them first"
                 )
-            self.weights[key] = self._source(self.g.constant(tensor, name), node.meta["val"], False)
-            if spec.kind == InputKind.CONSTANT_TENSOR:
+            self.weights[key] = self._source(self.g.constant(tensor, name), fake, False)
+            if kind == InputKind.CONSTANT_TENSOR:
                 self.attributes.add(self.weights[key].storage)
         return self.weights[key]
 

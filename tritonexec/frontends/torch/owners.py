@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from tritonexec.frontends.torch.holders import closure_variable, parts_of
-from tritonexec.utils.compat import FakeTensor, storage_id
+from tritonexec.utils.compat import FakeTensor, inner_tensors, storage_id
 
 # A search that meets this many objects outside the modules has strayed into the rest of the program.
 SEARCH_LIMIT = 10_000
@@ -27,7 +27,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 
 def has_identity(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not inner_tensors(tensor)
     return is_dense and not isinstance(tensor, FakeTensor) and not nn.parameter.is_lazy(tensor)
 
 
@@ -59,6 +59,9 @@ class Owners:
         for name, each in [*loose, *found.items()]:
             if torch.is_tensor(each):
                 tensors.setdefault(name, each)
+        for name, tensor in (waiting := list(tensors.items())):
+            waiting += [(f"{name}.{key}", each) for key, each in inner_tensors(tensor).items()]
+            tensors[name] = tensor
         return Owners(modules, tensors)
 
 

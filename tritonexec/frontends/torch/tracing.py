@@ -236,6 +236,14 @@ def _check_examples(arguments: Arguments, axes: Sequence[Axes]) -> None:
 
 
 def _check_weights(owners: Owners) -> None:
+    for prefix, root in owners.modules.items():
+        for name, module in root.named_modules(prefix=prefix):
+            if re.match(r"torch\.ao\.nn\.(intrinsic\.)?quantized\.(?!reference)", type(module).__module__):
+                raise UnsupportedError(
+                    f"{name or 'the module'!r} comes from torch.ao's `quantize_dynamic` or `convert`, which "
+                    "pack weights for the CPU's own kernels. Compile the original model with "
+                    'weights="int8", or quantise it with torchao'
+                )
     for name, tensor in owners.tensors.items():
         if nn.parameter.is_lazy(tensor):
             raise GraphError(f"{name!r} is a lazy parameter with no shape yet: run the module once first")

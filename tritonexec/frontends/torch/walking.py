@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,13 @@ class _Lost:
     """In place of a tensor that no graph can hold, for its dtype or for a size that depends on data."""
 
 
+@dataclass(frozen=True)
+class Wrapper:
+    """A weight of a tensor subclass. Export leaves only reads of the tensors inside it."""
+
+    inner: Callable[[str], Any]
+
+
 class Walker:
     def __init__(
         self, lowering: AtenLowering, module_names: Mapping[str, str] | None, device_names: Collection[str]
@@ -111,6 +118,10 @@ class Walker:
         if not isinstance(node.target, OpOverload) and isinstance(traced, (*SYMBOLIC, int, float)):
             return traced  # Arithmetic on sizes, which carries its own expression.
         try:
+            if wrapper := next(leaves((args, kwargs), Wrapper), None):
+                if not name.startswith("access_subclass_inner_tensor"):
+                    raise UnsupportedError("it takes a tensor subclass that torch.export cannot look into")
+                return wrapper.inner(args[1])
             if any(each is _Lost for each in leaves((args, kwargs), type)):
                 self._examine(node)
                 return self._stand_in(traced)

@@ -13,7 +13,7 @@ import torch
 from tritonexec.errors import GraphError
 from tritonexec.ir.json.schema import expect, read_number, write_number
 from tritonexec.ir.primitives.checks import require, static
-from tritonexec.ir.types import TensorType, dtype_name
+from tritonexec.ir.types import INT4, TensorType, dtype_name
 
 CONTENT_KEYS = ("values", "fill", "base64", "stored")
 MAX_LISTED = 64
@@ -60,6 +60,19 @@ def read_contents(
     tensor = load_tensor(content)
     require((tensor.dtype, tensor.numel()) == (dtype, declared.numel), f"what is stored is not a {declared}")
     return tensor.reshape(shape)
+
+
+def read_nibbles(entry: dict[str, Any], shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    """A constant of 4-bit integers. Its base64 has two to a byte, the first in the low half."""
+    if "base64" not in entry:
+        return read_contents(entry, TensorType(tuple(shape), INT4[dtype]), None).view(dtype)
+    packed = read_contents(entry, TensorType(((math.prod(shape) + 1) // 2,), torch.uint8), None)
+    return unpack_nibbles(packed, dtype, shape)
+
+
+def unpack_nibbles(packed: torch.Tensor, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+    halves = torch.stack([packed << 4, packed], 1).view(INT4[dtype]) >> 4
+    return halves.flatten()[: math.prod(shape)].reshape(shape).view(dtype)
 
 
 def _flattened(values: Any, shape: list[int]) -> list[Any]:

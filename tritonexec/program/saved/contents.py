@@ -119,6 +119,7 @@ def _tensors_of(program: Program) -> container.Tensors:
         "rules": [[guards.to_json(rule.condition), rule.node] for rule in program.prepared.rules],
         "example": program.example,
         "precision": options.precision,
+        "weights": options.weights,
         "device": options.device,
         "devices": dict(options.devices),
         "plans_made_by": plans and fingerprint(program.prepared.optimised),
@@ -142,6 +143,7 @@ def _parse(tensors: container.Tensors, custom_ops: Mapping[str, Any], name: str)
         machine.real_devices(manifest["devices"], must_exist=False),
         {device: Target(**fields) for device, fields in manifest["targets"].items()} if is_current else {},
         None if manifest["precision"] is None else str(manifest["precision"]),
+        weights=manifest.get("weights") and str(manifest["weights"]),
     )
     ranges = {symbol.name: symbol for symbol in graph.symbols}
     example = {name: int(size) for name, size in manifest["example"].items()}
@@ -164,7 +166,8 @@ def _options_here(saved: Options, device: machine.Device | None, devices: Device
             stays = is_host(real) or (not is_host(main) and machine.exists(real))
             mapping[name] = real if stays and real != saved.device else main
     targets = machine.targets_of([main, *mapping.values()])
-    return Options(main, mapping, targets, saved.precision, tiles_for=machine.interpreter_tiles())
+    tiles_for = machine.interpreter_tiles()
+    return Options(main, mapping, targets, saved.precision, tiles_for=tiles_for, weights=saved.weights)
 
 
 def _unpickle(data: bytes, custom_ops: CustomOps) -> Program:

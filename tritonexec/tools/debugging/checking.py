@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tritonexec.backends.cuda import cuda_torch
+from tritonexec.compiler.passes import with_rounded_weights
 from tritonexec.ir.graph import Graph, Node, Origin, State
 from tritonexec.plan import Buffer, Launch, Role
 from tritonexec.program.program import Program
@@ -47,7 +48,7 @@ class CheckReport:
 
 @on_host()
 def check(executor: BaseExecutor, program: Program) -> CheckReport:
-    source = program.prepared.source
+    source = with_rounded_weights(program.prepared.source, program.options.weights)
     results = _results(source)
     with dry_run_of(executor) as dry_run:
         inputs = [duplicate(each, "cpu") for each in dry_run.inputs]

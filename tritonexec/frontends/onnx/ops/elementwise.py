@@ -13,6 +13,7 @@ from tritonexec.builder.operands import widened
 from tritonexec.builder.promotion import apply
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import OperatorCall, choice, compatible, lower_all, lowers
+from tritonexec.frontends.onnx.narrow import cast, element_type
 from tritonexec.frontends.onnx.open_sizes import broadcast_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
 from tritonexec.ir import primitives
@@ -79,8 +80,8 @@ lower_all(
         "Selu": lambda x, *, alpha=1.6732631921768188, gamma=1.0507010221481323: x.elu(alpha, gamma),
         "LeakyRelu": lambda x, *, alpha=0.01: x.leaky_relu(alpha),
         "ThresholdedRelu": lambda x, *, alpha=1.0: x.where(x > alpha, 0),
-        "Cast": lambda x, *, to, saturate=1, round_mode="up": x.to(dtype_of(to)),
-        "CastLike": lambda x, like, *, saturate=1, round_mode="up": x.to(like.dtype),
+        "Cast": lambda x, *, to, saturate=1, round_mode="up": cast(x, dtype_of(to), saturate),
+        "CastLike": lambda x, like, *, saturate=1, round_mode="up": cast(x, element_type(like), saturate),
     }
 )
 _FORMULAS: dict[str, Callable[..., Value]] = {

@@ -9,10 +9,12 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.builder.operands import widened
 from tritonexec.frontends.onnx.lowering import along, axis_of, compatible, lowers
+from tritonexec.frontends.onnx.narrow import cast, element_type, limits, typed
 from tritonexec.frontends.onnx.open_sizes import require_within, same
 from tritonexec.frontends.onnx.ops.linalg import matmul
 from tritonexec.frontends.onnx.ops.windows import conv
 from tritonexec.frontends.onnx.tensors import dtype_of
+from tritonexec.ir.types import FLOAT8, INT4
 
 
 def _aligned(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -28,14 +30,14 @@ def _aligned(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Valu
 
 
 def _centred(x: Value, zero_point: Value | None) -> Value:
-    x = x.to(torch.int32)
-    return x if zero_point is None else x - compatible(zero_point.to(torch.int32), x)[0]
+    x = x.to(torch.float32 if x.dtype in FLOAT8 else torch.int32)
+    return x if zero_point is None else x - compatible(zero_point.to(x.dtype), x)[0]
 
 
 def _saturated(steps: Value, zero_point: Value | None, dtype: torch.dtype) -> Value:
-    whole, limits = widened(steps).round(), torch.iinfo(dtype)
+    whole = widened(steps).round()
     whole = whole if zero_point is None else whole + zero_point.to(whole.dtype)
-    return whole.clamp(limits.min, limits.max).to(dtype)
+    return typed(whole.clamp(*limits(dtype)).to(INT4.get(dtype, dtype)), dtype)
 
 
 @lowers("QuantizeLinear")
@@ -51,13 +53,20 @@ def quantise(
     saturate: int = 1,
 ) -> Value:
     dtype = (
-        dtype_of(output_dtype) if output_dtype else torch.uint8 if zero_point is None else zero_point.dtype
+        dtype_of(output_dtype)
+        if output_dtype
+        else torch.uint8
+        if zero_point is None
+        else element_type(zero_point)
     )
     real = (
         dtype_of(precision) if precision else scale.dtype if scale.dtype.is_floating_point else torch.float64
     )
     steps = x.to(real) / _aligned(scale.to(real), x, axis, block_size)
-    return _saturated(steps, None if zero_point is None else _aligned(zero_point, x, axis, block_size), dtype)
+    zero = None if zero_point is None else _aligned(zero_point, x, axis, block_size)
+    if dtype in FLOAT8:
+        return cast(steps if zero is None else steps + zero.to(real), dtype, saturate)
+    return _saturated(steps, zero, dtype)
 
 
 @lowers("DequantizeLinear")
