@@ -13,6 +13,7 @@ from torch import nn
 import tritonexec as tx
 from bench.answers import Answer, as_tuple
 from bench.device import Device, compile_clock
+from bench.quantising import dequantised_by_torchao
 from bench.runners import RUNNERS, Function
 from bench.worker import TURN, Record, Study, noting_failure
 from bench.workloads import WORKLOADS, Inputs, Workload
@@ -30,6 +31,7 @@ class _Ready:
 def compare(workload: str, runners: Sequence[str], device: str, small: bool) -> Study:
     where, spec = Device(device), WORKLOADS[workload]
     module, make_inputs = spec.build(device, small)
+    runners = [name for name in runners if RUNNERS[name].suits(spec)]
     records: dict[str, Record] = {name: {"workload": workload, "runner": name} for name in runners}
     ready: dict[str, _Ready] = {}
 
@@ -45,7 +47,7 @@ def compare(workload: str, runners: Sequence[str], device: str, small: bool) -> 
     sets = [make_inputs() for _ in range(INPUT_SETS)]  # None of them is the example that was compiled for.
     answer = Answer(module, sets[0])
     shared: Record = {}
-    if spec.memory_bound:
+    if spec.memory_bound and not spec.weights:
         matrices = [each.weight for each in module.modules() if isinstance(each, nn.Linear)]
         moved = sum(x.nbytes for x in (*sets[0], *matrices)) + answer.output_bytes
         shared = {"bytes_moved": moved, "copy_bytes_per_s": where.copy_bandwidth()}
@@ -54,7 +56,10 @@ def compare(workload: str, runners: Sequence[str], device: str, small: bool) -> 
             prepare(name)
         if name in ready:
             with noting_failure(record):
-                _measure(ready[name], RUNNERS[name].captured, sets, answer, where, record)
+                right = answer
+                if RUNNERS[name].quantises:
+                    right = Answer(dequantised_by_torchao(copy.deepcopy(module), str(spec.weights)), sets[0])
+                _measure(ready[name], RUNNERS[name].captured, sets, right, where, record)
         yield record | shared
 
 

@@ -25,14 +25,14 @@ def offline(workload: str, small: bool) -> Study:
     module, make_inputs = WORKLOADS[workload].build(small=small)
     example = make_inputs()
     with compile_clock(record):
-        plan = tx.build(module, example, target=TARGET).plan
+        plan = tx.build(module, example, target=TARGET, weights=WORKLOADS[workload].weights).plan
     record |= describe(plan)
     # The cost of a call depends on how many tensors it has, and not on how large they are.
     module, make_inputs = WORKLOADS[workload].build(small=True)
     sets, where = [make_inputs() for _ in range(INPUT_SETS)], Device("cpu")
     yield TURN
     with without_kernels():
-        ex = tx.compile(module, sets[0], device="cpu")
+        ex = tx.compile(module, sets[0], device="cpu", weights=WORKLOADS[workload].weights)
         record["us"] = where.microseconds([partial(ex, *inputs) for inputs in sets])
         # Times on the host vary from run to run, and their ratio far less.
         eager_us = where.microseconds([partial(module, *inputs) for inputs in sets])

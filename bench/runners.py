@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 import tritonexec as tx
+from bench.quantising import with_torchao
 from bench.workloads import Inputs, Workload
 
 Function = Callable[..., Any]
@@ -22,6 +24,10 @@ class Runner:
     captured: bool = False  # Replayed as a CUDA graph on one fixed set of inputs, with no copies.
     is_peer: bool = True
     tunes: bool = False  # It times kernels as it compiles, so it must have the GPU to itself then.
+    quantises: bool = False  # With torchao.
+
+    def suits(self, workload: Workload) -> bool:
+        return not self.quantises or bool(workload.weights and importlib.util.find_spec("torchao"))
 
     @property
     def prepares_early(self) -> bool:
@@ -30,9 +36,14 @@ class Runner:
 
 
 def _tritonexec(tune: bool) -> Runner:
-    return Runner(
-        lambda module, x, _: tx.compile(module, x, device=x[0].device, tune=tune), is_peer=False, tunes=tune
-    )
+    def make(module: nn.Module, inputs: Inputs, workload: Workload) -> Function:
+        return tx.compile(module, inputs, device=inputs[0].device, tune=tune, weights=workload.weights)
+
+    return Runner(make, is_peer=False, tunes=tune)
+
+
+def _torchao(module: nn.Module, inputs: Inputs, workload: Workload) -> Function:
+    return torch.compile(with_torchao(module, str(workload.weights)), dynamic=False)
 
 
 def _torch_compile(mode: str | None) -> Runner:
@@ -68,5 +79,6 @@ RUNNERS = {
     "tritonexec-tuned": _tritonexec(tune=True),
     "eager-graph": Runner(lambda module, *_: module, compiles=False, captured=True),
     "aot-inductor-graph": Runner(_aot_inductor, captured=True),
+    "torchao": Runner(_torchao, captured=True, quantises=True),
     "compile-tuned": Runner(_tuned_torch_compile, captured=True, tunes=True),
 }

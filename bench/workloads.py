@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bench.llama import Llama, LlamaConfig, rotate
+from bench.quantising import round_weights
 
 Inputs = tuple[Tensor, ...]
 Built = tuple[nn.Module, Callable[[], Inputs]]
@@ -31,6 +32,7 @@ class Workload:
     speedup: float | None = None  # The target against the fastest peer.
     copy_share: float | None = None  # The target as a share of a copy's bandwidth.
     call_us: float | None = None  # The target for a call on new tensors.
+    weights: str | None = None  # As in `tx.compile`.
     against: tuple[str, float] | None = None  # Another workload, and the most of its time that this may take.
 
     def build(self, device: str = "cpu", small: bool = False) -> Built:
@@ -38,6 +40,8 @@ class Workload:
         with torch.device(device):
             module, make_inputs = self.make(small)
             _randomise(module)
+            if self.weights:
+                round_weights(module, self.weights)
 
         def make_inputs_there() -> Inputs:
             with torch.device(device):
@@ -232,9 +236,11 @@ def _model(make: Callable[[bool], Built], max_launches: int, speedup: float, **t
     return Workload(make, is_model=True, max_launches=max_launches, speedup=speedup, **traits)
 
 
-def _decoder(per_layer: int, against: tuple[str, float], **sizes: int) -> Workload:
+def _decoder(
+    per_layer: int, against: tuple[str, float], weights: str | None = None, **sizes: int
+) -> Workload:
     launches = per_layer * LlamaConfig.layers + 3
-    return Workload(partial(_decode, **sizes), True, True, True, launches, against=against)
+    return Workload(partial(_decode, **sizes), True, True, True, launches, weights=weights, against=against)
 
 
 WORKLOADS = {
@@ -269,4 +275,6 @@ WORKLOADS = {
     "decode_1b": _model(_decode, 6 * LlamaConfig.layers + 3, 1.35, has_state=True, memory_bound=True),
     "decode_1b_8k": _decoder(6, ("decode_1b", 1.05), context=8192),
     "decode_1b_x8": _decoder(6, ("decode_1b", 1.25), sequences=8),
+    "decode_1b_int8": _decoder(5, ("decode_1b", 1 / 1.6), "int8"),
+    "decode_1b_int4": _decoder(5, ("decode_1b", 1 / 2.2), "int4"),
 }

@@ -1,17 +1,4 @@
-import torch
-
 import tritonexec as tx
-
-
-def rounded(weight, kind):
-    """What `weights=` promises, written apart from it."""
-    w = weight.detach().float()
-    if kind == "int4":
-        groups = w.unflatten(-1, (-1, int(torch.tensor(w.shape[-1]).gcd(torch.tensor(64)))))
-        scale = (groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8).to(weight.dtype).float()
-        return ((groups / scale).round().clamp(-8, 7) * scale).flatten(-2)
-    scale = w.abs().amax(-1, keepdim=True) / (127 if kind == "int8" else 448)
-    return ((w / scale).round() if kind == "int8" else (w / scale).to(torch.float8_e4m3fn).float()) * scale
 
 
 def stored_bytes(plan):

@@ -91,7 +91,8 @@ def test_a_table_in_blocks(is_symmetric, device):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_table_of_bytes(bits, device):
-    text = f"(int64[2] x) => (float[2,64] y) {{ y = com.microsoft.GatherBlockQuantized<bits={bits}, block_size=32>(w, x, s) }}"
+    call = f"com.microsoft.GatherBlockQuantized<bits={bits}, block_size=32>(w, x, s)"
+    text = f"(int64[2] x) => (float[2,64] y) {{ y = {call} }}"
     codes = torch.randint(256, (9, 8 * bits), dtype=torch.uint8).numpy()
     model = with_weights(text, w=codes, s=floats(9, 2))
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))

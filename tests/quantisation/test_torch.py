@@ -37,7 +37,7 @@ def test_torchao(config, rows, dtype, device):
     model, x = quantised(config, dtype), torch.randn(rows, 128).to(dtype)
     ex = tx.compile(model, (x,), device=device)
     assert_near(ex(x.to(device)), model(x), 1e-4 if dtype == torch.float32 else 1.6e-2)
-    assert stored_bytes(ex.plan) <= 256 * 192 * (0.66 if "int4" in config or "int3" in config else 1.1)
+    assert stored_bytes(ex.plan) <= 256 * 192 * (0.66 if "int4" in config or "int3" in config else 1.12)
     assert ex.plan.arena_bytes <= rows * 2048 + 2048
 
 

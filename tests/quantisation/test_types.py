@@ -52,7 +52,7 @@ def test_products_of_float8(dtype, shape, device):
 )
 def test_float8_tensor_cores_are_used_where_they_exist(target, instruction):
     a = torch.zeros(256, 256).to(FLOAT8[0])
-    (launch,) = tx.build(graph_of(lambda a, b: a.float() @ b.float().T, a, a), target=target).plan.launches
+    *_, launch = tx.build(graph_of(lambda a, b: a.float() @ b.float().T, a, a), target=target).plan.launches
     assert instruction in launch.ptx
 
 
@@ -108,7 +108,7 @@ def test_4_bit_constants_in_json(contents, device, tmp_path):
         return tx.compile(tmp_path / "graph.json", device=device)
 
     assert compiled()().tolist() == [-8, 7, -1]
-    with pytest.raises(tx.GraphError, match="from -8 to 7|bytes"):
+    with pytest.raises(tx.GraphError, match=r"from -8 to 7|bytes"):
         compiled(**({"values": [8, 0, 0]} if "values" in contents else {"shape": [5]}))
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import tritonexec as tx
-from tests.quantisation.support import assert_near, rounded, stored_bytes
+from bench.quantising import rounded
+from tests.quantisation.support import assert_near, stored_bytes
 from tritonexec.compiler.tuning import trials
 
 KINDS = {"int8": 1, "int4": 0.5, "float8": 1}  # With the bytes of a code.
@@ -75,9 +76,13 @@ def test_a_tied_table_and_merged_products_take_no_more_launches(kind, rows, devi
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_saved_file_is_small_and_serves_any_size(kind, device, tmp_path):
     model = nn.Linear(512, 512)
-    tx.compile(model, (torch.randn(3, 512),), dynamic_shapes=[{0: "n"}], weights=kind, device=device).save(
-        tmp_path / "model.tx"
-    )
+    tx.compile(
+        model,
+        (torch.randn(3, 512),),
+        dynamic_shapes=[{0: torch.export.Dim("n")}],
+        weights=kind,
+        device=device,
+    ).save(tmp_path / "model.tx")
     assert (tmp_path / "model.tx").stat().st_size < 512 * 512 * KINDS[kind] + 50_000
     ex, reference = tx.load(tmp_path / "model.tx", device), with_rounded_weights(model, kind)
     for x in (torch.randn(rows, 512) for rows in (1, 9, 40)):

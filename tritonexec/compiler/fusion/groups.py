@@ -32,7 +32,7 @@ from tritonexec.compiler.fusion.loops import (
     is_sibling,
     lay_out_loops,
 )
-from tritonexec.compiler.fusion.operands import stored_operands
+from tritonexec.compiler.fusion.operands import is_decoded, stored_operands
 from tritonexec.compiler.fusion.roles import (
     is_anchor,
     is_broadcast_into_reduction,
@@ -405,7 +405,8 @@ class Grouping:
             traffic = sum(
                 min(upper(each.type.nbytes), upper(count) * each.type.dtype.itemsize) for each, _ in loads
             )
-            shared = len(self.graph.users[operand]) > 1 and not is_transparent(operand)
+            is_lookup = isinstance(operand.op, Gather) and is_decoded(operand)  # As of a quantised table.
+            shared = len(self.graph.users[operand]) > 1 and not is_transparent(operand) and not is_lookup
             if shared and traffic > 2 * upper(operand.type.nbytes):
                 group.roots.append(operand)
                 self.home[operand] = group

@@ -14,7 +14,7 @@ from tritonexec.ir.symbolic.expr import Dim, upper
 from tritonexec.ir.symbolic.indices import flatten
 
 MAX_LENGTH = 1 << 14  # Of a row.
-MAX_MATMUL_LOADS = 4  # Each takes a share of a matmul's pipeline.
+MAX_MATMUL_LOADS = 4  # Each takes a share of a matmul's pipeline, unless it is one number for a row.
 
 
 def is_prologue(graph: Graph, group: Group, wanted: Collection[Node], readers: Collection[Group]) -> bool:
@@ -38,7 +38,7 @@ def _precedes_matmuls(graph: Graph, group: Group, wanted: Collection[Node]) -> b
     in_order = flatten(group.index, group.shape)
     return (
         len(wanted) > 0
-        and len(group.cost.loads) <= MAX_MATMUL_LOADS
+        and sum(upper(each.type.numel) > FEW_ROWS for each, _ in group.cost.loads) <= MAX_MATMUL_LOADS
         and all(
             node in group.members
             and flatten(group.members[node], node.type.shape) == in_order

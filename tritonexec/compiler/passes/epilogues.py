@@ -20,7 +20,7 @@ from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Cast, Expand, Full, Matmul, Permute, Reshape
 from tritonexec.ir.symbolic.expr import Index
 from tritonexec.ir.symbolic.indices import loop_index
-from tritonexec.ir.types import compute_dtype
+from tritonexec.ir.types import FLOATS, compute_dtype
 
 MAX_STEPS = 16
 
@@ -41,7 +41,7 @@ def fold_epilogues(graph: Graph, precision: str | None = None) -> Graph:
     pending: dict[Node, Node] = {}
 
     def rule(node: Node, new: Replacements) -> Node | None:
-        if isinstance(node.op, Matmul) and all(x.type.dtype.is_floating_point for x in (node, *node.inputs)):
+        if isinstance(node.op, Matmul) and all(x.type.dtype in FLOATS for x in (node, *node.inputs)):
             weight = node.inputs[1]
             scalable = sole_user(graph, weight) is node and weight is not node.inputs[0]
             for may_scale in [True, False] if scalable and private_weight(graph, weight) else [False]:

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 
 import torch
 
+from tritonexec.compiler.fusion.operands import is_decoded
 from tritonexec.compiler.passes.constants import store, supersede, uniform_value
 from tritonexec.compiler.rewriting import filled, rewrite
 from tritonexec.errors import Error
 from tritonexec.ir.graph import Constant, Graph, Input, Node, State, topological
-from tritonexec.ir.primitives import FUNCTIONS, Cast, Concat, Opaque, Pad, Pointwise, View
+from tritonexec.ir.primitives import FUNCTIONS, Cast, Concat, Matmul, Opaque, Pad, Pointwise, View
 from tritonexec.ir.primitives.checks import static
 from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.primitives.quantised import Quantised
@@ -109,12 +110,15 @@ def _choose(graph: Graph, facts: dict[Node, _Facts]) -> tuple[dict[Node, None], 
     """The values to store, and those that stay formulas unless they turn out to be uniform."""
     stored: dict[Node, None] = {}
     lazy, needed = [], set(graph.results)
+    weights = (node.inputs[1] for node in graph.nodes if isinstance(node.op, Matmul))
+    decoded = set(topological([each for each in weights if each in facts and is_decoded(each)]))
     for node in reversed(graph.nodes):
         if node in facts and node not in needed:
             continue
         if node in facts and node.inputs and not _is_free(node):
             its = facts[node]
-            allowance = SMALL_IF_COSTLY if its.is_costly else SMALL if its.reads_memory else 0
+            is_worth_more = its.is_costly and node not in decoded
+            allowance = SMALL_IF_COSTLY if is_worth_more else SMALL if its.reads_memory else 0
             if _elements(node) * node.type.dtype.itemsize <= max(allowance, round(its.frees)):
                 stored[node] = None
                 continue

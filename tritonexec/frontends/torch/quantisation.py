@@ -66,6 +66,14 @@ def _dequantise(x: Tensor, scale: Any, zero: Any, *_: Any, out_dtype: torch.dtyp
     return (x.to(out_dtype or torch.float32) - zero) * scale
 
 
+def _quantise_groups(
+    x: Tensor, scale: Tensor, zero: Tensor, least: int, most: int, dtype: torch.dtype, size: int = 128
+) -> Tensor:
+    groups = x.reshape(scale.numel(), -1)
+    codes = (groups * (1 / scale.reshape(-1, 1)) + zero.reshape(-1, 1)).round()
+    return codes.clamp(least, most).to(dtype).reshape(x.shape)
+
+
 def _choose_affine(x: Tensor, least: int, most: int, eps: float, dtype: torch.dtype) -> Pair:
     low, high = x.amin().float().clamp(max=0), x.amax().float().clamp(min=0)
     scale = ((high - low) / (most - least)).clamp(min=eps)
@@ -85,6 +93,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "fake_quantize_per_channel_affine_cachemask": _fake_quantise_channels,
     "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _fake_quantise_if,
     "quantized_decomposed::quantize_per_tensor": _quantise,
+    "quantized_decomposed::quantize_per_channel_group": _quantise_groups,
     "quantized_decomposed::dequantize_per_tensor": _dequantise,
     "quantized_decomposed::choose_qparams": _choose_affine,
     "quantized_decomposed::choose_qparams_symmetric": _choose_symmetric,

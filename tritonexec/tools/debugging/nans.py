@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tritonexec.ir.graph import Graph, Node, Origin
+from tritonexec.ir.types import FLOAT8
 
 
 @dataclass(frozen=True, order=True)
@@ -39,6 +40,7 @@ class NanTracker:
             is_nan_test = len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
             self.harmful.update(() if is_nan_test else self.seen.intersection(inherited))
             return
+        value = value.half() if value.dtype in FLOAT8 else value
         if value.isfinite().all():
             return
         infinite = next((self._overflows[each] for each in node.inputs if each in self._overflows), None)
