@@ -13,5 +13,8 @@ CASES = [
 @pytest.mark.parametrize("name", CASES)
 def test_a_small_workload_matches_eager(device, name):
     module, make_inputs = WORKLOADS[name].build(small=True)
-    ex, inputs = tx.compile(module, make_inputs(), device=device), make_inputs()
+    ex, inputs = (
+        tx.compile(module, make_inputs(), device=device, weights=WORKLOADS[name].weights),
+        make_inputs(),
+    )
     assert_accurate(ex(*inputs), module, *inputs)

@@ -40,5 +40,6 @@ def test_a_decoder_takes_no_more_launches(kind, code_bytes, rows):
     )
     plain, plan = (tx.build(module, inputs, weights=each).plan for each in (None, kind))
     assert len(plan.launches) <= len(plain.launches)
-    assert stored_bytes(plan) <= 1.07 * code_bytes / 2 * stored_bytes(plain)
+    table = module.tokens.weight.nbytes  # No product reads it.
+    assert stored_bytes(plan) - table <= 1.07 * code_bytes / 2 * (stored_bytes(plain) - table)
     assert not any(each.binary.spilled_bytes for each in plan.launches)

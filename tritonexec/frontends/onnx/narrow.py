@@ -28,6 +28,8 @@ def limits(dtype: torch.dtype) -> tuple[int, int]:
 
 def cast(x: Value, dtype: torch.dtype, saturate: int = 1) -> Value:
     if dtype in INT4:
+        if x.dtype.is_floating_point:  # Out of range the result is undefined, and ONNX's reference gives 0.
+            x = x.float().where((x.float() > limits(dtype)[0] - 1) & (x.float() < limits(dtype)[1] + 1), 0)
         return typed(nibbles.wrapped(x.int(), dtype), dtype)
     if dtype not in FLOAT8 or x.dtype == dtype:
         return typed(x.to(dtype), dtype)
