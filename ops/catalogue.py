@@ -27,6 +27,7 @@ TITLES = {
     "transcendental": "Transcendental and special functions",
     "activations": "Activations",
     "factories": "Fills and ranges",
+    "random": "Random numbers",
     "shapes": "Reshaping",
     "slicing": "Slicing",
     "joining": "Joining and padding",

@@ -32,6 +32,7 @@ TITLES = {
     "recurrent": "Recurrent layers",
     "quantisation": "Quantisation",
     "packed": "Packed weights",
+    "random": "Random numbers",
     "signal": "Signals",
     "control": "Control flow",
     "sequences": "Sequences and optionals",

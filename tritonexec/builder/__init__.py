@@ -14,6 +14,7 @@ from tritonexec.builder import (  # noqa: F401
     logic,
     norms,
     pooling,
+    random,
     reductions,
     resize,
     sampling,

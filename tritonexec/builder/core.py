@@ -24,6 +24,7 @@ from tritonexec.ir.blame import blame, node_label
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, Output, State, Stored, Update
 from tritonexec.ir.primitives import Expand, Full, Reshape
 from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.philox import STREAM
 from tritonexec.ir.symbolic.expr import Dim, Index, Symbol, variables_of
 from tritonexec.ir.types import INT4, TensorType
 
@@ -162,6 +163,7 @@ class GraphBuilder(BuilderMethods):
         self._repeats: Counter[str] = Counter()
         self._origin: Origin | None = None
         self._device: str | None = None
+        self._draws = 0
 
     def dim(self, name: str, min: int | None = None, max: float | None = None) -> Symbol:
         """A size that may change between calls: from 1 up, unless `min` and `max` say otherwise."""
@@ -216,6 +218,19 @@ class GraphBuilder(BuilderMethods):
         require(old not in self._updates, f"{target} is updated twice")
         self._updates[old] = new
 
+    def _next_draw(self) -> tuple[Value, int]:
+        """The state of the random stream, and a number that no other random op of this graph has."""
+        if STREAM not in self._stored:
+            with self.on(None):
+                stream = self.state(STREAM, torch.zeros(2, dtype=torch.int64, device="cpu"))
+                self.update(stream, stream + self.arange(2))
+        self._draws += 1
+        return Value(self, self._stored[STREAM]), self._draws
+
+    @property
+    def _declared_updates(self) -> tuple[Update, ...]:
+        return tuple(Update(target, value) for target, value in self._updates.items())
+
     @contextmanager
     def on(self, device: str | None) -> Iterator[None]:
         """Puts what is built inside on a virtual device, which `devices=` maps to a real one."""
@@ -235,7 +250,7 @@ class GraphBuilder(BuilderMethods):
         return Graph(
             tuple(self._inputs.values()),
             tuple(Output(name, self._node(value)) for name, value in outputs),
-            tuple(Update(target, value) for target, value in self._updates.items()),
+            self._declared_updates,
             calling,
         )
 

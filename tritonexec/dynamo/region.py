@@ -64,7 +64,8 @@ class Region:
         tensors = arguments.pack(args)
         _Writes(graph).refuse_overlap(tensors)
         with self._blaming_nodes(), torch.no_grad(), torch.autocast(self.context.device.type, enabled=False):
-            ex = api.compile(graph, tensors, device=self.context.device, **self.context.settings)
+            with torch.random.fork_rng(devices=[]):
+                ex = api.compile(graph, tensors, device=self.context.device, **self.context.settings)
             ex.prepare(*tensors)
         return Version(self, arguments, ex, _Writes(graph, tensors))
 
@@ -207,6 +208,7 @@ class Version:
         tensors = self.arguments.pack(args)
         if self._written:
             self.writes.refuse_overlap(tensors)
+        self.ex._draw_seed()  # So `torch.manual_seed` repeats a call, as it does in eager torch.
         results = self.ex(*tensors)
         for at, order in self._orders.items():
             if results[at].ndim == len(order):

@@ -13,6 +13,7 @@ import torch
 
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError
+from tritonexec.ir.primitives.philox import STREAM
 from tritonexec.ir.types import dtype_name
 from tritonexec.plan import Plan, Port
 from tritonexec.runtime.bindings import Bindings, Slot
@@ -63,6 +64,8 @@ class BaseExecutor:
         )
         # The finalizer holds the engine and the bindings, so no memory is freed until queued runs are done.
         weakref.finalize(self, self._engine.close, self._bindings).atexit = False
+        if STREAM not in states:
+            self._draw_seed()
         for plan in () if is_family(program) else program.plans[-1:]:
             self._engine.load(plan, program)
 
@@ -199,8 +202,21 @@ class BaseExecutor:
             return MappingProxyType({name: state.detach() for name, state in self._storage.states.items()})
 
     def reset_state(self) -> None:
-        """Gives each state the value it had when the graph was compiled."""
-        self._set_state({name: initial for name, (initial, _) in self.program.states.items()})
+        """Gives each state the value it had when the graph was compiled. The random stream goes on."""
+        self._set_state({name: first for name, (first, _) in self.program.states.items() if name != STREAM})
+
+    def seed(self, seed: int) -> None:
+        """Restarts the stream of random numbers. The same seed and the same runs give the same ones."""
+        if not isinstance(seed, Integral) or not -(1 << 63) <= int(seed) < 1 << 64:
+            raise BindingError(f"the seed must be an integer of at most 64 bits, got {seed!r}")
+        if STREAM in self._storage.states:
+            signed = (int(seed) + (1 << 63)) % (1 << 64) - (1 << 63)
+            self._set_state({STREAM: torch.tensor([signed, 0], device="cpu")})
+
+    def _draw_seed(self) -> None:
+        """Takes a seed from torch's default generator, which a graph with no random op leaves alone."""
+        if STREAM in self._storage.states:
+            self.seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
 
     def synchronize(self) -> None:
         """Waits for the queued runs, and raises any error that they met."""
@@ -213,7 +229,7 @@ class BaseExecutor:
         with self._lock:
             twin = object.__new__(type(self))
             twin._start(self.program, self._storage.weights, {})
-            twin._set_state(self.state)
+            twin._set_state({name: value for name, value in self.state.items() if name != STREAM})
             parameters = self._bindings.lend_parameters()
             twin._bindings.bind_inputs(parameters, are_parameters=True)
             if self._states:

@@ -35,6 +35,7 @@ def all_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+    cases = [case for case in cases if "bernoulli" not in case.name]  # They expect NumPy's random numbers.
     return [case for case in cases if not (RELEASE < (1, 24) and case.name in CORRECTED)]
 
 

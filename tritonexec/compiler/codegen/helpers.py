@@ -55,6 +55,12 @@ def tx_gcd(a, b):
         a, b = tl.where(b != 0, b, a), a % tl.where(b != 0, b, b + 1)
     return a
 
+def tx_philox(key, low, high):
+    c0, c1 = low.to(tl.uint32), (low.to(tl.int64) >> 32).to(tl.uint32)
+    c2, c3 = high.to(tl.uint32), (high.to(tl.int64) >> 32).to(tl.uint32)
+    c0, c1, c2, c3 = tl.philox(key, c0, c1, c2, c3)
+    return c0.to(tl.int64) | c1.to(tl.int64) << 32
+
 def tx_shift_left(x, bits):
     return tl.where((bits >= 0) & (bits < x.dtype.primitive_bitwidth), x << bits, x * 0)
 

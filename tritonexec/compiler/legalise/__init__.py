@@ -7,7 +7,7 @@ need no kernels of their own, and they fuse with their neighbours like anything 
 from __future__ import annotations
 
 from tritonexec.builder import Value
-from tritonexec.compiler.legalise import float8, reductions
+from tritonexec.compiler.legalise import experts, float8, reductions
 from tritonexec.compiler.legalise.attention import attention
 from tritonexec.compiler.legalise.matmuls import matmul
 from tritonexec.compiler.legalise.ranking import top_k
@@ -40,6 +40,8 @@ _LOOKAHEAD = 32  # How many nodes to search for a consumer.
 
 
 def legalise(graph: Graph, target: Target) -> Graph:
+    routings: dict[experts.Choice, experts.Routing] = {}
+
     def rule(node: Node, new: Replacements) -> Node | None:
         if isinstance(node.op, Input | Stored | Opaque):
             return None
@@ -53,7 +55,11 @@ def legalise(graph: Graph, target: Target) -> Graph:
         ):
             return None
         with blame(node_label(node.origin.name, node.origin.op)):
-            legal = _legal(graph, node, values_for(node, *new[node].inputs), target)
+            operands = values_for(node, *new[node].inputs)
+            legal = (
+                experts.grouped(node.op, operands, target, routings) if isinstance(node.op, Matmul) else None
+            )
+            legal = _legal(graph, node, operands, target) if legal is None else legal
         return None if legal is None else legal.node
 
     return rewrite(graph, rule)

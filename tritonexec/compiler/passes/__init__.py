@@ -10,7 +10,12 @@ from tritonexec.compiler.passes.constants import gather_constants
 from tritonexec.compiler.passes.epilogues import fold_epilogues
 from tritonexec.compiler.passes.folding import fold_constants
 from tritonexec.compiler.passes.masks import simplify_masks
-from tritonexec.compiler.passes.matmul_weights import lay_out_weights, merge_matmuls, tie_embeddings
+from tritonexec.compiler.passes.matmul_weights import (
+    lay_out_weights,
+    merge_matmuls,
+    tie_embeddings,
+    weights_on_the_right,
+)
 from tritonexec.compiler.passes.precision import lower_precision
 from tritonexec.compiler.passes.quantisation.packing import pack_weights
 from tritonexec.compiler.passes.quantisation.products import multiply_codes
@@ -30,6 +35,7 @@ def optimise(
     """Runs every pass. `observe` is called with each one's name and result."""
     passes: dict[str, Callable[[Graph], Graph]] = {
         "gather_constants": gather_constants,
+        "weights_on_the_right": weights_on_the_right,
         # Before folding, which would store small weights dequantised.
         "multiply_codes": multiply_codes,
         "find_quantised_weights": find_quantised_weights,
@@ -56,4 +62,8 @@ def optimise(
 
 def with_rounded_weights(graph: Graph, weights: str | None) -> Graph:
     """The graph that `weights=` asks for, and otherwise as it was written."""
-    return quantise_weights(fold_constants(gather_constants(graph)), weights) if weights else graph
+    return (
+        quantise_weights(fold_constants(weights_on_the_right(gather_constants(graph))), weights)
+        if weights
+        else graph
+    )

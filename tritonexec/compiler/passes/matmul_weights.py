@@ -19,7 +19,14 @@ from tritonexec.compiler.passes.constants import (
 )
 from tritonexec.compiler.passes.precision import can_narrow
 from tritonexec.compiler.passes.quantisation.weights import quantised_matrix
-from tritonexec.compiler.rewriting import Replacements, behind_views, function_of, rewrite, sole_user
+from tritonexec.compiler.rewriting import (
+    Replacements,
+    behind_views,
+    function_of,
+    rewrite,
+    sole_user,
+    values_for,
+)
 from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Pointwise, Reduce, Remap, Reshape, Slice
 from tritonexec.ir.symbolic.expr import upper
@@ -191,3 +198,17 @@ def _is_laid_out(weight: Node) -> bool:
     *sizes, depth, width = weight.type.shape
     constant, index = trace(weight, loops)
     return flatten(index, constant.type.shape) == flatten((*batch, n, k), (*sizes, width, depth))
+
+
+def weights_on_the_right(graph: Graph) -> Graph:
+    """Transposes `weights[ids] @ columns`, as a mixture of experts may write it, for the passes after."""
+
+    def rule(node: Node, new: Replacements) -> Node | None:
+        if not isinstance(node.op, Matmul) or len(node.inputs) > 2 or node.type.shape[-1] != 1:
+            return None
+        if not isinstance(behind_views(node.inputs[0], node.device)[0].op, Gather) or node.type.rank < 3:
+            return None
+        a, b = values_for(node, *new[node].inputs)
+        return a.builder.emit(node.op, b.mT, a.mT).mT.node
+
+    return rewrite(graph, rule)

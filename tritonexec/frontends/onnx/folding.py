@@ -14,7 +14,7 @@ from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.narrow import element_type, typed
 from tritonexec.frontends.onnx.open_sizes import NeedsSizes
-from tritonexec.ir.graph import Constant, Input, Node, topological
+from tritonexec.ir.graph import Constant, Input, Node, State, topological
 from tritonexec.ir.primitives import Full
 from tritonexec.ir.primitives.partial import Known, elements_of, evaluate_symbolically
 from tritonexec.ir.symbolic.expr import Dim
@@ -83,7 +83,7 @@ class Folder:
         if self._evaluate_small(root):
             return
         nodes = topological([root])
-        if inputs := [node.op.name for node in nodes if isinstance(node.op, Input)]:
+        if inputs := [node.op.name for node in nodes if isinstance(node.op, Input | State)]:
             raise NeedsValues(inputs)
         for node in nodes:
             if isinstance(node.type.numel, int) and node.type.numel > MAX_FOLDED_ELEMENTS:
@@ -117,7 +117,7 @@ def vector(g: GraphBuilder, elements: Sequence[Dim | float], dtype: torch.dtype 
 def _is_small(node: Node) -> bool:
     count = node.type.numel
     storable = node.type.dtype not in WIDE_UNSIGNED
-    return isinstance(count, int) and count <= SMALL and storable and not isinstance(node.op, Input)
+    return isinstance(count, int) and count <= SMALL and storable and not isinstance(node.op, Input | State)
 
 
 def _are_expressible(elements: Sequence[Any]) -> bool:

@@ -18,9 +18,6 @@ from tritonexec.ir.types import TensorType
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # A later version of an op may mean something else, so it is refused.
 
-# Their bodies draw random numbers, which a replayed graph cannot.
-_RANDOM = ("Bernoulli",)
-
 
 @functools.lru_cache(maxsize=4096)
 def find_schema(op: str, domain: str, opset: int) -> defs.OpSchema | None:
@@ -44,7 +41,7 @@ def version_problem(schema: defs.OpSchema, opset: int) -> str | None:
 
 
 def has_body(schema: defs.OpSchema) -> bool:
-    return (schema.has_function or schema.has_context_dependent_function) and schema.name not in _RANDOM  # type: ignore[attr-defined]
+    return schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
 
 
 def check_signature(schema: defs.OpSchema, node: onnx.NodeProto) -> None:

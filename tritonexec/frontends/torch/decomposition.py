@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from tritonexec.frontends.torch import definitions, quantisation
+from tritonexec.frontends.torch import definitions, quantisation, random
 from tritonexec.frontends.torch.aliasing import Alias
 from tritonexec.utils import compat
 from tritonexec.utils.compat import OpOverload, schema_of
 
 aten = torch.ops.aten
-DEFINITIONS = definitions.DEFINITIONS | quantisation.DEFINITIONS
+DEFINITIONS = definitions.DEFINITIONS | quantisation.DEFINITIONS | random.DEFINITIONS
 
 # Takes an op, its arguments with aliases for tensors, and its fake result. Gives the result's aliases.
 Lower = Callable[[OpOverload, Any, Any, Any], Any]
@@ -53,7 +53,10 @@ def leaves(tree: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
 
 def definition_of(op: OpOverload) -> Callable[..., Any] | None:
     """A function that computes `op` with simpler torch ops: ours if there is one, or else torch's."""
-    if schema_of(op).is_mutable and op.namespace == "aten" and (functional := _functional_form(op)):
+    is_inferred = (
+        schema_of(op).is_mutable and op.namespace == "aten" and name_of(op) not in random.DEFINITIONS
+    )
+    if is_inferred and (functional := _functional_form(op)):
         return functional
     if own := next((DEFINITIONS[key] for key in keys_of(op) if key in DEFINITIONS), None):
         return own

@@ -103,13 +103,17 @@ def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor
     return torch.zeros(bins, dtype=torch.int64, device=x.device).scatter_add(0, slot, inside.long())
 
 
-def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None = None, *_: Any) -> Tensor:
-    """Each group of rows times its own weight. All products are computed, and each row picks its own."""
+def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None = None, *options: Any) -> Tensor:
+    """Each group of rows times its own weight. Rows past the last group are zeros."""
     if ends is None or (x.ndim, weights.ndim) != (2, 3):
         raise NotImplementedError("only groups of rows are supported")
-    group = torch.searchsorted(ends, torch.arange(x.shape[0], device=x.device), right=True).unsqueeze(1)
-    chosen = group.clamp(max=weights.shape[0] - 1).expand(1, -1, weights.shape[2])
-    return (x @ weights).gather(0, chosen)[0].masked_fill(group == weights.shape[0], 0)
+    if any(torch.is_tensor(each) for each in options):
+        raise NotImplementedError("a bias is not supported")
+    rows = torch.arange(x.shape[0], device=x.device).unsqueeze(1)
+    group = (ends[:-1] <= rows).sum(1)
+    return (
+        torch.bmm(x.unsqueeze(1), weights.index_select(0, group)).squeeze(1).masked_fill(rows >= ends[-1], 0)
+    )
 
 
 def max_pool1d(

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.frontends.torch import random
 from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
 from tritonexec.frontends.torch.arguments import distinct, input_names
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, Sizes
@@ -88,7 +89,7 @@ class _Importer:
         graph = Graph(
             tuple(each.node for each in inputs),
             tuple(outputs),
-            self._updates(assignments, outputs),
+            (*self._updates(assignments, outputs), *self.g._declared_updates),
             dataclasses.replace(self.exported.calling, guards=tuple(self.sizes.guards)),
         )
         _refuse_overlapping_state(graph)
@@ -155,6 +156,8 @@ class _Importer:
         if not node.users and not _is_functional_target(self.program, spec):
             return None
         tensor = self._tensor(spec)
+        if isinstance(tensor, torch.Generator):
+            raise UnsupportedError(random.OWN_GENERATOR)
         if not isinstance(tensor, torch.Tensor):
             raise UnsupportedError(f"{spec.arg.name!r} is a {spec.kind.name.lower()}, and not a tensor")
         return self._stored(tensor, node.meta["val"], str(spec.target), spec.kind)

@@ -13,7 +13,7 @@ from tritonexec.builder import Value
 from tritonexec.builder.arguments import to_axes
 from tritonexec.builder.shapes import remap
 from tritonexec.errors import Error, UnsupportedError
-from tritonexec.frontends.torch import positions, table
+from tritonexec.frontends.torch import positions, random, table
 from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
 from tritonexec.frontends.torch.assertions import Assertions
 from tritonexec.frontends.torch.decomposition import (
@@ -32,7 +32,7 @@ from tritonexec.ir.symbolic.algebra import at_most, below
 from tritonexec.ir.symbolic.expr import Dim
 from tritonexec.ir.symbolic.indices import dense_strides, offset_of
 from tritonexec.ir.types import TensorType
-from tritonexec.utils.compat import FakeTensor, OpOverload, can_decompose, schema_of, storage_id
+from tritonexec.utils.compat import FakeTensor, OpOverload, schema_of, storage_id
 
 _NO_OPS = ("sym_", "_assert_", "_functional_assert", "_functional_sym", "profiler::", "_linalg_check")
 _ASSERTIONS = ("_assert_async", "_assert_scalar")
@@ -56,6 +56,10 @@ class AtenLowering:
             if (holds := self.sizes.bind(traced, args[0].read())) is not None:
                 self.assertions.add(holds, f"item() == {traced}")
             return traced
+        if kwargs.get("generator") is not None:
+            raise Refusal(random.OWN_GENERATOR)
+        if name == "multinomial":
+            self.assertions.add(*random.require_probabilities(args[0].read()))
         if name in _ASSERTIONS:
             self._assert(*args)
         if name.startswith(_NO_OPS) or isinstance(traced, int | float) or _gives_dtype(op):
@@ -206,8 +210,6 @@ class AtenLowering:
 
     def _decompose(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
         definition = definition_of(op)
-        if torch.Tag.nondeterministic_seeded in op.tags and not can_decompose(op):
-            raise Refusal("it draws random numbers; pass them in as an input, or call .eval() on the module")
         if definition is None or self._decomposing.count(op) > 1 or len(self._decomposing) > _MAX_NESTING:
             is_inner = self._decomposing and self._decomposing[0] is not op
             raise UnsupportedError(f"it needs {op}" if is_inner else "")

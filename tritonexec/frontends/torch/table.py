@@ -17,6 +17,7 @@ from tritonexec.builder.reductions import cummax, cummin, logcumsumexp
 from tritonexec.builder.resize import resize
 from tritonexec.custom import torch_operator
 from tritonexec.errors import UnsupportedError
+from tritonexec.frontends.torch import random
 
 Rule = Callable[..., Any]
 
@@ -276,6 +277,7 @@ TYPED_RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ("to", "_to_copy", "prims::convert_element_type"), lambda like, x, *_, **__: x.to(like.dtype)
     ),
+    **random.TYPED_RULES,
     "new_full": lambda like, _, size, value, **__: like.full_like(value),
     "scalar_tensor": lambda like, value, **_: like.full_like(value),
     "copy": lambda like, _, source, *__: like.full_like(source),

@@ -15,7 +15,6 @@ from tritonexec.ir.types import DTYPES, dtype_name
 
 FORMAT = "tritonexec.graph"
 VERSION = 3
-NARROW_TYPES_VERSION = 3  # For float8 and 4-bit integers.
 # The version that brought in each later attribute. A file states the lowest that holds it, so that an earlier
 # release reads all that it can.
 ATTRIBUTE_VERSIONS = {("prim.attention", "fill"): 2, ("prim.attention", "clears_nan"): 2}

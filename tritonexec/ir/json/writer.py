@@ -15,9 +15,9 @@ from tritonexec.ir.graph import Graph, Input, Node, Origin, State, Stored
 from tritonexec.ir.json.custom import write_custom
 from tritonexec.ir.json.expressions import SizeWriter
 from tritonexec.ir.json.primitives import write_attribute, write_primitive
-from tritonexec.ir.json.schema import ATTRIBUTE_VERSIONS, FORMAT, NARROW_TYPES_VERSION
+from tritonexec.ir.json.schema import ATTRIBUTE_VERSIONS, FORMAT
 from tritonexec.ir.json.tensors import write_contents
-from tritonexec.ir.primitives import Matmul
+from tritonexec.ir.primitives import Matmul, Pointwise
 from tritonexec.ir.primitives.custom import Custom, custom_calls
 from tritonexec.ir.printer import node_names
 from tritonexec.ir.types import FLOAT8
@@ -59,7 +59,7 @@ def graph_to_json(
             entry["origin"] = [node.origin.name, node.origin.op]
     outputs = [(output.name, names[output.node]) for output in graph.outputs]
     versions = [ATTRIBUTE_VERSIONS.get((each["op"], key), 1) for each in sections["nodes"] for key in each]
-    versions += [NARROW_TYPES_VERSION for node in graph.nodes if _needs_narrow_types(node)]
+    versions += [3 for node in graph.nodes if _needs_version_3(node)]
     document = {
         "format": FORMAT,
         "version": max(versions, default=1),
@@ -72,9 +72,9 @@ def graph_to_json(
     return {key: value for key, value in document.items() if value}
 
 
-def _needs_narrow_types(node: Node) -> bool:
+def _needs_version_3(node: Node) -> bool:
     widens_bytes = isinstance(node.op, Matmul) and (node.inputs[0].type.dtype, node.op.dtype) == _INT8_PRODUCT
-    return node.type.dtype in FLOAT8 or widens_bytes
+    return node.type.dtype in FLOAT8 or widens_bytes or node.op == Pointwise("philox")
 
 
 def _describe(node: Node, sizes: SizeWriter) -> tuple[str, dict[str, Any]]:

@@ -9,6 +9,7 @@ import torch
 
 from tritonexec.ir.graph import Op
 from tritonexec.ir.primitives.checks import require, require_arithmetic
+from tritonexec.ir.primitives.philox import philox
 from tritonexec.ir.types import TensorType, compute_dtype, dtype_name
 
 
@@ -72,6 +73,7 @@ FUNCTIONS: dict[str, Function] = {
     "fmod": Function(torch.fmod, "libdevice.fmod({0}, {1})", "tx_hide_ramp({0}) % {1}", cost=10),
     "pow": Function(torch.pow, "libdevice.pow({0}, {1})", "tx_integer_power({0}, {1})", cost=20),
     "gcd": Function(torch.gcd, on_int="tx_gcd({0}, {1})", cost=100),
+    "philox": Function(philox, on_int="tx_philox({0}, {1}, {2})", cost=60),
     "neg": Function(torch.neg, "{0} * -1.0", "-{0}"),  # Triton's unary minus loses the sign of zero.
     "abs": Function(torch.abs, "tl.abs({0})", "tl.abs({0})"),
     "maximum": _extreme(torch.maximum, "maximum", on_bool="|"),

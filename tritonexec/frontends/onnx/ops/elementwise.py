@@ -150,5 +150,5 @@ def dropout(
     call: OperatorCall, x: Value, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0
 ) -> tuple[Value, Value]:
     if training_mode and ratio:
-        raise UnsupportedError("dropout in training mode draws random numbers, which is not supported")
+        raise UnsupportedError("dropout in training mode is not supported: export the model for inference")
     return x, x.full_like(True, torch.bool if call.opset >= 10 else x.dtype)
