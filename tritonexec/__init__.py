@@ -18,6 +18,7 @@ _HOMES = {
     "Graph": "ir.graph",
     "GraphBuilder": "builder",
     "Program": "program.program",
+    "TextGenerator": "generation.generator",
     "build": "api",
     "compile": "api",
     "custom_op": "custom.op",
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from tritonexec.custom.op import custom_op
     from tritonexec.executor import Executor
     from tritonexec.frontends import load_graph
+    from tritonexec.generation.generator import TextGenerator
     from tritonexec.ir.graph import Graph
     from tritonexec.program.program import Program
 
@@ -42,6 +44,7 @@ __all__ = [
     "GraphBuilder",
     "GraphError",
     "Program",
+    "TextGenerator",
     "UnsupportedError",
     "build",
     "compile",

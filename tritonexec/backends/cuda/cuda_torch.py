@@ -105,3 +105,18 @@ def upload(source: torch.Tensor, device: str) -> torch.Tensor:
                 result = source.to(target, copy=True, memory_format=torch.contiguous_format)
             stream.synchronize()
             return result
+
+
+def download_later(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Queues a copy to the host. The function waits for that copy alone, and returns it."""
+    if not tensor.is_cuda:
+        now = tensor.clone()
+        return lambda: now
+    copy(result := pinned(tensor.shape, tensor.dtype), tensor, wait=False)
+    event = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> torch.Tensor:
+        event.synchronize()
+        return result
+
+    return wait

@@ -36,8 +36,13 @@ Devices = Mapping[str, machine.Device] | None
 
 
 @on_host()
-def save_program(program: Program, path: str | os.PathLike[str]) -> None:
-    tensors = _tensors_of(program)
+def save_program(
+    program: Program, path: str | os.PathLike[str], attachments: Mapping[str, Any] | None = None
+) -> None:
+    """`attachments` are further JSON documents, by name."""
+    store = TensorStore(tensors := _tensors_of(program))
+    for name, document in (attachments or {}).items():
+        store.put_json(name, document)
     with write_atomically(path) as file:
         container.write(file, tensors)
 
@@ -97,6 +102,10 @@ class Saved:
         if not program.symbols:
             program.prebuild()
         return program
+
+    def attachment(self, name: str) -> Any:
+        with _loading(self.name):
+            return read_json(self.store.get_bytes(name)) if name in self.store.tensors else None
 
     def program(self, options: Options) -> Program:
         with _loading(self.name):

@@ -1,0 +1,140 @@
+"""One step of a model: append tokens to the cache, and pick the next. This module needs `transformers`."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import cache_utils
+
+from tritonexec.errors import Error, UnsupportedError
+from tritonexec.generation.sampling import next_tokens
+
+_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+
+
+class Step(nn.Module):
+    """All rows write the same slots of the cache, and shorter prompts start later, as in `transformers`.
+
+    A chunk of tokens may begin before slot 0. That padding sees nothing, and lands in the last slots, which
+    are overwritten before any token sees them.
+    """
+
+    def __init__(self, model: Any, capacity: int, max_batch: int) -> None:
+        super().__init__()
+        self.model, self.capacity = model, capacity
+        self.parameter_names = inspect.signature(model.forward).parameters
+        self.cache_keyword = _cache_keyword(model)
+        probe, device = _Probe(), model.get_input_embeddings().weight.device
+        zeros = torch.zeros(1, 2, dtype=torch.int64, device=device)
+        with torch.no_grad():
+            self.vocabulary = self._logits(zeros, probe).shape[-1]
+        for name, like in probe.examples.items():
+            shape = max_batch, like.shape[1], capacity, like.shape[3]
+            self.register_buffer(name, like.new_zeros(()).expand(shape).contiguous())
+        self.layers = len(probe.examples) // 2
+
+    def forward(
+        self, tokens: Tensor, starts: Tensor, filled: Tensor, seen: Tensor, settings: Tensor
+    ) -> Tensor:
+        """`starts` has each row's first slot. `filled`, the slot of the first token, moves past the last."""
+        slots = filled + torch.arange(tokens.shape[1], device=tokens.device)
+        mask = torch.arange(self.capacity, device=tokens.device) >= starts[:, None]
+        positions = (slots - starts[:, None]).clamp(min=0)
+        logits = self._logits(tokens.clamp(min=0), _Cache(self, filled, slots), mask, positions)
+        chosen = next_tokens(logits, seen, settings)
+        seen.scatter_(1, chosen.clamp(min=0), True)
+        filled += tokens.shape[1]
+        return chosen
+
+    def _logits(self, tokens: Tensor, cache: Any, mask: Any = None, positions: Any = None) -> Tensor:
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        arguments = {name: each for name, each in optional.items() if name in self.parameter_names}
+        arguments |= {self.cache_keyword: cache, "attention_mask": mask, "use_cache": True}
+        return self.model(input_ids=tokens, return_dict=True, **arguments).logits[:, -1]
+
+
+class _Probe(cache_utils.DynamicCache):
+    """Notes what each layer stores."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.examples: dict[str, Tensor] = {}
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if f"keys{layer}" in self.examples or keys.ndim != 4 or keys.shape[::2] != (1, 2):
+            raise UnsupportedError(
+                f"layer {layer} does not cache one key and one value for each token and head"
+            )
+        self.examples |= {f"keys{layer}": keys, f"values{layer}": values}
+        return super().update(keys, values, layer, *args, **kwargs)
+
+
+class _Cache(cache_utils.Cache):
+    """The step's buffers, as the model sees them. A sliding window is only a mask on them."""
+
+    is_compileable = True
+
+    def __init__(self, step: Step, filled: Tensor, slots: Tensor) -> None:
+        super().__init__(layers=[cache_utils.StaticLayer(step.capacity) for _ in range(step.layers)])
+        self.step, self.filled, self.slots = step, filled, slots
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        rows = torch.arange(keys.shape[0], device=keys.device)[:, None, None]
+        heads = torch.arange(keys.shape[1], device=keys.device)[:, None]
+        buffers = self.step.get_buffer(f"keys{layer}"), self.step.get_buffer(f"values{layer}")
+        for buffer, new in zip(buffers, (keys, values)):
+            buffer[rows, heads, self.slots] = new
+        return tuple(buffer[: keys.shape[0]] for buffer in buffers)
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self.filled
+
+    def get_mask_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        return self.step.capacity, 0
+
+
+def _cache_keyword(model: Any) -> str:
+    """The parameter that takes the model's cache. A model whose cache is of another kind is refused."""
+    if not isinstance(model, nn.Module) or not getattr(model, "can_generate", bool)():
+        raise Error(f"expected a causal language model from transformers, got a {type(model).__name__}")
+    name, parameters = type(model).__name__, inspect.signature(model.forward).parameters
+    if model.config.is_encoder_decoder:
+        raise UnsupportedError(
+            f"{name} has an encoder, whose states this cache cannot hold. Use its own `generate`, with "
+            '`model.forward = torch.compile(model.forward, backend="tritonexec")`'
+        )
+    layers = cache_utils.DynamicCache(config=model.config).layers
+    if others := {type(each).__name__ for each in layers if type(each) not in _PLAIN_LAYERS}:
+        raise UnsupportedError(
+            f"{name} caches more than keys and values: it needs {', '.join(sorted(others))}"
+        )
+    keyword = next((each for each in ("cache", "past_key_values") if each in parameters), None)
+    if keyword is None or getattr(model, "_is_stateful", False):
+        raise UnsupportedError(f"{name} does not keep its state in a cache of keys and values")
+    return keyword
+
+
+@contextlib.contextmanager
+def for_tracing(model: Any) -> Iterator[None]:
+    """Chooses, for a while, eval mode and the forms of attention and experts that a trace can follow."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    configs = {id(each.config): each.config for each in modules if hasattr(each, "config")}.values()
+    with contextlib.ExitStack() as undo:
+
+        def set_meanwhile(owner: Any, name: str, value: Any) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        for module in modules:
+            set_meanwhile(module, "training", False)
+        for config in configs:
+            if getattr(config, "_attn_implementation_internal", "eager") not in (None, "eager", "sdpa"):
+                set_meanwhile(config, "_attn_implementation_internal", "eager")
+            if getattr(config, "_experts_implementation_internal", None):
+                set_meanwhile(config, "_experts_implementation_internal", "batched_mm")
+        yield
