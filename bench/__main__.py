@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 
-from bench import growth, kernels
+from bench import generation, growth, kernels
 from bench.chart import draw
 from bench.jobs import Job, run_jobs
 from bench.report import Report, format_report, is_peer, make_report, read_report, went_wrong
@@ -28,7 +28,7 @@ from bench.runners import RUNNERS
 from bench.worker import Record
 from bench.workloads import WORKLOADS
 
-STUDIES = ("dynamic", "scaling", "soak", "sanitizer")
+STUDIES = ("dynamic", "generate", "scaling", "soak", "sanitizer")
 DEFAULT_MINUTES = 9.5
 TUNING_SECONDS = 8  # A guess at what our tuner adds to a workload's turn.
 
@@ -93,6 +93,15 @@ def plan_jobs(
             ]
             first.append(Job("dynamic.against_static", where))
             first += [Job("dynamic.stream", {"runner": name, **where}) for name in streamed]
+    if "generate" in names and device:
+        first += [
+            Job(
+                "generation.generate", {"runner": name, "batch": batch, **where}, 12 if name == "eager" else 3
+            )
+            for batch in generation.BARE_STEPS
+            for name in generation.RUNNERS
+            if name in runners
+        ]
     if "soak" in names and device:
         first.append(Job("robustness.soak", {"workload": "bert_1x128", **where}))
     if "scaling" in names:

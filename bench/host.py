@@ -34,9 +34,9 @@ def offline(workload: str, small: bool) -> Study:
     with without_kernels():
         ex = tx.compile(module, sets[0], device="cpu", weights=WORKLOADS[workload].weights)
         record["us"] = where.microseconds([partial(ex, *inputs) for inputs in sets])
-        # Times on the host vary from run to run, and their ratio far less.
-        eager_us = where.microseconds([partial(module, *inputs) for inputs in sets])
-        record |= {"speedup": eager_us / record["us"], "best_peer": "eager"}
+        if WORKLOADS[workload].call_us:  # Eager torch's time is then overhead too. Their ratio varies little.
+            eager_us = where.microseconds([partial(module, *inputs) for inputs in sets])
+            record |= {"speedup": eager_us / record["us"], "best_peer": "eager"}
         yield record | call_costs(ex, sets, where)
 
 

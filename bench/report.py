@@ -19,6 +19,7 @@ from bench.workloads import WORKLOADS
 
 VERSION = 1
 BOUND_RUN_US = 3.5  # The target for the smallest graph.
+GENERATION_SPEEDUP = 1.5
 
 Report = dict[str, Any]
 
@@ -66,8 +67,9 @@ def _rated(record: Record, records: Sequence[Record]) -> Record:
         record |= {"speedup": best["us"] / record["us"], "best_peer": best["runner"]}
     if "bytes_moved" in record:
         record["copy_share"] = record["bytes_moved"] / (record["us"] * 1e-6) / record["copy_bytes_per_s"]
-    if (spec := WORKLOADS.get(record.get("workload", ""))) and spec.against:
-        other = record["study"], spec.against[0], record.get("runner")
+    spec = WORKLOADS.get(record.get("workload", ""))
+    if against := spec.against[0] if spec and spec.against else record.get("bare_step"):
+        other = "compare", against, record.get("runner")
         for each in records:
             if "us" in each and (each["study"], each.get("workload"), each.get("runner")) == other:
                 record["of_other"] = record["us"] / each["us"]
@@ -78,6 +80,11 @@ def _rated(record: Record, records: Sequence[Record]) -> Record:
 
 def missed_targets(record: Record) -> Iterator[str]:
     """The targets, all set for an H100, that our own record of a full-size workload falls short of."""
+    if record["study"] == "generate" and not is_peer(record):
+        yield from [f"{GENERATION_SPEEDUP}x"] * (
+            record.get("speedup", GENERATION_SPEEDUP) < GENERATION_SPEEDUP
+        )
+        yield from [f"1.05 of {record['bare_step']}'s time"] * (record.get("of_other", 0) > 1.05)
     if record["study"] not in ("compare", "offline") or is_peer(record) or "launches" not in record:
         return
     spec, is_timed = WORKLOADS[record["workload"]], record["study"] == "compare"
@@ -108,6 +115,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     **{key: (key, str) for key in ("workload", "runner", "nodes", "length", "lengths", "plans", "tool")},
     "us": ("µs", _TENTHS),
     "speedup": ("vs best peer", _TIMES),
+    "tokens_per_s": ("tokens/s", "{:.0f}".format),
+    "first_token_ms": ("first token ms", _TENTHS),
     "copy_share": ("of copy", "{:.0%}".format),
     "out_us": ("out= µs", _TENTHS),
     "bound_us": ("run() µs", _TENTHS),
@@ -131,6 +140,7 @@ _TITLES = {
     "offline": "Plans for sm_90, and the host's share of a small call, against eager torch on the CPU",
     "against_static": "A dynamic plan of BERT against a static one",
     "stream": "BERT on a stream of mixed lengths",
+    "generate": "Sampling from a 1B Llama: the time of a step",
     "sweep": "BERT at every length",
     "scaling": "Compile time by the size of the graph",
     "soak": "Replays with changing bindings",

@@ -176,7 +176,7 @@ def test_a_saved_generator_loads_with_its_defaults(device, tmp_path):
 def test_a_version_1_generator_still_opens(device):
     folder = Path(__file__).parents[1] / "fixtures"
     assert tx.TextGenerator.load(folder / "generator_v1.tx", device).generate([[3, 1, 4]]).tolist() == [
-        FIXTURE
+        [3, 1, 4, 17, 0, 16, 7, 0, 0]
     ]
     with pytest.raises(tx.GraphError, match="not a generator"):
         tx.TextGenerator.load(folder / "program_v1.tx", device)

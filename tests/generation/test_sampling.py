@@ -58,7 +58,7 @@ def test_exactly_the_allowed_tokens_can_win(size, device):
     """With noise that grows as the scores fall, the last allowed token must win."""
 
     def last_allowed(logits, seen, settings):
-        scores, _, maxima = sampling.score(logits, seen, settings, torch.zeros(1, dtype=torch.int64))
+        scores, _, maxima = sampling.score(torch.zeros(1, dtype=torch.int64), logits, seen, settings)
         return sampling.choose(scores, -scores, maxima, settings)[0]
 
     logits, seen = torch.randn(size) * 4, torch.rand(size) < 0.3

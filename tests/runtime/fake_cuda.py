@@ -28,7 +28,7 @@ class FakeCuda:
             gc.collect()  # Real executors that are garbage must not meet the fake driver.
         self.machine = machine = Machine(gpus)
         self.driver = FakeDriver(machine, emulates)
-        self.counts = self.driver.counts
+        self.counts, self.launches_at_waits = self.driver.counts, []
         on_host = cuda_torch.allocator
         fill_bytes = cuda_torch.fill_bytes
 
@@ -55,6 +55,7 @@ class FakeCuda:
             "fill_bytes": fill,
             "copy": machine.copy,
             "upload": machine.upload,
+            "download_later": self._download_later,
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(cuda_torch, name, replacement)
@@ -65,6 +66,12 @@ class FakeCuda:
         self._really_compile = compilation.try_compile_all
         for module in (compilation, scheduling):
             monkeypatch.setattr(module, "try_compile_all", self._compile_all)
+
+    def _download_later(self, tensor):
+        """The fake's copy waits at once, so the log tells when the caller would have."""
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype)
+        self.machine.copy(copy, tensor)
+        return lambda: self.launches_at_waits.append(self.counts["cuGraphLaunch"]) or copy
 
     def _compile_all(self, codes, target):
         if not self.driver.emulates:

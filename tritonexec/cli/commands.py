@@ -16,6 +16,7 @@ import torch
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.cli import bench as timing
 from tritonexec.cli.explanation import explanation, explanation_text
+from tritonexec.cli.generation import generate
 from tritonexec.cli.sources import build_program, open_executor
 from tritonexec.cli.tensors import check_output_path, inputs_for, save_outputs
 from tritonexec.errors import Error
@@ -123,7 +124,7 @@ def selftest(arguments: Namespace) -> int:
 
 
 COMMANDS: dict[str, Callable[[Namespace], int]] = {
-    each.__name__: each for each in (run, explain, profile, check, bench, build, selftest)
+    each.__name__: each for each in (run, explain, profile, check, bench, build, generate, selftest)
 }
 
 

@@ -53,11 +53,35 @@ def make_parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="FILE", help="the default is the source's name with .tx, in this folder")
     add("--target", default="sm_90", metavar="sm_NN", help="the GPU's architecture (default sm_90)")
 
+    summary = "generate text with a causal language model from transformers"
+    _add_generation(
+        commands.add_parser("generate", help=summary, description=f"G{summary[1:]}.").add_argument
+    )
+
     summary = "check this machine's GPU against eager torch"
     add = commands.add_parser("selftest", help=summary, description=f"C{summary[1:]}.").add_argument
     add("--device", default="cuda", help="the GPU to check, as in cuda:1 (default: the current one)")
     add("--traceback", action="store_true", help="show where an error was raised")
     return parser
+
+
+def _add_generation(add: Callable[..., Any]) -> None:
+    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("prompt", help="a user's message, if the model has a chat template")
+    add("--raw", action="store_true", help="continue the prompt itself, with no chat template")
+    add("--max-new-tokens", type=_at_least(1), default=100, metavar="N", help="the default is 100")
+    add(
+        "--greedy", action="store_true", help="take the likeliest token, even if the model samples by default"
+    )
+    add("--top-k", type=_at_least(0), metavar="N", help="sample, with this setting")
+    for name in ("--temperature", "--top-p", "--min-p"):
+        add(name, type=float, metavar="X", help="sample, with this setting")
+    add("--repetition-penalty", type=float, metavar="X", help="1 is none")
+    add("--seed", type=_at_least(0), metavar="N", help="repeats a sample")
+    add("--dtype", choices=("auto", "float32", "float16", "bfloat16"), default="auto", help="of the model")
+    add("--json", action="store_true", help="print the text and the tokens as JSON, at the end")
+    add("--traceback", action="store_true", help="show where an error was raised")
+    _add_kernel_options(add, runs=True)
 
 
 def _add_inputs(add: Callable[..., Any]) -> None:
@@ -83,13 +107,17 @@ def _add_inputs(add: Callable[..., Any]) -> None:
     add("--seed", type=_at_least(0), default=0, metavar="N", help="for the random inputs (default 0)")
 
 
-def _add_compilation(add: Callable[..., Any], runs: bool) -> None:
+def _add_kernel_options(add: Callable[..., Any], runs: bool) -> None:
     if runs:
         add("--device", help="cuda[:n], or cpu for Triton's interpreter (default: cuda if there is one)")
-    add("--devices", type=_pairs, metavar="MAP", help="virtual devices, as in front=cuda:0,back=cpu")
     add("--weights", choices=("int8", "int4", "float8"), help="quantise the weights of matrix products")
     add("--precision", choices=("tf32", "float16", "bfloat16"), help="trade accuracy for speed inside")
     add("--tune", action="store_true", help="time candidate kernels on the GPU and cache the winners")
+
+
+def _add_compilation(add: Callable[..., Any], runs: bool) -> None:
+    _add_kernel_options(add, runs)
+    add("--devices", type=_pairs, metavar="MAP", help="virtual devices, as in front=cuda:0,back=cpu")
     add("--dump", metavar="FOLDER", help="write the graph after each pass")
     add(
         "--custom-ops",

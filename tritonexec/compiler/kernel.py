@@ -15,7 +15,7 @@ from typing import TypeAlias
 import torch
 
 from tritonexec.ir.primitives import Attention
-from tritonexec.ir.symbolic.expr import Dim, Var, variables
+from tritonexec.ir.symbolic.expr import Dim, Var, upper, variables
 from tritonexec.ir.symbolic.indices import Condition
 
 Ref: TypeAlias = int
@@ -226,6 +226,8 @@ class Kernel:
             return {}
         # An address that ignores an axis, like a counter's beside a large output, is read by every program.
         axes = {var for var in self.axes if var.extent != 1}
+        if self.template is Template.POINTWISE and len(axes) == 1 and upper(next(iter(axes)).extent) <= 32:
+            axes = set()  # There is only one program, and it loads all before it stores.
         written: dict[Dim, set[int]] = {}
         for store in self.stores:
             if not store.lookups and axes <= variables(store.offset):

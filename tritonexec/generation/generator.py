@@ -47,11 +47,11 @@ class TextGenerator:
     ) -> None:
         if unknown := sorted(options.keys() - _OPTIONS):
             raise Error(f"TextGenerator has no options {unknown}; it has {list(_OPTIONS)}")
+        defaults = defaults_of(getattr(model, "generation_config", None))
         source = trace_step(model, max_length, max_batch)
         limit = getattr(
             model.config.get_text_config(), "n_positions", max_length
         )  # A table of positions ends there.
-        defaults = defaults_of(model.generation_config)
         self._start(
             api.compile(source, device=device, **options), min(max_length, limit), max_batch, defaults
         )
@@ -172,13 +172,17 @@ class TextGenerator:
         return token
 
 
+def require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise Error("generating text needs transformers: run `pip install '.[transformers]'` in the checkout")
+
+
 def trace_step(model: Any, max_length: int, max_batch: int) -> Any:
     """The graph of one step, for any batch and chunk."""
     for name, value, most in (("max_length", max_length, 1 << 24), ("max_batch", max_batch, MAX_BATCH)):
         if type(value) is not int or not 1 <= value <= most:
             raise Error(f"{name} must be an integer from 1 to {most}, got {value!r}")
-    if importlib.util.find_spec("transformers") is None:
-        raise Error("TextGenerator needs transformers: run `pip install '.[transformers]'` in the checkout")
+    require_transformers()
     from tritonexec.frontends import to_graph
     from tritonexec.generation.step import Step, for_tracing
 

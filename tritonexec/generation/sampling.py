@@ -23,7 +23,7 @@ _HIGHEST = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _score(logits, seen, settings, seeds, scores, noisy, maxima, size, groups, batch, ROWS: tl.constexpr):
+def _score(seeds, logits, seen, settings, scores, noisy, maxima, size, groups, batch, ROWS: tl.constexpr):
     row = tl.program_id(1)
     group = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     token = group[:, None] * GROUP + tl.arange(0, GROUP)
@@ -138,11 +138,11 @@ def _groups(size: int) -> int:
 score = custom_op(
     _score,
     name="tritonexec.score",
-    outputs=lambda x, *_: [
+    outputs=lambda _, x, *__: [
         *[(x.shape, torch.float32)] * 2,
         ((x.shape[0], _groups(x.shape[1])), torch.float32),
     ],
-    arguments=lambda x, *_: {
+    arguments=lambda _, x, *__: {
         "size": x.shape[1],
         "groups": _groups(x.shape[1]),
         "batch": x.shape[0],
@@ -174,4 +174,4 @@ OPS = (score, choose)
 def next_tokens(logits: torch.Tensor, seen: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     """`seen` marks the tokens that the repetition penalty applies to. The result has the shape [rows, 1]."""
     seeds = torch.randint(1 << 62, logits.shape[:1], device=logits.device)
-    return choose(*score(logits, seen, settings, seeds), settings)[0]
+    return choose(*score(seeds, logits, seen, settings), settings)[0]

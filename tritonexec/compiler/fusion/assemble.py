@@ -17,10 +17,11 @@ from tritonexec.compiler.fusion.loops import Group, lay_out_roots, locate
 from tritonexec.compiler.fusion.lower import BodyBuilder
 from tritonexec.compiler.fusion.printer import format_task
 from tritonexec.compiler.fusion.roles import is_fixed, under_reshapes
+from tritonexec.compiler.fusion.tables import find_tables
 from tritonexec.compiler.fusion.tasks import KernelTask, Move, OpaqueTask, Task
 from tritonexec.compiler.kernel import Guards, Kernel, Load, Store, Template
 from tritonexec.compiler.transfers import Transfer
-from tritonexec.ir.graph import Constant, Graph, Node, Origin, State, Stored
+from tritonexec.ir.graph import Constant, Graph, Node, Origin, State, Stored, topological
 from tritonexec.ir.primitives import Full, Gather, Opaque, Reshape, Scatter, View
 from tritonexec.ir.symbolic.expr import Index, Var
 from tritonexec.ir.symbolic.indices import dense_strides, loop_index, offset_of
@@ -106,7 +107,9 @@ class _Assembly:
             if update.value is not update.target:
                 destinations[update.value].append(self.memory[update.target])
         moves: list[tuple[Node, Buffer | None, Buffer]] = []
-        for node in self.graph.nodes:
+        tables = find_tables(self.graph)
+        self.grouping.materialised.update(tables)
+        for node in topological([*tables, *self.graph.nodes]):
             if isinstance(node.op, Opaque):
                 for operand in node.inputs:
                     self._prepare_operand(operand)

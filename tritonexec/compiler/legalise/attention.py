@@ -37,7 +37,9 @@ def attention(op: Attention, operands: Sequence[Value], target: Target) -> Value
         return attention(op, _grouped(operands, group), target).reshape(result.shape)
     programs = upper(product(q.shape[:-2])) * -(-upper(q.shape[-2]) // 16)
     parts = min(2 * target.sm_count // programs, upper(keys) // _MIN_KEYS_PER_PART, _MAX_PARTS)
-    if upper(keys) < _MIN_SPLIT_KEYS or parts < 4 or op.causal or op.part in ROW_PARTS:
+    # Under a mask, as in a cache that is still filling, a call typically reads half of the keys or fewer.
+    is_short = upper(keys) <= 2 * _MIN_SPLIT_KEYS if len(operands) > 3 else upper(keys) < _MIN_SPLIT_KEYS
+    if is_short or parts < 4 or op.causal or op.part in ROW_PARTS:
         return q.builder.emit(op, *operands)
     return _split_keys(op, operands, parts).to(result.dtype)
 

@@ -77,8 +77,10 @@ def _penalty(kernel: Kernel, schedule: Schedule, target: Target) -> int:
     binary, template = schedule.binary, kernel.template
     assert binary is not None
     # A frame that the PTX declares is a library function's, which no other tiles would remove.
-    is_streaming = template not in (Template.MATMUL, Template.ATTENTION) and has_few_loads(kernel)
-    if is_streaming and (template is Template.REDUCTION or ".local" in binary.ptx):
+    has_library_frame = "__local_depot" in binary.ptx
+    if template is Template.REDUCTION and has_few_loads(kernel):
+        return 0
+    if has_library_frame and template not in (Template.MATMUL, Template.ATTENTION):
         return 0
     fills_an_sm = blocks_per_sm(target, binary.registers, binary.num_warps, binary.shared_bytes) < 2
     needs_several_waves = upper(schedule.generated.programs) > target.sm_count
