@@ -47,7 +47,13 @@ def test_products_of_bytes(model, shape, form, device, tmp_path):
     if form == "dynamic":
         tools.quantize_dynamic(source, path, weight_type=unsigned)
     else:
-        options = {"per_channel": True, "activation_type": unsigned, "weight_type": unsigned}
+        # Weights with a scale for each channel come out signed all the same, so they get 7 bits.
+        options = {
+            "per_channel": True,
+            "reduce_range": True,
+            "activation_type": unsigned,
+            "weight_type": unsigned,
+        }
         tools.quantize_static(source, path, Calibration(x), tools.QuantFormat[form], **options)
     (expected,), actual = judge(path)(x), tx.compile(path, device=device)(x).cpu().numpy()
     differs = ~np.isclose(actual, expected, 1e-5, 1e-4)

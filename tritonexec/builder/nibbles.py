@@ -10,14 +10,14 @@ import torch
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.expr import Dim
 from tritonexec.ir.symbolic.indices import product
-from tritonexec.ir.types import INT4, dtype_name
+from tritonexec.ir.types import INT4, SIGNED_4, dtype_name
 
 if TYPE_CHECKING:
     from tritonexec.builder.core import Value
 
 
 def limits(dtype: torch.dtype) -> tuple[int, int]:
-    return (-8, 7) if dtype == torch.int4 else (0, 15)
+    return (-8, 7) if dtype == SIGNED_4 else (0, 15)
 
 
 def pack(tensor: torch.Tensor) -> torch.Tensor:
@@ -41,4 +41,4 @@ def split_bytes(packed: Value, bits: int) -> Value:
 def wrapped(x: Value, dtype: torch.dtype) -> Value:
     """The value of the low four bits of an integer."""
     low = x.to(INT4[dtype]) & 15
-    return (low ^ 8) - 8 if dtype == torch.int4 else low
+    return (low ^ 8) - 8 if dtype == SIGNED_4 else low

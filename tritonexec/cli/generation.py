@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ def generate(arguments: Namespace) -> int:
     from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+        tokenizer: Any = AutoTokenizer.from_pretrained(arguments.model)
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
     except (OSError, ValueError) as error:
         raise Error(f"cannot load the model {arguments.model!r}: {str(error).splitlines()[0]}") from error

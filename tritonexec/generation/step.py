@@ -100,7 +100,7 @@ class _Cache(cache_utils.Cache):
 
 def _cache_keyword(model: Any) -> str:
     """The parameter that takes the model's cache. A model whose cache is of another kind is refused."""
-    if not isinstance(model, nn.Module) or not getattr(model, "can_generate", bool)():
+    if not getattr(model, "can_generate", bool)() or isinstance(model, type):
         raise Error(f"expected a causal language model from transformers, got a {type(model).__name__}")
     name, parameters = type(model).__name__, inspect.signature(model.forward).parameters
     if model.config.is_encoder_decoder:

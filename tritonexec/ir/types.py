@@ -18,7 +18,8 @@ INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # ONNX has them; torch can only store them.
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # They can be moved, cast and multiplied as matrices.
 # Only constants have these. Each element is a byte of a tensor, and its value in a graph has the wider type.
-INT4 = {torch.int4: torch.int8, torch.uint4: torch.uint8}
+SIGNED_4, UNSIGNED_4 = torch.int4, torch.uint4  # type: ignore[attr-defined]
+INT4 = {SIGNED_4: torch.int8, UNSIGNED_4: torch.uint8}
 DTYPES = (torch.bool, *INTEGERS, *WIDE_UNSIGNED, *FLOATS, *FLOAT8)
 
 

@@ -157,7 +157,7 @@ def test_every_op_and_primitive_function_is_covered():
     covered = {
         case.name.partition("{")[0] for dtype in (torch.int32, torch.float32) for case in cases_for(dtype)
     }
-    assert covered == set(POINTWISE) >= set(FUNCTIONS)
+    assert covered == set(POINTWISE) >= set(FUNCTIONS) - {"philox"}  # Tested with the random ops.
 
 
 @both_engines

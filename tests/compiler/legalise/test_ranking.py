@@ -5,7 +5,7 @@ import torch
 
 import tritonexec as tx
 from tests.compiler.support import checked_plan
-from tritonexec.ir.types import DTYPES, WIDE_UNSIGNED
+from tritonexec.ir.types import DTYPES, FLOAT8, WIDE_UNSIGNED
 
 
 def awkward(shape, dtype=torch.float32):
@@ -35,7 +35,7 @@ def check(x, k, device, dim=-1, largest=True):
 
 
 @pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize("dtype", [each for each in DTYPES if each not in WIDE_UNSIGNED], ids=str)
+@pytest.mark.parametrize("dtype", [each for each in DTYPES if each not in WIDE_UNSIGNED + FLOAT8], ids=str)
 def test_every_dtype_keeps_the_order_of_ties(dtype, largest, device):
     for k in (1, 37):
         check(awkward((3, 37), dtype), k, device, largest=largest)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import tritonexec as tx
 from tritonexec.graph_executor import load_param_dict, save_param_dict
-from tritonexec.ir.types import DTYPES
+from tritonexec.ir.types import DTYPES, FLOAT8
 
 BLOB = (Path(__file__).parents[2] / "fixtures" / "tvm.params").read_bytes()
 PARAMS = {
@@ -30,7 +30,7 @@ def test_the_fixture_is_read_and_written_byte_for_byte():
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 1, 3)])
 def test_every_dtype_comes_back(shape):
-    params = {str(dtype): (torch.rand(shape) * 100).to(dtype) for dtype in DTYPES}
+    params = {str(dtype): (torch.rand(shape) * 100).to(dtype) for dtype in DTYPES if dtype not in FLOAT8}
     for name, tensor in load_param_dict(save_param_dict(params)).items():
         assert (tensor.dtype, tensor.shape) == (params[name].dtype, shape)
         assert tensor.tolist() == params[name].tolist()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tritonexec.compiler.fusion.roles import is_anchor, is_fixed, is_transparent
 from tritonexec.ir.graph import Graph, Node
-from tritonexec.ir.primitives import FUNCTIONS, Opaque, Pointwise
+from tritonexec.ir.primitives import FUNCTIONS, Expand, Opaque, Pointwise
 from tritonexec.ir.symbolic.expr import upper
 
 _COSTLY = 10
@@ -34,7 +34,9 @@ def find_tables(graph: Graph) -> list[Node]:
 
 
 def _broadcast_readers(graph: Graph, node: Node) -> int:
-    views = [node]
+    views, repeated = [node], set()
     for view in views:
+        if isinstance(view.op, Expand) or not repeated.isdisjoint(view.inputs):
+            repeated.add(view)
         views += filter(is_transparent, graph.users[view])
-    return sum(len(graph.users[view]) for view in views if view.type.numel != node.type.numel)
+    return sum(len(graph.users[view]) for view in repeated)

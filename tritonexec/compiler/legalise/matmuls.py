@@ -65,7 +65,7 @@ def _as_sums(a: Value, b: Value, target: Target) -> Value:
 
 def _unrounded(weight: Value) -> Value:
     """A quantised weight as it is decoded. Only tensor cores need it rounded to a half type."""
-    node, steps = weight.node, []
+    node, steps = weight.node, list[Node]()
     while isinstance(node.op, View | Gather) and len(steps) < MAX_VIEWS:
         steps.append(node)
         node = node.inputs[0]

@@ -14,9 +14,10 @@ from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx.files import read_external
 from tritonexec.ir import types
 from tritonexec.ir.json.tensors import unpack_nibbles
+from tritonexec.ir.types import SIGNED_4, UNSIGNED_4
 
 ELEMENT_TYPES = {dtype: int(from_torch_dtype(dtype)) for dtype in types.DTYPES}
-ELEMENT_TYPES |= {torch.int4: TensorProto.INT4, torch.uint4: TensorProto.UINT4}
+ELEMENT_TYPES |= {SIGNED_4: TensorProto.INT4, UNSIGNED_4: TensorProto.UINT4}
 DTYPES = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
 
 _MAX_DENSIFIED_ELEMENTS = 1 << 28

@@ -145,7 +145,7 @@ def _weights(graph: Graph, with_convolutions: bool = True) -> Iterator[tuple[Nod
         if not with_convolutions and any(isinstance(x.op, Remap) for x in behind_views(left, left.device)[1]):
             continue
         index = loop_index(node.type.shape)
-        k, found = index[-2], (node, len(index) - 2)
+        k, depth, found = index[-2], node.type.shape[-2], (node, len(index) - 2)
         for _ in range(MAX_VIEWS if isinstance(k, Var) and node.type.shape[-1] != 1 else 0):
             if isinstance(node.op, View):
                 index = node.op.source_index(index, node.inputs[0].type.shape)
@@ -155,7 +155,7 @@ def _weights(graph: Graph, with_convolutions: bool = True) -> Iterator[tuple[Nod
                 break
             node = node.inputs[0]
             along = [axis for axis, each in enumerate(index) if k in variables(each)]
-            if len(along) != 1 or index[along[0]] is not k or node.type.shape[along[0]] != k.extent:
+            if len(along) != 1 or index[along[0]] is not k or node.type.shape[along[0]] != depth:
                 break
             found = node, along[0]
         if isinstance(k, Var) and not isinstance(found[0].op, Expand | Gather):
