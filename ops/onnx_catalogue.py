@@ -21,6 +21,7 @@ TITLES = {
     "sources": "Constants and ranges",
     "reshaping": "Reshaping",
     "indexing": "Indexing",
+    "selection": "Sizes that depend on values",
     "reductions": "Reductions",
     "softmax": "Softmax and logarithm",
     "norms": "Normalisation",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tritonexec.errors import Error
-from tritonexec.ir.family import GraphFamily, NarrowedGraph
+from tritonexec.ir.family import GraphFamily, Member, NarrowedGraph
 from tritonexec.ir.graph import Constant, Graph, Node, State
 from tritonexec.options import Options, Target
-from tritonexec.program.buckets import buckets_among
 from tritonexec.program.devices import (
     Device,
     check_virtual,
@@ -26,8 +24,9 @@ from tritonexec.program.devices import (
     targets_of,
 )
 from tritonexec.program.examples import example_sizes
-from tritonexec.program.preparation import prepare
+from tritonexec.program.ownership import Owner
 from tritonexec.program.program import Program, SizeChoices
+from tritonexec.program.staged import program_of
 from tritonexec.utils.host import is_host
 from tritonexec.utils.reporting import only_our_errors
 
@@ -36,7 +35,6 @@ if TYPE_CHECKING:
 
 PRECISIONS = ("tf32", "float16", "bfloat16")
 WEIGHTS = ("int8", "int4", "float8")
-MAX_DEFAULT_PLANS = 24
 
 PathLike = str | os.PathLike[str]
 
@@ -83,8 +81,7 @@ def compile(
     program = _program(source, example_inputs, dynamic_shapes, options, share.program.states if share else ())
     if share is not None:
         _check_sharing_order(program, share.program)
-    if not program.symbols:
-        program.prebuild()
+    program.prebuild_fixed()
     return Executor(program, share)
 
 
@@ -107,7 +104,8 @@ def build(
     Args:
         target: The GPU's architecture, such as `"sm_80"` or `"sm_90"`.
         sizes: The dynamic sizes to build plans for, as in `{"length": range(1, 513)}`. The default is every
-            size in their ranges if that takes at most 24 plans, and otherwise the example's sizes.
+            size in their ranges if that takes at most 24 plans, and otherwise the example's sizes. An input
+            whose value decides the graph may be named too, with the values to build for.
 
     The other arguments are those of `compile`. Only `tune` needs a GPU, of that architecture.
     """
@@ -120,10 +118,13 @@ def build(
     targets = {device: gpu for device in (main, *mapping.values()) if not is_host(device)}
     options = _options(main, mapping, targets, precision, tune, dump, weights)
     program = _program(source, example_inputs, dynamic_shapes, options)
-    if sizes and (family := program.family_for(sizes)):
-        graph, sizes = family.member_for(sizes)
-        program = _program(graph, None, None, options)
-    program.prebuild(_default_sizes(program) if sizes is None else sizes)
+    if sizes is None:
+        program.prebuild_usual()
+    elif sizes or not program.family:
+        program.prebuild(sizes)
+    if sizes and program.cases and len(members := program.cases.items()) == 1:
+        member, only = members[0]
+        return only if isinstance(member, Member) and not member.premise.outputs else program
     return program
 
 
@@ -190,8 +191,8 @@ def _program(
     example = example_sizes(graph, source, example_inputs)
     fallback = graph.fallback if isinstance(graph, NarrowedGraph) else None
     # A fallback keeps the source's weights, so a copy of them would double the memory.
-    prepared = prepare(_with_state(graph, shared_state), options, borrowed=fallback is None)
-    return Program(prepared, options, example, fallback)
+    owner = Owner(graph if fallback is None else None)
+    return program_of(_with_state(graph, shared_state), options, example, fallback, owner)
 
 
 def _with_state(graph: Graph, names: Collection[str]) -> Graph:
@@ -207,21 +208,12 @@ def _with_state(graph: Graph, names: Collection[str]) -> Graph:
 
 
 def _check_sharing_order(program: Program, earlier: Program) -> None:
-    if program.family or isinstance(earlier.source, GraphFamily):
-        return
-    for node in earlier.source.nodes:
+    for node in (node for part in earlier.parts for node in part.prepared.source.nodes):
         if isinstance(node.op, Constant) and node.op.name in program.states:
             raise Error(
                 f"this graph writes {node.op.name!r}, which the shared executor only reads, and so treats as "
                 "a constant. Compile the one that writes first, and give it as share= to the other"
             )
-
-
-def _default_sizes(program: Program) -> SizeChoices:
-    if program.family or any(symbol.hi == math.inf for symbol in program.symbols):
-        return {}
-    sizes = {s.name: buckets_among(s, range(min(max(s.lo, 1), s.hi), s.hi + 1)) for s in program.symbols}
-    return sizes if math.prod(map(len, sizes.values())) <= MAX_DEFAULT_PLANS else {}
 
 
 def _gpu_to_tune_on(target: Target) -> tuple[str, Target]:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from tritonexec.errors import BindingError
 from tritonexec.frontends.params import open_params
-from tritonexec.ir.graph import Stored
 from tritonexec.runtime.base_executor import BaseExecutor
 from tritonexec.runtime.bindings import Slot
 from tritonexec.runtime.tensors import adopt, to_numpy
@@ -34,21 +33,23 @@ class Executor(BaseExecutor):
         super().__init__(program, share)
 
     def load_params(self, params: Params) -> None:
-        """Sets inputs from a TVM params blob, a dict, or the path of a blob or a safetensors file.
+        """Replaces weights and sets inputs, by name. If any value does not fit, nothing changes.
 
-        Other names are skipped: with a warning if they are weights of the program, or if none is an input.
+        `params` is a dict, a TVM params blob, or the path of a blob or a safetensors file. Queued runs,
+        clones and executors that share weights with this one keep the old weights.
         """
         values = open_params(params)
         inputs: dict[Any, Any] = {name: values[name] for name in self._input_names_among(values)}
-        graphs = self.program.prepared.source, self.program.graph
-        stored = {node.op.name for graph in graphs for node in graph.nodes if isinstance(node.op, Stored)}
-        if skipped := [name for name in values if name not in inputs and (name in stored or not inputs)]:
-            warn(
-                f"load_params sets only inputs, so it skips {listed(skipped)}. The weights and the initial "
-                "state are fixed at compile time: to change them, load them into the model and compile again"
-            )
+        others = {name: value for name, value in values.items() if name not in inputs}
         with self._lock:
+            program, has_weights = self.program.with_params(others) if others else (self.program, False)
+            if states := [name for name in others if name in program.states]:
+                warn(f"load_params skips the state {listed(states)}. To set it, copy into `ex.state`")
+            elif others and not (inputs or has_weights):
+                warn(f"load_params skips {listed(list(others))}: none is an input or a weight of the program")
             self._bindings.set_inputs(inputs, are_parameters=True)
+            if program is not self.program:
+                self._switch(program)
 
     def share_params(self, other: Executor, params: Params | Iterable[str]) -> None:
         """Uses `other`'s storage for the inputs that `params` names."""
@@ -66,7 +67,7 @@ class Executor(BaseExecutor):
 
         with self._lock:
             self._bindings.set_inputs(inputs)  # type: ignore[arg-type]
-            return profile(self, self._program_in_use())
+            return profile(self)
 
     def benchmark(
         self,
@@ -105,7 +106,7 @@ class Executor(BaseExecutor):
         from tritonexec.tools.debugging import value_of
 
         with self._lock:
-            value = value_of(self, self._program_in_use(), name)
+            value = value_of(self, name)
             return self._deliver(Slot.of(adopt(value, repr(name))), out)
 
     def check(self, /, **inputs: Any) -> CheckReport:
@@ -114,7 +115,7 @@ class Executor(BaseExecutor):
 
         with self._lock:
             self._bindings.set_inputs(inputs)  # type: ignore[arg-type]
-            return check(self, self._program_in_use())
+            return check(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program, with its weights and its initial state, to one file that `tx.load` opens."""
@@ -139,10 +140,6 @@ class Executor(BaseExecutor):
 
     def __repr__(self) -> str:
         return f"<Executor of {self.program!r}>"
-
-    def _program_in_use(self) -> Program:
-        """The program itself, or its specialisation for the inputs that are set."""
-        return cast("Program", self._bindings.size().program)
 
     def _input_names_among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self._inputs.find(name) is not None]

@@ -18,6 +18,7 @@ from tritonexec.builder import (  # noqa: F401
     reductions,
     resize,
     sampling,
+    selection,
     shapes,
     slicing,
     transcendental,

@@ -19,13 +19,27 @@ from tritonexec.builder import nibbles
 from tritonexec.builder.arguments import broadcast_shapes
 from tritonexec.builder.methods import OPS, BuilderMethods, ValueMethods
 from tritonexec.builder.methods import takes_builder as takes_builder
-from tritonexec.errors import GraphError
+from tritonexec.builder.scopes import Scope
+from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.ir.blame import blame, node_label
-from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, Output, State, Stored, Update
+from tritonexec.ir.graph import (
+    Constant,
+    Graph,
+    Input,
+    Node,
+    Op,
+    Origin,
+    Output,
+    State,
+    Stored,
+    Update,
+    WeightNames,
+)
 from tritonexec.ir.primitives import Expand, Full, Reshape
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.primitives.philox import STREAM
-from tritonexec.ir.symbolic.expr import Dim, Index, Symbol, variables_of
+from tritonexec.ir.symbolic.algebra import below
+from tritonexec.ir.symbolic.expr import Dim, Index, Symbol, upper, variables_of
 from tritonexec.ir.types import INT4, TensorType
 
 if TYPE_CHECKING:
@@ -164,6 +178,8 @@ class GraphBuilder(BuilderMethods):
         self._origin: Origin | None = None
         self._device: str | None = None
         self._draws = 0
+        self._scope = Scope()
+        self._baked: dict[str, torch.Tensor] = {}  # The weights whose values have shaped the graph.
 
     def dim(self, name: str, min: int | None = None, max: float | None = None) -> Symbol:
         """A size that may change between calls: from 1 up, unless `min` and `max` say otherwise."""
@@ -220,6 +236,8 @@ class GraphBuilder(BuilderMethods):
 
     def _next_draw(self) -> tuple[Value, int]:
         """The state of the random stream, and a number that no other random op of this graph has."""
+        if self._scope.repeats:
+            raise UnsupportedError("random numbers cannot be drawn in a loop whose length varies")
         if STREAM not in self._stored:
             with self.on(None):
                 stream = self.state(STREAM, torch.zeros(2, dtype=torch.int64, device="cpu"))
@@ -247,16 +265,37 @@ class GraphBuilder(BuilderMethods):
 
     def graph(self, outputs: Sequence[tuple[str, Value]], calling: CallSignature | None = None) -> Graph:
         require(outputs or self._updates or calling, "a graph needs an output or an update")
+        scope, nodes = self._scope, self._checked([Value(self, self._node(each)) for _, each in outputs])
         return Graph(
             tuple(self._inputs.values()),
-            tuple(Output(name, self._node(value)) for name, value in outputs),
+            tuple(Output(name, node) for (name, _), node in zip(outputs, nodes)),
             self._declared_updates,
             calling,
+            tuple(scope.measures),
+            tuple(scope.conditions),
+            WeightNames(baked=dict(self._baked)),
         )
+
+    def _checked(self, results: Sequence[Value]) -> list[Node]:
+        """The same results, made to depend on the scope's checks so that those are not dead code.
+
+        The smallest result that is never empty carries them. If there is none, every result does.
+        """
+        results = list(results)
+        never_empty = [at for at, each in enumerate(results) if below(0, each.numel())]
+        smallest = sorted(never_empty, key=lambda at: upper(results[at].numel()))[:1]
+        for at in smallest or range(len(results)):
+            for check in self._scope.checks:
+                with self.origin("assert"):
+                    different = (results[at] == 0).to(results[at].dtype)  # Equal branches would fold.
+                    results[at] = results[at].where(Value(self, check), different)
+        return [each.node for each in results]
 
     def emit(self, op: Op, *values: Value) -> Value:
         origin = self._origin or self._new_origin(type(op).__name__.lower())
-        return Value(self, Node.make(op, [self._node(each) for each in values], origin, self._device))
+        node = Node.make(op, [self._node(each) for each in values], origin, self._device)
+        self._scope.note(node)
+        return Value(self, node)
 
     @contextmanager
     def origin(self, op: str, name: str | None = None) -> Iterator[None]:

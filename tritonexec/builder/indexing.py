@@ -12,7 +12,9 @@ import torch
 
 from tritonexec.builder.arguments import broadcast_shapes, to_axis
 from tritonexec.builder.core import Value, op
+from tritonexec.builder.measuring import check, measure
 from tritonexec.builder.operands import number
+from tritonexec.builder.selection import true_positions, unravel
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.ir.graph import Constant
 from tritonexec.ir.primitives import Gather, Scatter
@@ -103,8 +105,10 @@ def _require_mask(x: Value, axis: int, mask: Value) -> None:
 
 def _true_positions(mask: Value) -> list[Value]:
     stored = mask.node.op
-    if not isinstance(stored, Constant) or not mask.ndim:
-        raise UnsupportedError("indexing by a mask gives a shape that depends on data: use where() instead")
+    require(mask.ndim, "a mask needs at least one axis")
+    if not isinstance(stored, Constant):
+        return unravel(true_positions(mask), mask.shape)
+    mask.builder._baked[stored.name] = stored.tensor
     return [mask.builder.constant(each.contiguous()) for each in stored.tensor.nonzero(as_tuple=True)]
 
 
@@ -156,14 +160,14 @@ def embedding(
 
 @op
 def index(x: Value, indices: Indices) -> Value:
-    """`x[indices]`, where None stands for a whole axis. A boolean mask has to be a constant."""
+    """`x[indices]`, where None stands for a whole axis."""
     return _read(x, _subscripts(x, indices))
 
 
 @op
 def one_hot(x: Value, num_classes: Dim = -1) -> Value:
     if num_classes == -1:
-        raise UnsupportedError("one_hot needs num_classes, or its shape would depend on data")
+        num_classes = measure(x.amax() + 1, least=1)
     classes = x.builder.arange(num_classes)
     checked = _read(classes, ((None,), [x]))  # `x` itself, but with an error for a class out of range.
     return (checked.unsqueeze(-1) == classes).to(torch.int64)
@@ -182,8 +186,26 @@ def index_put(x: Value, indices: Indices, values: Value | float, accumulate: boo
             values = aligned.reshape(aligned.shape[:axis] + (1,) * mask.ndim + aligned.shape[axis + 1 :])
             mask = mask.to(torch.bool).reshape(mask.shape + (1,) * trailing)
             return x.builder.where(mask, x + values if accumulate else values.expand(x.shape), x)
+        if not isinstance(mask.node.op, Constant):
+            mask = mask.to(torch.bool)
+            chosen = _spread(aligned, axis, mask)
+            return x.builder.where(
+                mask.reshape(mask.shape + (1,) * trailing), x + chosen if accumulate else chosen, x
+            )
     selection = _subscripts(x, indices)
     return _write(x, selection, _with_rank(values, selection[1][0].ndim), "sum" if accumulate else None)
+
+
+def _spread(values: Value, axis: int, mask: Value) -> Value:
+    """The slices of `values` in turn at the mask's true places. That needs no wait for their count."""
+    count, flags = values.shape[axis], mask.flatten().to(torch.int64)
+    check(
+        (flags.sum() == count) | (mask.builder.full((), count, torch.int64) == 1),
+        "the values do not match the mask",
+    )
+    padded = values.movedim(axis, -1).pad([0, 1]).movedim(-1, axis)  # There may be none.
+    rank = (flags.cumsum(0) - 1).clamp(max=count - 1).clamp(min=0)
+    return padded.index_select(axis, rank).unflatten(axis, mask.shape)
 
 
 def _with_rank(values: Value, rank: int) -> Value:

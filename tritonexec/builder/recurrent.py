@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled. A cell is one step of one layer in one direction."""
+"""Recurrent layers. A cell is one step of one layer in one direction."""
 
 from __future__ import annotations
 
@@ -6,9 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import methodcaller
 
+import torch
+
+from tritonexec.builder.control import loop
 from tritonexec.builder.core import Value
-from tritonexec.errors import UnsupportedError
-from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.checks import require, static
+from tritonexec.ir.symbolic.algebra import ceil_div
+
+MAX_UNROLLED = 2048
+STEPS_PER_TRIP = 16  # Of a longer or a dynamic sequence.
 
 Activation = Callable[[Value], Value]
 State = tuple[Value, ...]  # The hidden state, then an LSTM's cell state.
@@ -113,13 +119,35 @@ def unroll(
 
     Past its entry in `lengths`, a sequence keeps its state and gives zeros.
     """
-    steps = x.shape[0]
-    if not isinstance(steps, int):
-        raise UnsupportedError(f"a recurrent layer is unrolled, so it needs a fixed length; got {steps}")
-    require(steps, "its sequence is empty")
+    steps, g = x.shape[0], x.builder
     from_input = cell.project_input(x)  # One product serves all steps.
-    outputs = {}
-    for time in reversed(range(steps)) if reverse else range(steps):
+    if isinstance(steps, int) and steps <= MAX_UNROLLED:
+        require(steps, "its sequence is empty")
+        return _steps(cell, from_input, state, reverse, lengths)
+
+    trips, ends = (
+        ceil_div(steps, STEPS_PER_TRIP),
+        g.full((1,), steps, torch.int64) if lengths is None else lengths,
+    )
+    # The host repeats a block of steps. Those past the end leave the state alone.
+    blocks = from_input.movedim(0, -1).pad([0, trips * STEPS_PER_TRIP - steps]).movedim(-1, 0)
+    blocks = blocks.reshape(trips, STEPS_PER_TRIP, *from_input.shape[1:])
+
+    def trip(number: Value, state: list[Value]) -> tuple[None, State, list[Value]]:
+        at = trips - 1 - number if reverse else number
+        block = blocks.index_select(0, at.reshape(1)).squeeze(0)
+        outputs, last = _steps(cell, block, tuple(state), reverse, ends - at * STEPS_PER_TRIP)
+        return None, last, [outputs]
+
+    last, (outputs,) = loop(g, trips, state, trip)
+    return (outputs.flip(0) if reverse else outputs).flatten(0, 1).narrow(0, 0, steps), tuple(last)
+
+
+def _steps(
+    cell: Cell, from_input: Value, state: State, reverse: bool, lengths: Value | None
+) -> tuple[Value, State]:
+    times, outputs = range(*static(from_input.shape[:1])), {}
+    for time in reversed(times) if reverse else times:
         new_state = cell.step(from_input[time], state)
         if lengths is None:
             outputs[time], state = new_state[0], new_state
@@ -127,7 +155,7 @@ def unroll(
             active = lengths.unsqueeze(1) > time
             outputs[time] = new_state[0].where(active, 0)
             state = tuple(new.where(active, old) for new, old in zip(new_state, state))
-    return x.builder.stack([outputs[time] for time in range(steps)]), state
+    return from_input.builder.stack([outputs[time] for time in times]), state
 
 
 def unroll_layers(

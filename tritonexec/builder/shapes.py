@@ -11,7 +11,7 @@ import torch
 
 from tritonexec.builder.arguments import listed, to_axes, to_axis, to_sizes
 from tritonexec.builder.core import Value, alias, broadcast_to, op
-from tritonexec.errors import UnsupportedError
+from tritonexec.builder.selection import repeated_positions
 from tritonexec.ir.primitives import Bitcast, Permute, Remap, Reshape, Slice
 from tritonexec.ir.primitives.bits import INTEGER_OF_WIDTH
 from tritonexec.ir.primitives.checks import require
@@ -182,11 +182,13 @@ def tile(x: Value, *dims: Dim | Sequence[Dim]) -> Value:
 
 
 @op
-def repeat_interleave(x: Value, repeats: Dim, dim: int | None = None) -> Value:
-    if isinstance(repeats, Value):
-        raise UnsupportedError("the size of the result would depend on the values of `repeats`")
-    require(not below(to_sizes([repeats])[0], 0), "repeats cannot be negative")
+def repeat_interleave(
+    x: Value, repeats: Dim | Value, dim: int | None = None, *, output_size: Dim | None = None
+) -> Value:
     x, axis = (flatten(x), 0) if dim is None else (x, own_axis(x, dim))
+    if isinstance(repeats, Value):
+        return x.index_select(axis, repeated_positions(repeats.expand((x.shape[axis],)), output_size))
+    require(not below(to_sizes([repeats])[0], 0), "repeats cannot be negative")
     shape = replaced(x.shape, axis, x.shape[axis] * repeats)
     return remap(x, shape, lambda index: replaced(index, axis, index[axis] // repeats))
 

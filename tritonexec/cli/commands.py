@@ -22,7 +22,6 @@ from tritonexec.cli.tensors import check_output_path, inputs_for, save_outputs
 from tritonexec.errors import Error
 from tritonexec.executor import Executor
 from tritonexec.ir.types import dtype_name
-from tritonexec.plan import Layout
 from tritonexec.program.devices import real_device
 from tritonexec.runtime.shapes import solve_sizes
 from tritonexec.utils.host import is_host
@@ -55,9 +54,16 @@ def explain(arguments: Namespace) -> int:
         inputs = inputs_for(program, arguments)
         program = program.specialised(inputs)
         sizes = solve_sizes(program.inputs, [tuple(x.shape) for x in inputs])
-        program.plan_for(sizes, [Layout()] * len(inputs), [Layout()] * len(program.outputs))
-    data = explanation(program, program.plan)
-    return _print(arguments, data, explanation_text(data, arguments.kernels, arguments.ptx))
+        program.check_sizes(sizes)
+        program.prebuild(sizes)
+    graphs = [stage.program for stage in program.pipeline.stages()] if program.pipeline else [program]
+    parts = [explanation(each, each.plan) for each in graphs]
+    texts = [explanation_text(each, arguments.kernels, arguments.ptx) for each in parts]
+    if not program.pipeline:
+        return _print(arguments, parts[0], texts[0])
+    return _print(
+        arguments, {"stages": parts}, "\n\n".join(f"Stage {at}\n{text}" for at, text in enumerate(texts))
+    )
 
 
 def profile(arguments: Namespace) -> int:
@@ -86,7 +92,11 @@ def bench(arguments: Namespace) -> int:
     hardware = "Triton's interpreter" if is_host(device) else torch.cuda.get_device_name(device)
     shapes = {port.name: list(x.shape) for port, x in zip(ex.program.inputs, inputs)}
     data = {"source": arguments.source, "device": device, "hardware": hardware, "inputs": shapes}
-    data |= {"launches": len(ex.plan.launches), "warmup": arguments.warmup, "iterations": arguments.iter}
+    data |= {
+        "launches": sum(len(stage.plan.launches) for stage in _stages(ex)),
+        "warmup": arguments.warmup,
+        "iterations": arguments.iter,
+    }
     heading = (
         f"{arguments.source} on {device} ({hardware}); launches a call: {data['launches']}\n"
         f"inputs: {', '.join(f'{name} {shape}' for name, shape in shapes.items())}\n"
@@ -102,8 +112,9 @@ def build(arguments: Namespace) -> int:
     has_inputs = arguments.input or arguments.input_dims
     program = build_program(arguments, {} if has_inputs else dict(arguments.size) or None)
     if has_inputs:
-        shapes = [tuple(x.shape) for x in inputs_for(program, arguments)]
-        program.prebuild(solve_sizes(program.inputs, shapes))
+        inputs = inputs_for(program, arguments)
+        member = program.specialised(inputs)
+        member.prebuild(solve_sizes(member.inputs, [tuple(x.shape) for x in inputs]))
     elif not program.plans:
         program.prebuild()
     program.save(path)
@@ -135,6 +146,12 @@ def _ready(arguments: Namespace) -> tuple[Executor, Sequence[torch.Tensor]]:
     for position, tensor in enumerate(inputs):
         ex.set_input(position, tensor)
     return ex, inputs
+
+
+def _stages(ex: Executor) -> list[Any]:
+    from tritonexec.tools.stages import stages_of
+
+    return [stage for stage, _ in stages_of(ex)]
 
 
 def _summary(name: str, tensor: torch.Tensor) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From a graph to a plan. These are all the stages, in order:
 
 Once for a program:
+    staging     Cuts the graph where a size or a branch depends on values. The rest applies to each part.
     passes      `optimise` folds, simplifies, recovers attention, and quantises and prepares weights.
                 `place` puts each node on a real device.
 Once for each bucket of sizes, and layout of the caller's tensors:
@@ -16,6 +17,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import torch
+
 from tritonexec.backends.targets import parse_target
 from tritonexec.compiler import passes
 from tritonexec.compiler.dump import dump
@@ -24,8 +27,8 @@ from tritonexec.compiler.legalise import legalise
 from tritonexec.compiler.memory import make_plan
 from tritonexec.compiler.passes import placement
 from tritonexec.compiler.steps import make_steps
-from tritonexec.ir.graph import Graph
-from tritonexec.options import Options
+from tritonexec.ir.graph import Constant, Graph
+from tritonexec.options import Options, Target
 from tritonexec.plan import Layout, Plan
 
 
@@ -45,13 +48,22 @@ def place(optimised: Graph, options: Options) -> Graph:
     return placed
 
 
+def plan_constants(graph: Graph, options: Options) -> dict[int | str, torch.Tensor]:
+    """The constants that `compile_plan` would give its plan, by name."""
+    legalised = legalise(passes.simplify(graph), _target(options))
+    return {node.op.name: node.op.tensor for node in legalised.nodes if isinstance(node.op, Constant)}
+
+
+def _target(options: Options) -> Target:
+    """The interpreter gets an H100's kernels, so that tests on a CPU say something about a GPU."""
+    return next(iter(options.targets.values()), None) or options.tiles_for or parse_target("sm_90")
+
+
 def compile_plan(graph: Graph, options: Options, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Plan:
     """`graph` is optimised and placed, and its symbols are narrowed to one bucket."""
-    # The interpreter gets the kernels that an H100 would, so that tests on a CPU say something about a GPU.
-    target = next(iter(options.targets.values()), None) or options.tiles_for or parse_target("sm_90")
     bucket = "".join(f"_{each.name}_to_{each.hi}" for each in graph.symbols)[:50]
 
-    legalised = legalise(passes.simplify(graph), target)
+    legalised = legalise(passes.simplify(graph), _target(options))
     dump(legalised, f"plan{bucket}_1_legalised", options)
     fused = fuse(legalised, inputs, outputs)
     dump(fused, f"plan{bucket}_2_fused", options)

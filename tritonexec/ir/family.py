@@ -1,8 +1,9 @@
-"""Sources that need several graphs: one for each value of some inputs, or for each of their exact sizes."""
+"""Sources that need several graphs: one for each case of some inputs' values, or of their sizes."""
 
 from __future__ import annotations
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -12,6 +13,8 @@ import torch
 
 from tritonexec.errors import BindingError, Error, UnsupportedError
 from tritonexec.ir.graph import Graph, Node
+from tritonexec.ir.primitives import reference
+from tritonexec.ir.primitives.control import all_measures
 from tritonexec.ir.symbolic.algebra import evaluate
 from tritonexec.ir.symbolic.expr import Dim, Symbol, lower, upper
 from tritonexec.ir.types import TensorType, dtype_name
@@ -23,14 +26,56 @@ MAX_CACHED_CALLS = 64
 Shapes = tuple[tuple[int | None, ...], ...]  # None is a size that should stay dynamic.
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Member(Graph):
+    """A graph for the calls in which every output of `premise`, a graph on some of its inputs, is true."""
+
+    premise: Graph = field(kw_only=True)
+
+    def signature(self) -> Member:
+        """What decides which calls it takes, without its weights."""
+        return Member(self.inputs, (), premise=self.premise)
+
+    def admits(self, values: Mapping[int, torch.Tensor], shapes: Shapes) -> bool:
+        if not _takes(self, shapes):
+            return False
+        positions = {node.op: position for position, node in enumerate(self.inputs)}
+        operands = [values[positions[node.op]] for node in self.premise.inputs]
+        sizes = sizes_of((node.type for node in self.inputs), shapes)
+        try:
+            return all(each.all() for each in reference.evaluate(self.premise, operands, sizes=sizes))
+        except (Error, RuntimeError):  # An index out of range, in a test that an earlier one has ruled out.
+            return False
+
+
+class Source(ABC):
+    """Derives a family's members."""
+
+    @abstractmethod
+    def __call__(self, values: Mapping[int, torch.Tensor], shapes: Shapes) -> Member:
+        """The member for a call with these shapes and these values by position. It may take others too."""
+
+    @abstractmethod
+    def members(
+        self, sizes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[torch.Tensor]]
+    ) -> tuple[list[Member], str | None]:
+        """The members for all these cases, and what else must be named to have those that are left."""
+
+    @abstractmethod
+    def weights(self) -> Mapping[str, torch.Tensor]: ...
+
+    @abstractmethod
+    def with_weights(self, weights: Mapping[str, torch.Tensor]) -> Source: ...
+
+
 @dataclass(frozen=True, eq=False)
 class GraphFamily:
-    """`derive(values by position, shapes)` gives a member that takes those shapes, and perhaps others."""
-
     inputs: tuple[Node, ...]
     output_names: tuple[str, ...]
     value_inputs: tuple[int, ...]  # Empty where only the sizes matter.
-    derive: Callable[[Mapping[int, torch.Tensor], Shapes], Graph] = field(repr=False)
+    # A `Source`, except in pickles of version 1. None in a file that holds only the `known` members.
+    derive: Callable[[Mapping[int, torch.Tensor], Shapes], Graph] | None = field(repr=False)
+    known: tuple[Member, ...] = field(default=(), repr=False)
     _members: LruCache[tuple[Hashable, Shapes], Graph] = field(
         default_factory=lambda: LruCache(MAX_CACHED_CALLS), init=False, repr=False
     )
@@ -42,51 +87,64 @@ class GraphFamily:
         input that lies on a GPU waits for that GPU.
         """
         self._check(tensors)
-        values = {position: tensors[position].detach().cpu() for position in self.value_inputs}
+        small = (at for at in self.value_inputs if tensors[at].numel() <= MAX_VALUE_ELEMENTS)
+        values = {position: tensors[position].detach().to("cpu", copy=True) for position in small}
         key = tuple((value.shape, repr(value.tolist())) for value in values.values())
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
 
         def find_or_derive() -> Graph:
-            known = (graph for (other, _), graph in self._members.items() if other == key)
-            copies = {position: value.clone() for position, value in values.items()}
-            return next((each for each in known if _takes(each, shapes)), None) or self.derive(copies, shapes)
+            for graph in dict.fromkeys([*self.known, *(graph for _, graph in self._members.items())]):
+                if isinstance(graph, Member) and graph.admits(values, shapes):
+                    return graph
+            if self.derive is None:
+                given = [f"{self.inputs[at].origin.name} = {value.tolist()}" for at, value in values.items()]
+                case = ", ".join([*given, f"the shapes {[*map(list, shapes)]}"])
+                raise BindingError(
+                    f"the program was not built for {case}: build it again, and name this case in `sizes`"
+                )
+            return self.derive(values, shapes)
 
         return self._members.get_or_make((key, shapes), find_or_derive)
 
-    def member_for(self, sizes: Mapping[str, Any]) -> tuple[Graph, dict[str, Any]]:
-        """One graph for all of `sizes`, as `tx.build` takes them, and those that are still dynamic in it."""
-        if self.value_inputs:
-            raise UnsupportedError(f"plans cannot be built ahead of time for {self}. {self.advice}")
-        names = [symbol.name for symbol in Graph(self.inputs, ()).symbols]
-        if not isinstance(sizes, Mapping) or not set(sizes) <= set(names):
+    def members_for(self, sizes: Mapping[str, Any]) -> tuple[list[tuple[Member, dict[str, Any]]], str | None]:
+        """The members for `sizes`, as `tx.build` takes them, each with the sizes that are dynamic in it.
+
+        Also says what else `sizes` would have to name for there to be all of them.
+        """
+        deciding = {self.inputs[at].origin.name: self.inputs[at].type for at in self.value_inputs}
+        names = [*(symbol.name for symbol in Graph(self.inputs, ()).symbols), *deciding]
+        if not isinstance(sizes, Mapping):
             raise Error(f"the model's dynamic sizes are {names}, got {sizes!r}")
-        choices = {name: _size_choices(name, each) for name, each in sizes.items()}
-        fixed = {name: int(each[0]) for name, each in choices.items() if len(each) == 1}
-        shapes = tuple(
-            tuple(size if isinstance(size, int) else fixed.get(str(size)) for size in node.type.shape)
-            for node in self.inputs
-        )
-        graph = self.derive({}, shapes)
+        if not isinstance(self.derive, Source):
+            raise UnsupportedError("this program has lost its model, so it cannot build further cases")
+        values = {
+            name: _value_choices(name, each, deciding[name])
+            for name, each in sizes.items()
+            if name in deciding
+        }
+        choices = {name: _size_choices(name, each) for name, each in sizes.items() if name not in deciding}
+        members, missing = self.derive.members(choices, values)
+        measured = {each.symbol.name for member in members for each in all_measures(member)}
+        if not set(sizes) <= {*names, *measured}:
+            raise Error(f"the model's dynamic sizes are {[*names, *sorted(measured)]}, got {sizes!r}")
+        pairs = ((member, self._dynamic_in(member, choices)) for member in members)
+        return [(member, dynamic) for member, dynamic in pairs if all(dynamic.values())], missing
+
+    def _dynamic_in(self, member: Graph, choices: Mapping[str, Sequence[int]]) -> dict[str, Any]:
         # Sizes that the graph needs to be equal have become one, under either's name.
-        axes = (pair for a, b in zip(self.inputs, graph.inputs) for pair in zip(a.type.shape, b.type.shape))
-        return graph, {
-            new.name: choices[str(old)]
-            for old, new in axes
+        axes = (pair for a, b in zip(self.inputs, member.inputs) for pair in zip(a.type.shape, b.type.shape))
+        pairs = [*axes, *((each.symbol, each.symbol) for each in all_measures(member))]
+        return {
+            new.name: _within(new, choices[str(old)])
+            for old, new in pairs
             if isinstance(new, Symbol) and str(old) in choices
         }
-
-    @property
-    def advice(self) -> str:
-        """How to get one graph, which can be saved."""
-        if self.value_inputs:
-            return "Make those inputs constants in the model itself"
-        return "Give the sizes that it depends on one value each, with tx.build(model, sizes={...})"
 
     def _check(self, tensors: Sequence[torch.Tensor]) -> None:
         if len(tensors) != len(self.inputs):
             raise BindingError(f"expected {len(self.inputs)} inputs, got {len(tensors)}")
         sizes: dict[Dim, int] = {}
-        for position, (node, tensor) in enumerate(zip(self.inputs, tensors)):
+        for node, tensor in zip(self.inputs, tensors):
             name, pairs = node.origin.name, list(zip(node.type.shape, tensor.shape))
             fits = tensor.dtype == node.type.dtype and tensor.ndim == node.type.rank
             if not fits or any(not lower(size) <= given <= upper(size) for size, given in pairs):
@@ -95,16 +153,12 @@ class GraphFamily:
             for size, given in pairs:
                 if isinstance(size, Symbol) and sizes.setdefault(size, given) != given:
                     raise BindingError(f"input {name!r}: {size} is {given} here, but {sizes[size]} elsewhere")
-            if position in self.value_inputs and tensor.numel() > MAX_VALUE_ELEMENTS:
-                raise BindingError(
-                    f"input {name!r} decides a shape, so it may have at most {MAX_VALUE_ELEMENTS} elements"
-                )
 
     def save(self, path: object) -> None:
-        raise UnsupportedError(f"there is no one graph to save for {self}. {self.advice}")
+        raise UnsupportedError(f"there is no one graph to save for {self}. Save its program")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GraphFamily, (self.inputs, self.output_names, self.value_inputs, self.derive)
+        return GraphFamily, (self.inputs, self.output_names, self.value_inputs, self.derive, self.known)
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{node.origin.name}: {node.type}" for node in self.inputs)
@@ -144,6 +198,27 @@ def _size_choices(name: str, given: Any) -> Sequence[Any]:
     ):
         raise Error(f"the size {name} takes integers from 0 up, got {given!r}")
     return choices
+
+
+def _value_choices(name: str, given: Any, kind: TensorType) -> list[torch.Tensor]:
+    """`given` is one value of an input, or a list of them."""
+    try:
+        given = given.tolist() if hasattr(given, "tolist") else given
+        items = list(given) if isinstance(given, Iterable) else [given]
+        are_cases = kind.numel == 1 or all(isinstance(each, Iterable) for each in items)
+        shape = [size if isinstance(size, int) else -1 for size in kind.shape]
+        return [
+            torch.as_tensor(each, dtype=kind.dtype, device="cpu").reshape(shape)
+            for each in (items if are_cases else [items])
+        ]
+    except (RuntimeError, TypeError, ValueError):
+        raise Error(f"the input {name!r} takes values of {kind}, got {given!r}") from None
+
+
+def _within(symbol: Symbol, sizes: Sequence[int]) -> Sequence[int]:
+    if isinstance(sizes, range) and sizes.step == 1:
+        return range(max(sizes.start, symbol.lo), min(sizes.stop, symbol.hi + 1))
+    return [each for each in sizes if symbol.lo <= each <= symbol.hi]
 
 
 def _takes(graph: Graph, shapes: Shapes) -> bool:

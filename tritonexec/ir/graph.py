@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import torch
 
 from tritonexec.errors import GraphError
 from tritonexec.ir.blame import node_label
-from tritonexec.ir.symbolic.expr import Symbol, variables_of
+from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
+from tritonexec.ir.symbolic.guards import SizeRule
 from tritonexec.ir.types import TensorType
 
 if TYPE_CHECKING:
@@ -111,18 +113,39 @@ class Update:
     value: Node
 
 
+@dataclass(frozen=True)
+class Measure:
+    """A size that only a run can tell: the integer in `node`, or else the length of one of its axes."""
+
+    symbol: Symbol
+    node: Node
+    axis: int | None = None
+    bound: Dim | None = None  # The most that it can be, in terms of earlier sizes.
+
+
+@dataclass(frozen=True, eq=False)
+class WeightNames:
+    """The names in a source's weights that no `Constant` of its graph accounts for."""
+
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # From a tied weight's other names.
+    baked: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # They shaped the graph.
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     inputs: tuple[Node, ...]
     outputs: tuple[Output, ...]
     updates: tuple[Update, ...] = ()
     calling: CallSignature | None = None  # How a torch source nests its arguments and results.
+    measures: tuple[Measure, ...] = ()  # Each after those that it depends on.
+    conditions: tuple[SizeRule, ...] = ()  # What the graph assumes of measured sizes.
+    weight_names: WeightNames = WeightNames()
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         """The inputs, then all that the results depend on, each after its operands."""
         changes = [node for update in self.updates for node in (update.target, update.value)]
-        return topological([*self.inputs, *(output.node for output in self.outputs), *changes])
+        return topological([*self.inputs, *(each.node for each in (*self.measures, *self.outputs)), *changes])
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:
@@ -151,6 +174,9 @@ class Graph:
             tuple(Output(output.name, new[output.node]) for output in self.outputs),
             tuple(Update(new[update.target], new[update.value]) for update in self.updates),
             self.calling,
+            tuple(dataclasses.replace(each, node=new[each.node]) for each in self.measures),
+            self.conditions,
+            self.weight_names,
         )
 
     def save(self, path: object) -> None:
@@ -174,10 +200,13 @@ def with_inputs(node: Node, inputs: Sequence[Node]) -> Node:
     return node if tuple(inputs) == node.inputs else node.derive(node.op, *inputs)
 
 
-def topological(roots: Iterable[Node]) -> tuple[Node, ...]:
+def topological(
+    roots: Iterable[Node],
+    operands_of: Callable[[Node], Sequence[Node]] = attrgetter("inputs"),
+) -> tuple[Node, ...]:
     order: dict[Node, None] = {}
     for root in roots:
-        stack = [(root, iter(root.inputs))]
+        stack = [(root, iter(operands_of(root)))]
         while stack:
             node, operands = stack[-1]
             operand = next((each for each in operands if each not in order), None)
@@ -185,5 +214,5 @@ def topological(roots: Iterable[Node]) -> tuple[Node, ...]:
                 order[node] = None
                 stack.pop()
             else:
-                stack.append((operand, iter(operand.inputs)))
+                stack.append((operand, iter(operands_of(operand))))
     return tuple(order)

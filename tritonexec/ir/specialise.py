@@ -28,8 +28,8 @@ def map_expressions(value: T, change: Callable[[Expr], Dim]) -> T:
     return result
 
 
-def has_symbols(value: object) -> bool:
-    """Whether any expression in a nest of tuples and dataclasses depends on a size symbol."""
+def symbols_in(value: object) -> list[Symbol]:
+    """The size symbols of all the expressions in a nest of tuples and dataclasses."""
     found: list[Expr] = []
 
     def note(x: Expr) -> Dim:
@@ -37,7 +37,11 @@ def has_symbols(value: object) -> bool:
         return x
 
     map_expressions(value, note)
-    return bool(variables_of(Symbol, *found))
+    return variables_of(Symbol, *found)
+
+
+def has_symbols(value: object) -> bool:
+    return bool(symbols_in(value))
 
 
 def with_sizes(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:

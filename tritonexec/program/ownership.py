@@ -27,28 +27,29 @@ def download(graph: Graph) -> Graph:
     return graph if all(each.is_cpu for each in _tensors(graph)) else _with_tensors(graph, moved)
 
 
-def snapshot(source: Graph, optimised: Graph, borrowed: Graph | None) -> tuple[Graph, Graph]:
-    """Both graphs, with `optimised` holding dense host tensors that nothing else can change.
+class Owner:
+    """Copies each tensor that is not dense, or that belongs to `borrowed`, the caller's graph."""
 
-    A tensor is copied if it is not dense or belongs to `borrowed`, the caller's graph. `source` serves only
-    debugging: it shares those copies, and otherwise keeps pointing at the caller's tensors.
-    """
-    callers = set(map(_storage, _tensors(borrowed) if borrowed else ()))
-    copies: dict[Hashable, torch.Tensor] = {}
+    def __init__(self, borrowed: Graph | None = None) -> None:
+        self._callers = set(map(_storage, _tensors(borrowed) if borrowed else ()))
+        self._copies: dict[
+            Hashable, tuple[torch.Tensor, torch.Tensor]
+        ] = {}  # The original keeps its address.
 
-    def own(tensor: torch.Tensor) -> torch.Tensor:
-        key = view_key(tensor)
-        if key not in copies:
+    def own(self, graph: Graph) -> Graph:
+        """The graph on dense host tensors that nothing else can change."""
+        return _with_tensors(graph, self._own)
+
+    def alias(self, graph: Graph) -> Graph:
+        """A graph for debugging: it shares the copies so far, and else points at the caller's tensors."""
+        return _with_tensors(graph, lambda x: self._own(x) if view_key(x) in self._copies else x.detach())
+
+    def _own(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (key := view_key(tensor)) not in self._copies:
             fills_storage = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-            keep = fills_storage and _storage(tensor) not in callers
-            copies[key] = tensor.detach() if keep else _host_copy(tensor)
-        return copies[key]
-
-    def alias(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach() if view_key(tensor) not in copies else own(tensor)
-
-    owned = _with_tensors(optimised, own)
-    return owned if source is optimised else _with_tensors(source, alias), owned
+            keep = fills_storage and _storage(tensor) not in self._callers
+            self._copies[key] = tensor, tensor.detach() if keep else _host_copy(tensor)
+        return self._copies[key][1]
 
 
 def view_key(tensor: torch.Tensor) -> Hashable:

@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from tritonexec import compiler
 from tritonexec.errors import BindingError, Error
 from tritonexec.ir.family import GraphFamily, fallback_member
-from tritonexec.ir.graph import Graph, Input, State
+from tritonexec.ir.graph import Constant, Graph, Input, State
 from tritonexec.ir.specialise import with_sizes
 from tritonexec.options import Options
+from tritonexec.pipeline import Pipeline
 from tritonexec.plan import Layout, Plan, Port
 from tritonexec.program.buckets import Variant, buckets_among, samples_around, variant_for
-from tritonexec.program.preparation import Prepared, prepare
+from tritonexec.program.preparation import Prepared, with_weights
+from tritonexec.program.replacements import match_weights
 from tritonexec.utils.host import on_host
 from tritonexec.utils.lru import LruCache
-from tritonexec.utils.reporting import only_our_errors
+from tritonexec.utils.reporting import only_our_errors, warn
+
+if TYPE_CHECKING:
+    from tritonexec.program.cases import Cases
 
 MAX_PLANS = 64
-MAX_SPECIALISATIONS = 32
+MAX_DEFAULT_PLANS = 24
+
+_WITHOUT_RECIPE = (
+    "load_params cannot replace the weights of a program from a file or a pickle of version 1, which does "
+    "not say how they were prepared. Compile or build it again"
+)
 
 Sizes = Mapping[str, int]
 SizeChoices = Mapping[str, int | Iterable[int]]
@@ -37,6 +48,8 @@ class Program:
     `tx.build` makes one, and every executor has one as `.program`.
     """
 
+    pipeline: Pipeline | None = None
+
     def __init__(
         self,
         prepared: Prepared | GraphFamily,
@@ -44,10 +57,14 @@ class Program:
         example: Sizes | None = None,
         fallback: GraphFamily | None = None,
     ) -> None:
-        self.fallback = fallback
         self.options = options
         self.example = dict(example or {})
         self.family = prepared if isinstance(prepared, GraphFamily) else None
+        self.cases: Cases | None = None
+        if family := self.family or fallback:
+            from tritonexec.program import cases
+
+            self.cases = cases.Cases(family, options)
         self.prepared = prepared if isinstance(prepared, Prepared) else _signature_of(prepared)
         self.source: Graph | GraphFamily = self.family or self.prepared.source
         self.graph = graph = compiler.place(self.prepared.optimised, options)
@@ -75,13 +92,17 @@ class Program:
 
         self.variants: LruCache[Variant, Plan] = LruCache(MAX_PLANS)
         self._gapped: LruCache[Variant, Variant] = LruCache(MAX_PLANS)
-        self._specialisations: LruCache[Graph, Program] = LruCache(MAX_SPECIALISATIONS)
+
+    @property
+    def parts(self) -> list[Program]:
+        """The programs of one graph each that this one consists of."""
+        members = [part for _, member in (self.cases.items() if self.cases else ()) for part in member.parts]
+        return [*members, *self._own_parts()]
 
     @property
     def plans(self) -> list[Plan]:
         """The plans built so far and still kept, the most recently used last."""
-        members = [plan for _, member in self._specialisations.items() for plan in member.plans]
-        return [*members, *(plan for _, plan in self.variants.items())]
+        return [plan for part in self.parts for _, plan in part.variants.items()]
 
     @property
     def plan(self) -> Plan:
@@ -123,11 +144,76 @@ class Program:
 
         A size that is left out has its value in the example. Buckets that the graph cannot take are skipped.
         """
-        if self.family:
-            if sizes:
-                raise Error(f"plans cannot be built ahead of time for {self.family}")
-            return
-        choices = self._choices(sizes or {})
+        if self.cases and (self.family or not self.has_sizes(sizes or {})):
+            self.cases.prebuild(sizes or {})
+        else:
+            self._prebuild(sizes or {})
+
+    def prebuild_usual(self) -> None:
+        """Builds for every size in range if that takes few plans, and else for the example's sizes."""
+        bounded = not self.family and all(symbol.hi < math.inf for symbol in self.symbols)
+        ranges = {s.name: range(min(max(s.lo, 1), s.hi), s.hi + 1) for s in self.symbols} if bounded else {}
+        self.prebuild(ranges if self.count_plans(ranges) <= MAX_DEFAULT_PLANS else {})
+
+    def prebuild_fixed(self) -> None:
+        """Builds the plans that depend on no size."""
+        for part in self._own_parts():
+            if not part.symbols:
+                part.prebuild()
+
+    def count_plans(self, sizes: SizeChoices) -> int:
+        named = (symbol for symbol in self.symbols if symbol.name in sizes)
+        return math.prod(len(buckets_among(symbol, sizes[symbol.name])) for symbol in named)
+
+    def has_sizes(self, sizes: object) -> bool:
+        return isinstance(sizes, Mapping) and set(sizes) <= set(self._size_names())
+
+    def with_params(self, params: Mapping[str, Any]) -> tuple[Program, bool]:
+        """A program with these weights in place of its own, and whether any of the names was a weight's.
+
+        It keeps the plans, and so the kernels, of each graph that the passes leave as it was.
+        """
+        twin, found = (copy.copy(self), False) if self.family else self._with_params(params)
+        if self.cases:
+            cases, found_there = self.cases.with_params(params)
+            twin, found = copy.copy(twin), found or found_there
+            twin.cases, twin.declared_inputs = cases, twin.inputs if self.family else self.declared_inputs
+        return (twin, True) if found else (self, False)
+
+    @only_our_errors("preparing the weights")
+    @on_host()
+    def _with_params(self, params: Mapping[str, Any]) -> tuple[Program, bool]:
+        if self.prepared.recipe is None:
+            if any(isinstance(node.op, Constant) for node in self.graph.nodes):
+                warn(_WITHOUT_RECIPE)
+            return self, False
+        recipe = self.prepared.recipe()
+        weights, found = match_weights(params, recipe.types, recipe.names)
+        if not weights:
+            return self, found
+        prepared, is_same_graph = with_weights(self.prepared, recipe, weights, self.options)
+        twin = Program(prepared, self.options, self.example)
+        for variant, plan in self.variants.items() if is_same_graph else ():
+            twin.variants.put(variant, twin._with_own_constants(variant, plan))
+        twin.prebuild_fixed()
+        return twin, True
+
+    def _with_own_constants(self, variant: Variant, plan: Plan) -> Plan:
+        tensors: dict[int | str, torch.Tensor] = {
+            node.op.name: node.op.tensor for node in self.graph.nodes if isinstance(node.op, Constant)
+        }
+        if any(buffer.key not in tensors for buffer in plan.constants):  # Legalising has derived one.
+            tensors = compiler.plan_constants(with_sizes(self.graph, dict(variant.sizes)), self.options)
+        return dataclasses.replace(plan, constants={buffer: tensors[buffer.key] for buffer in plan.constants})
+
+    def _own_parts(self) -> list[Program]:
+        return [] if self.family else [self]
+
+    def _size_names(self) -> list[str]:
+        return [symbol.name for symbol in self.symbols]
+
+    def _prebuild(self, sizes: SizeChoices) -> None:
+        choices = self._choices(sizes)
         if (count := math.prod(map(len, choices.values()))) > MAX_PLANS:
             raise Error(f"these sizes need {count} plans, and a program keeps at most {MAX_PLANS}")
         wanted = [dict(zip(choices, values)) for values in itertools.product(*choices.values())]
@@ -141,20 +227,11 @@ class Program:
     @on_host()
     def specialised(self, tensors: Sequence[torch.Tensor]) -> Program:
         """The program for a call on `tensors`, where the graph itself depends on them."""
-        if self.family:
-            graph = self.family.specialise(tensors)
-        elif self.fallback and (member := fallback_member(self.graph, self.fallback, tensors)):
-            graph = member
-        else:
+        if self.cases is None:
             return self
-        return self._specialisations.get_or_make(
-            graph, lambda: Program(prepare(graph, self.options, borrowed=False), self.options)
-        )
-
-    def family_for(self, sizes: SizeChoices) -> GraphFamily | None:
-        """The family that must supply the graph for `sizes`, or None if this program's own graph does."""
-        is_own = isinstance(sizes, Mapping) and set(sizes) <= {symbol.name for symbol in self.symbols}
-        return self.family or (None if is_own else self.fallback)
+        family = self.cases.family
+        graph = family.specialise(tensors) if self.family else fallback_member(self.graph, family, tensors)
+        return self if graph is None else self.cases.program_for(graph)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained file, which `tx.load` opens."""
@@ -203,9 +280,8 @@ class Program:
         return True
 
     def _check_names(self, sizes: object) -> None:
-        names = [symbol.name for symbol in self.symbols]
-        if not isinstance(sizes, Mapping) or not set(sizes) <= set(names):
-            raise Error(f"the program's dynamic sizes are {names}, got {sizes!r}")
+        if not self.has_sizes(sizes):
+            raise Error(f"the program's dynamic sizes are {self._size_names()}, got {sizes!r}")
 
     def _choices(self, sizes: SizeChoices) -> dict[str, list[int]]:
         """For each symbol, one size in each of the buckets asked for."""

@@ -66,8 +66,16 @@ class BaseExecutor:
         weakref.finalize(self, self._engine.close, self._bindings).atexit = False
         if STREAM not in states:
             self._draw_seed()
-        for plan in () if is_family(program) else program.plans[-1:]:
-            self._engine.load(plan, program)
+        self._engine.load_last(program)
+
+    def _switch(self, program: Compiled) -> None:
+        """Goes over to the same graph with other weights. State and bindings stay."""
+        with self._lock:
+            self._storage.join()
+            self._engine.switch(program)
+            self.program, self._last = program, None
+            self._calls = Calls(self._engine, self._inputs, self._outputs)
+            self._bindings.forget()
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Runs on these inputs, and returns the outputs: new tensors, or those of `out`."""
@@ -186,6 +194,7 @@ class BaseExecutor:
             if not inputs and not named:
                 return self._bindings.prepare().loaded.plan
             sized, given = self._sized(inputs, named)
+            given += sized.extra_inputs
             layouts = tuple(layout_of(each) if isinstance(each, torch.Tensor) else DENSE for each in given)
             return self._engine.instance(sized, layouts, (DENSE,) * self._output_count).loaded.plan
 

@@ -11,6 +11,7 @@ import torch
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError
 from tritonexec.plan import Port
+from tritonexec.runtime.compiled import Compiled
 from tritonexec.runtime.engine import Engine, Sized
 from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.names import Key, Names
@@ -45,7 +46,7 @@ class Bindings:
     """A slot for each input, then one for each output. A change that is refused changes nothing."""
 
     def __init__(self, engine: Engine, inputs: Names, outputs: Names) -> None:
-        self._engine, self._storage, self._program = engine, engine.storage, engine.program
+        self._engine, self._storage = engine, engine.storage
         self._inputs, self._outputs = inputs, outputs
         self._first_output = len(inputs)
         self.slots: list[Slot | None] = [None] * (len(inputs) + len(outputs))
@@ -54,6 +55,12 @@ class Bindings:
         self.tensors: list[torch.Tensor] = []
         self.watched: list[torch.Tensor] = []
         self.pointers: list[int] = []
+        self.has_stages = False  # Whether it ran the earlier stages of a pipeline.
+        self._written: dict[int, Slot] = {}  # The part of a bound output that a pipeline's last run wrote.
+
+    @property
+    def _program(self) -> Compiled:
+        return self._engine.program
 
     def set_inputs(self, values: Mapping[Key, Any], are_parameters: bool = False) -> None:
         self._storage.join()
@@ -115,7 +122,8 @@ class Bindings:
                 slot = _own(None, sized.output_shapes[index], sized.program.outputs[index])
             cuda_torch.fill_bytes(slot.given.tensor, ones=False)
             self._put(position, slot)
-        return self._current(position)
+        slot = self._current(position)
+        return self._written.get(position, slot)
 
     def lend_parameters(self) -> dict[Key, torch.Tensor]:
         """The parameters' tensors, for a clone. From now on they are replaced, and never written."""
@@ -133,25 +141,37 @@ class Bindings:
 
     def prepare(self) -> Instance:
         """Checks the bindings as a whole, and points the kernels at them."""
-        self._forget()
+        self.forget()
         self._storage.join()
         sized, first = self.size(), self._first_output
-        inputs = [slot.given.tensor for slot in self.slots[:first] if slot]
+        inputs = [*(slot.given.tensor for slot in self.slots[:first] if slot), *sized.extra_inputs]
         outputs = [
-            self._current(position).given if slot and slot.key is not None else None
-            for position, slot in enumerate(self.slots[first:], first)
+            sized.fitted(index, self._current(first + index).given) if slot and slot.key is not None else None
+            for index, slot in enumerate(self.slots[first:])
         ]
         instance = self._engine.instance_for(sized, inputs, outputs)
-        for index, (shape, port) in enumerate(zip(sized.output_shapes, sized.program.outputs)):
-            if outputs[index] is None:
-                self._put(first + index, _own(self.slots[first + index], shape, port))
+        written = []
+        for position, (bound, shape, port) in enumerate(
+            zip(outputs, sized.output_shapes, sized.program.outputs), first
+        ):
+            if bound is None:
+                self._put(position, slot := _own(self.slots[position], shape, port))
+                bound = slot.given
+            elif sized.earlier is not None:
+                self._written[position] = Slot.of(bound, position)
+            written.append(bound.tensor)
         states = self._storage.states.values()
-        self.tensors = [*(slot.given.tensor for slot in self.slots if slot), *states]
+        self.tensors = [*inputs, *written, *states]
         self.watched = [*(slot.watched for slot in self.slots if slot), *states]
         self.pointers = instance.bind_or_raise(self.tensors)
-        if not self._program.value_inputs:
+        self.has_stages = sized.earlier is not None
+        if not self._program.value_inputs and not self.has_stages:
             self.instance = instance
         return instance
+
+    def forget(self) -> None:
+        """Makes the next run prepare again."""
+        self.instance, self.tensors, self.watched = None, [], []
 
     def _put(self, position: int, slot: Slot | None) -> None:
         old = self.slots[position]
@@ -161,16 +181,14 @@ class Bindings:
         if old is not None:
             self._storage.retire(old)
         self.slots[position] = slot
+        self._written.pop(position, None)
         if instance and old and slot and signature([slot.given.tensor]) == signature([old.given.tensor]):
             # Only an address changed. The next run checks its alignment and overlap.
             self.tensors[position], self.watched[position] = slot.given.tensor, slot.watched
             self.pointers = [*self.pointers[:position], slot.address, *self.pointers[position + 1 :]]
             self.instance = instance
         else:
-            self._forget()
-
-    def _forget(self) -> None:
-        self.instance, self.tensors, self.watched = None, [], []
+            self.forget()
 
     def _required_inputs(self, positions: Sequence[int]) -> list[Slot]:
         if unset := [self._inputs.labels[at] for at in positions if self.slots[at] is None]:

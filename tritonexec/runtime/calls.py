@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError
 from tritonexec.runtime.engine import MAX_INSTANCES, Engine
 from tritonexec.runtime.instance import Instance
@@ -71,11 +70,9 @@ class Calls:
         outputs = [self._output(*each) for each in enumerate(out or [None] * len(self._outputs))]
         sized = engine.size([each.tensor for each in inputs])
         placed = [_on_device(each, port.device) for each, port in zip(inputs, sized.program.inputs)]
-        instance = engine.instance_for(sized, placed, outputs)
-        allocators = [
-            cuda_torch.allocator(shape, port.type.dtype, port.device)
-            for shape, port in zip(sized.output_shapes, sized.program.outputs)
-        ]
+        placed += sized.extra_inputs
+        outputs = [sized.fitted(*each) for each in enumerate(outputs)]
+        instance, allocators = engine.instance_for(sized, placed, outputs), sized.allocators()
         results = [
             allocate() if each is None else _result(each) for each, allocate in zip(outputs, allocators)
         ]
@@ -90,7 +87,7 @@ class Calls:
         for position in copied:
             if sized.program.inputs[position].mutated:
                 inputs[position].assign(placed[position])
-        if not copied and not engine.program.value_inputs:
+        if not copied and not engine.program.value_inputs and sized.earlier is None:
             self._remember((*args, *(out or ())), instance, allocators)
         return instance, results
 

@@ -9,6 +9,7 @@ import torch
 
 from tritonexec.ir.signature import CallSignature
 from tritonexec.options import Options
+from tritonexec.pipeline import Pipeline
 from tritonexec.plan import Layout, Plan, Port
 
 
@@ -41,6 +42,10 @@ class Compiled(Protocol):
     @property
     def value_inputs(self) -> Sequence[int]:
         """The positions of the inputs whose values, and not only whose shapes, decide the graph."""
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        """Where values decide sizes or control flow: the stages, which are programs that have plans."""
 
     @property
     def plan(self) -> Plan: ...

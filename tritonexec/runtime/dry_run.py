@@ -22,7 +22,16 @@ from tritonexec.runtime.tensors import duplicate
 class DryRun:
     """The plan for an executor's bindings, pointed at scratch outputs, state and mutated inputs."""
 
-    def __init__(self, instance: Instance, storage: Storage, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self,
+        instance: Instance,
+        storage: Storage,
+        tensors: Sequence[torch.Tensor],
+        earlier_stages: Callable[[], object] | None = None,
+    ) -> None:
+        self._earlier_stages = (
+            earlier_stages  # Runs them again. They change nothing, so only their time counts.
+        )
         self.plan, self.sizes = instance.loaded.plan, instance.sizes
         self.gpus = {name: queue.gpu for name, queue in storage.queues.items()}
         self._instance, self._storage = instance, storage
@@ -60,11 +69,14 @@ class DryRun:
 
         def runs() -> None:
             for _ in range(count):
+                if self._earlier_stages:
+                    self._earlier_stages()
+                    self._instance.bind_or_raise(self._tensors)
                 self.run()
 
         buffers = (each for step in self.plan.steps for each in (*step.reads, *step.writes))
         devices = {buffer.device for buffer in buffers}
-        if len(devices) == 1 and (gpu := self.gpus.get(devices.pop())):
+        if len(devices) == 1 and not self._earlier_stages and (gpu := self.gpus.get(devices.pop())):
             return gpu.time(runs)
         self.wait()
         return host_time(runs, self.wait)
@@ -106,7 +118,7 @@ def dry_run_of(executor: BaseExecutor) -> Iterator[DryRun]:
         storage, bindings = executor._storage, executor._bindings
         storage.faults.check()
         instance = bindings.prepare()
-        dry_run = DryRun(instance, storage, bindings.tensors)
+        dry_run = DryRun(instance, storage, bindings.tensors, bindings.size if bindings.has_stages else None)
         try:
             yield dry_run
         finally:

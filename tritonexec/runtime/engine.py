@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError, Error
 from tritonexec.plan import Layout, Plan
 from tritonexec.runtime.compiled import Compiled, is_family
 from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.layouts import DENSE, layout_of
 from tritonexec.runtime.loaded import LoadedPlan
+from tritonexec.runtime.prelude import Prelude
 from tritonexec.runtime.shapes import Shape, concrete, solve_sizes
 from tritonexec.runtime.storage import Storage
 from tritonexec.runtime.tensors import BoundTensor
@@ -21,6 +24,7 @@ from tritonexec.utils.lru import LruCache
 
 MAX_PLANS = 32
 MAX_INSTANCES = 64
+PLANS_PER_STAGE = 8  # A long pipeline raises both limits.
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,27 @@ class Sized:
     sizes: dict[str, int]
     input_shapes: Sequence[Shape]
     output_shapes: Sequence[Shape]
+    # For a pipeline, `program` is its last stage. These are the operands that follow the caller's inputs,
+    # and the earlier stages, which have run.
+    extra_inputs: Sequence[torch.Tensor] = ()
+    earlier: Mapping[Compiled, Sequence[torch.Tensor]] | None = None
+
+    def allocators(self) -> list[Callable[[], torch.Tensor]]:
+        pairs = zip(self.output_shapes, self.program.outputs)
+        return [cuda_torch.allocator(shape, port.type.dtype, port.device) for shape, port in pairs]
+
+    def fitted(self, position: int, output: BoundTensor | None) -> BoundTensor | None:
+        """A caller cannot know a pipeline's sizes ahead, so it writes the start of each dynamic axis."""
+        shape, declared = self.output_shapes[position], self.program.outputs[position].type.shape
+        if output is None or self.earlier is None or output.tensor.ndim != len(shape):
+            return output
+        room = zip(output.tensor.shape, shape, declared)
+        if output.tensor.shape == shape or not all(
+            a == b if isinstance(n, int) else a >= b for a, b, n in room
+        ):
+            return output
+        view = output.tensor[tuple(map(slice, shape))]
+        return dataclasses.replace(output, value=view, tensor=view)
 
 
 class Engine:
@@ -48,6 +73,22 @@ class Engine:
             solve_sizes(program.inputs, shapes, complete=False)
         if is_family(program) or program.declared_inputs is not program.inputs:
             program = program.specialised([self._as_tensor(*each) for each in enumerate(inputs)])
+        if program.pipeline is None:
+            return self.size_of(program, shapes)
+        sizes = solve_sizes(program.inputs, shapes)
+        program.check_sizes(sizes)
+        tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+        if len(tensors) < len(inputs):
+            raise BindingError("values decide this graph's sizes or branches: expected tensors, got a shape")
+        stages = sum(1 for _ in program.pipeline.stages())
+        self._plans.limit = max(self._plans.limit, PLANS_PER_STAGE * stages)
+        self._instances.limit = max(self._instances.limit, 2 * PLANS_PER_STAGE * stages)
+        prelude = Prelude(self)
+        last, extras = prelude.run(program.pipeline, tensors, sizes)
+        sized = self.size_of(last, [*shapes, *(tuple(each.shape) for each in extras)])
+        return dataclasses.replace(sized, extra_inputs=extras, earlier=prelude.stages)
+
+    def size_of(self, program: Compiled, shapes: Sequence[Shape]) -> Sized:
         sizes = solve_sizes(program.inputs, shapes)
         program.check_sizes(sizes)
         results = [concrete(port.type.shape, sizes) for port in program.outputs]
@@ -75,7 +116,7 @@ class Engine:
         if not self.storage.fits(loaded.plan.arena_sizes):
             self._keep_instances(0)
             self.storage.grow(loaded.plan.arena_sizes)
-        self._keep_instances(MAX_INSTANCES - 1)
+        self._keep_instances(self._instances.limit - 1)
         dtypes = [port.type.dtype for port in (*program.inputs, *program.outputs)]
         ports = list(zip((*sized.input_shapes, *sized.output_shapes), dtypes, (*inputs, *outputs)))
         return self._instances.put(key, Instance(loaded, sized.sizes, ports, self.storage))
@@ -85,13 +126,27 @@ class Engine:
             return loaded
         with self.storage.loading():
             loaded = LoadedPlan(plan, program, self.storage)
-        for oldest in self._plans.shrink(MAX_PLANS - 1):
+        for oldest in self._plans.shrink(self._plans.limit - 1):
             for key, instance in self._instances.items():
                 if instance.loaded is oldest:
                     self._instances.pop(key)
                     instance.release()
             self.storage.retire(oldest)
         return self._plans.put(plan, loaded)
+
+    def load_last(self, program: Compiled) -> list[tuple[Plan, LoadedPlan]]:
+        """Uploads the weights for the plan that `program` used last, if it is a single graph."""
+        plans = () if is_family(program) or program.pipeline else program.plans[-1:]
+        return [(plan, self.load(plan, program)) for plan in plans]
+
+    def switch(self, program: Compiled) -> None:
+        """Goes over to a program with other weights. Queued runs keep the old ones until they are done."""
+        loaded = self.load_last(program)
+        self._keep_instances(0)
+        self.storage.retire(*self._plans.shrink(0))
+        self.program = program
+        for plan, each in loaded:
+            self._plans.put(plan, each)
 
     def close(self, *in_use: object) -> None:
         """Waits for all queued work. `in_use` is passed only to keep it alive until then."""

@@ -43,7 +43,7 @@ class Instance:
         self._aligned = [layout.aligned for *_, layout in ports] + [True] * len(storage.states)
         # An address below this takes the full check: a null pointer, or any if a layout is unaligned.
         self._lowest = 1 if all(self._aligned) else math.inf
-        self._is_released = False
+        self.is_released = False
 
         values = loaded.values(sizes)
         parts: list[Step | Replay] = []
@@ -89,13 +89,13 @@ class Instance:
 
     def release(self) -> None:
         """Gives up the graphs and the arenas. No tensors are accepted after this."""
-        self.pointers, self._lowest, self._is_released = None, math.inf, True
+        self.pointers, self._lowest, self.is_released = None, math.inf, True
         self.resources = (self.loaded,)
         while self._replays:
             self.loaded.recycle(self._replays.pop())
 
     def _fits(self, pointers: list[int]) -> bool:
-        return not self._is_released and all(
+        return not self.is_released and all(
             not extent or (pointer and (pointer % ALIGNMENT == 0) == aligned)
             for pointer, extent, aligned in zip(pointers, self._extents, self._aligned)
         )

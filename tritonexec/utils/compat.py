@@ -59,6 +59,10 @@ def kernel_of(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
 
 
+def assert_async(condition: torch.Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
 def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
     """What a subclass such as torchao's wraps, by attribute. A plain tensor wraps nothing."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()

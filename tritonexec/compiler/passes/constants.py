@@ -11,6 +11,7 @@ import hashlib
 import weakref
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 import torch
 
@@ -25,8 +26,33 @@ from tritonexec.ir.symbolic.indices import loop_index
 from tritonexec.ir.types import TensorType
 
 _names: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
-_successors: ContextVar[dict[Op, Node]] = ContextVar("successors")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What the passes have done with constants. A program needs it to take new weights."""
+
+    # What to store whatever it holds, so that the kernels compiled for earlier weights still serve.
+    kept: frozenset[str] = frozenset()
+    stored: set[str] = field(default_factory=set)
+    successors: dict[Op, Node] = field(default_factory=dict)  # See `supersede`.
+
+
+_ledger: ContextVar[Ledger] = ContextVar("ledger")
+
+
+@contextlib.contextmanager
+def noting(ledger: Ledger) -> Iterator[None]:
+    token = _ledger.set(ledger)
+    try:
+        yield
+    finally:
+        _ledger.reset(token)
+
+
+def is_kept(recipe: str, sources: Sequence[Node]) -> bool:
+    return derived_name(recipe, sources) in _ledger.get(Ledger()).kept
 
 
 def gather_constants(graph: Graph) -> Graph:
@@ -47,7 +73,7 @@ def gather_constants(graph: Graph) -> Graph:
             is_same = order == sorted(order) and tensor.shape == whole.shape
             name = node.op.name if is_same else derived_name(f"{order}{list(dense.shape)}", [node])
             held[place] = Constant(name, dense.cpu().contiguous())
-        stored = _formula(node, held[place].tensor) or node.derive(held[place])
+        stored = _stored_or_formula(node, held[place])
         permuted = node.derive(Permute(tuple(map(order.index, range(tensor.ndim)))), stored)
         return supersede(node, node.derive(Expand(node.type.shape), permuted))
 
@@ -59,23 +85,21 @@ def store(like: Node, tensor: torch.Tensor, recipe: str, sources: Sequence[Node]
     dense = tensor.contiguous()
     if dense.untyped_storage().nbytes() > dense.nbytes:
         dense = dense.clone()  # A slice must not keep its whole storage alive.
-    return _formula(like, dense) or like.derive(Constant(derived_name(recipe, sources), dense))
+    return _stored_or_formula(like, Constant(derived_name(recipe, sources), dense))
+
+
+def _stored_or_formula(like: Node, constant: Constant) -> Node:
+    ledger = _ledger.get(Ledger())
+    if constant.name not in ledger.kept and (formula := _formula(like, constant.tensor)):
+        return formula
+    ledger.stored.add(constant.name)
+    return like.derive(constant)
 
 
 def store_weight(like: Node, matrix: torch.Tensor, recipe: str, sources: Sequence[Node]) -> Node:
     """The right operand `[..., K, N]` of a matmul, stored with K fastest, as tensor cores read it."""
     *batch, depth, width = range(matrix.ndim)
     return like.derive(Permute((*batch, width, depth)), store(like, matrix.mT, recipe, sources))
-
-
-@contextlib.contextmanager
-def noting_successors() -> Iterator[dict[Op, Node]]:
-    """Gives, for each constant that `supersede` replaces meanwhile, a node that has its value."""
-    token = _successors.set(successors := {})
-    try:
-        yield successors
-    finally:
-        _successors.reset(token)
 
 
 def supersede(old: Node, new: Node) -> Node:
@@ -96,7 +120,7 @@ def supersede(old: Node, new: Node) -> Node:
             return new
         node, value = source, value.derive(op, value, *others)
     if isinstance(node.op, Constant):
-        _successors.get({}).setdefault(node.op, value)
+        _ledger.get(Ledger()).successors.setdefault(node.op, value)
     return new
 
 

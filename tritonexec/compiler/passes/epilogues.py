@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tritonexec.compiler.passes.constants import (
+    is_kept,
     private_weight,
     read,
     store,
@@ -16,7 +17,7 @@ from tritonexec.compiler.passes.constants import (
     weight_of,
 )
 from tritonexec.compiler.rewriting import Replacements, function_of, replay, rewrite, sole_user, values_for
-from tritonexec.ir.graph import Graph, Node
+from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.primitives import Cast, Expand, Full, Matmul, Permute, Reshape
 from tritonexec.ir.symbolic.expr import Index
 from tritonexec.ir.symbolic.indices import loop_index
@@ -110,20 +111,22 @@ def _fold(
 ) -> Node | None:
     a, b = operands[:2]
     wide = compute_dtype(b.type.dtype)
-    if (epilogue.scale != 1).any():
+    recipe = f"weight{epilogue.recipe}", [matmul.inputs[1], *epilogue.sources]
+    if (epilogue.scale != 1).any() or is_kept(*recipe):
         rounded = _scaled(weight_of(matmul.inputs[1]), epilogue.scale, precision)
         if rounded is None:
             return None
-        b = store_weight(matmul, rounded, f"weight{epilogue.recipe}", [matmul.inputs[1], *epilogue.sources])
+        b = store_weight(matmul, rounded, *recipe)
         if epilogue.scale.all():
-            scale = store(matmul, epilogue.scale.to(wide), f"scale{epilogue.recipe}", epilogue.sources)
+            scale = store(matmul, epilogue.scale, f"scale{epilogue.recipe}", epilogue.sources)
             scaled, factor = values_for(matmul, b, scale)
-            supersede(matmul.inputs[1], (scaled / factor).to(scaled.dtype).node)
+            supersede(matmul.inputs[1], (scaled.double() / factor).to(scaled.dtype).node)
     shift = epilogue.shift.squeeze(-2).to(wide)
     if not shift.isfinite().all():
         return None
     bias = store(epilogue.end, shift, f"bias{list(shift.shape)}{wide}{epilogue.recipe}", epilogue.sources)
-    biases = [matmul.derive(Expand((*b.type.shape[:-2], b.type.shape[-1])), bias)] if shift.any() else []
+    is_needed = isinstance(bias.op, Constant) or shift.any()
+    biases = [matmul.derive(Expand((*b.type.shape[:-2], b.type.shape[-1])), bias)] if is_needed else []
     op = replace(matmul.op, dtype=epilogue.end.type.dtype)  # type: ignore[call-arg]
     return replay(epilogue.views, matmul.derive(op, a, b, *biases))
 

@@ -11,24 +11,31 @@ from typing import Any
 import torch
 
 from tritonexec.builder import OPS, GraphBuilder, Value
+from tritonexec.custom import built_in
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.json import calls
 from tritonexec.ir.blame import as_graph_error, blame, first_few, node_label
-from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Origin, State, Stored
+from tritonexec.ir.graph import Constant, Graph, Input, Measure, Node, Op, Origin, State, Stored
 from tritonexec.ir.json import primitives, schema
+from tritonexec.ir.json.control import BRANCH, LOOP, read_control
 from tritonexec.ir.json.custom import read_custom
-from tritonexec.ir.json.expressions import read_symbols
+from tritonexec.ir.json.expressions import read_size, read_symbols
 from tritonexec.ir.json.schema import CUSTOM, expect, field, hint, only_keys
 from tritonexec.ir.json.tensors import CONTENT_KEYS, raw_bytes, read_contents, read_nibbles
 from tritonexec.ir.primitives import Remap, Reshape
 from tritonexec.ir.primitives.checks import require, static
+from tritonexec.ir.primitives.control import Control
 from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.specialise import map_expressions
 from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
+from tritonexec.ir.symbolic.guards import SizeRule
+from tritonexec.ir.types import TensorType
 
 Entry = dict[str, Any]
 
 _SECTIONS = ("sizes", "inputs", "constants", "states", "nodes", "outputs", "updates", "calling")
+_STAGING_SECTIONS = ("measures", "conditions", "bodies")
+_MAX_NESTING = 32
 _SOURCE_KEYS = ("name", "dtype", "shape", "key", "device", "origin", "comment")
 
 
@@ -36,10 +43,11 @@ def graph_from_json(
     data: Any,
     load_tensor: Callable[[Any], torch.Tensor] | None = None,
     custom_ops: Mapping[str, Any] | None = None,
+    is_body: bool = False,
 ) -> Graph:
-    _check_header(data)
+    """A body may use sizes that its inputs do not have."""
     with as_graph_error("the graph is malformed"):
-        return _GraphReader(data, load_tensor, custom_ops or {}).graph()
+        return _GraphReader(data, load_tensor, custom_ops or {}, depth=is_body).graph()
 
 
 def _check_header(data: Any) -> None:
@@ -56,7 +64,7 @@ def _check_header(data: Any) -> None:
             "upgrade tritonexec"
         )
     require(version >= 1, f"there is no version {version} of the format")
-    only_keys(data, ("format", "version", "comment", *_SECTIONS))
+    only_keys(data, ("format", "version", "comment", *_SECTIONS, *_STAGING_SECTIONS))
 
 
 @dataclass(frozen=True)
@@ -69,8 +77,11 @@ class _NodeCall:
 
 
 class _GraphReader:
-    def __init__(self, data: Entry, load_tensor: Any, custom_ops: Mapping[str, Any]) -> None:
-        self.data, self.load_tensor, self.custom_ops = data, load_tensor, custom_ops
+    def __init__(self, data: Entry, load_tensor: Any, custom_ops: Mapping[str, Any], depth: int = 0) -> None:
+        _check_header(data)
+        require(depth <= _MAX_NESTING, f"bodies nest deeper than {_MAX_NESTING}")
+        self.data, self.load_tensor, self.custom_ops, self.depth = data, load_tensor, dict(custom_ops), depth
+        self.bodies = [_GraphReader(x, None, custom_ops, depth + 1).graph() for x in self._entries("bodies")]
         self.scope = read_symbols(data.get("sizes", {}))
         self.builder = GraphBuilder()
         self.names: set[str] = set()
@@ -95,12 +106,42 @@ class _GraphReader:
                 only_keys(entry, ("target", "value", "comment"))
                 self.builder.update(*(self._value(field(entry, key, str)) for key in ("target", "value")))
         calling = None if self.data.get("calling") is None else CallSignature.from_json(self.data["calling"])
-        graph = dataclasses.replace(self.builder.graph(list(self._outputs()), calling), inputs=inputs)
+        scope = self.builder._scope
+        scope.measures[:0] = map(self._measure, self._entries("measures"))
+        scope.conditions += map(
+            SizeRule.from_json, expect(self.data.get("conditions", []), list, "'conditions'")
+        )
+        outputs = list(self._outputs())
+        is_signature = self.load_tensor and not (
+            outputs or self.data.get("updates")
+        )  # A saved program has some.
+        graph = Graph((), (), calling=calling) if is_signature else self.builder.graph(outputs, calling)
+        graph = dataclasses.replace(graph, inputs=inputs)
         fits = not calling or (calling.input_count, calling.output_count) == (len(inputs), len(graph.outputs))
         require(fits, "'calling' does not match the inputs and outputs")
-        if not set(self.scope.values()) <= set(graph.symbols):
+        if not self.depth and not set(self.scope.values()) <= set(graph.symbols):
             _require_known_sizes(graph)
         return graph
+
+    def _measure(self, entry: Entry) -> Measure:
+        with blame("'measures'"):
+            only_keys(entry, ("size", "value", "axis", "bound", "comment"))
+            symbol, node = (
+                read_size(field(entry, "size", str), self.scope),
+                self._value(field(entry, "value", str)).node,
+            )
+            if not isinstance(symbol, Symbol):
+                raise GraphError(f"{symbol} is not the name of a size")
+            if "axis" in entry:
+                is_valid = (
+                    isinstance(node.op, Control | Input)
+                    and node.type.shape[field(entry, "axis", int)] is symbol
+                )
+            else:
+                is_valid = node.type == TensorType((), torch.int64)
+            require(is_valid, f"{node.type} cannot give the size {symbol}")
+            bound = read_size(entry["bound"], self.scope) if "bound" in entry else None
+            return Measure(symbol, node, entry.get("axis"), bound)
 
     def _entries(self, section: str) -> list[Entry]:
         entries = expect(self.data.get(section, []), list, repr(section))
@@ -164,7 +205,9 @@ class _GraphReader:
         return [self._call(*header) for header in headers]
 
     def _require_known(self, uses: list[tuple[str, str]]) -> None:
-        known = {*OPS, *primitives.NAMES, *(CUSTOM + name for name in self.custom_ops)}
+        self.custom_ops |= built_in({op.removeprefix(CUSTOM) for op, _ in uses if op.startswith(CUSTOM)})
+        known = {*OPS, *primitives.NAMES, BRANCH, LOOP, *(CUSTOM + name for name in self.custom_ops)}
+        known |= {primitives.QUANTISED} if self.load_tensor else set()
         missing: dict[str, list[str]] = {}
         for op, node in uses:
             if op not in known:
@@ -234,6 +277,8 @@ class _GraphReader:
         prefix, _, name = call.op.partition(".")
         if prefix + "." == CUSTOM:
             op: Op = read_custom(self.custom_ops[name], [x.node.type for x in args], call.kwargs, self.scope)
+        elif call.op in (BRANCH, LOOP):
+            op = read_control(call.op, call.kwargs, self.scope, self.bodies)
         else:
             op = primitives.read_primitive(call.op, call.kwargs, self.scope)
         origin = _origin(call.entry, call.names[0], name)
@@ -263,7 +308,7 @@ def _origin(entry: Entry, name: str, op: str) -> Origin:
 
 def _require_known_sizes(graph: Graph) -> None:
     """A call gives sizes their values through the inputs' shapes alone."""
-    given = set(graph.symbols)
+    given = {*graph.symbols, *(each.symbol for each in graph.measures)}
 
     def checked(size: Dim) -> Dim:
         for symbol in variables_of(Symbol, size):

@@ -5,7 +5,8 @@ It evaluates the primitives that ops were lowered to, so no op needs a second de
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,12 +14,13 @@ import torch
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.narrow import element_type, typed
-from tritonexec.frontends.onnx.open_sizes import NeedsSizes
+from tritonexec.frontends.onnx.open_sizes import NeedsSizes, exact
 from tritonexec.ir.graph import Constant, Input, Node, State, topological
-from tritonexec.ir.primitives import Full
-from tritonexec.ir.primitives.partial import Known, elements_of, evaluate_symbolically
+from tritonexec.ir.primitives import Concat, Full, Gather, Opaque, View
+from tritonexec.ir.primitives.checks import static
+from tritonexec.ir.primitives.partial import Known, SymbolicTensor, elements_of, evaluate_symbolically
 from tritonexec.ir.symbolic.expr import Dim
-from tritonexec.ir.symbolic.scalars import is_number
+from tritonexec.ir.symbolic.scalars import UNKNOWN, is_number
 from tritonexec.ir.types import INT4, WIDE_UNSIGNED
 
 SMALL = 64  # Values of up to this many elements are folded as they are made; larger ones, on demand.
@@ -31,13 +33,88 @@ class NeedsValues(Exception):
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
         self.wanted_by = ""
-        self.role = ""  # For control flow: "condition" or "trip count".
+        self.role = ""  # For a loop: "condition" or "trip count".
+        self.why = ""  # Why the loop has to be unrolled.
+
+
+COMPUTED = (
+    "tritonexec.computed"  # Among the names of `NeedsValues`, it stands for what only a run can compute.
+)
+
+
+@dataclass(frozen=True)
+class _Unknown:
+    """An element that only a run can compute, by the first place where it stands."""
+
+    node: Node
+    position: int
 
 
 class Folder:
-    def __init__(self) -> None:
+    def __init__(self, g: GraphBuilder) -> None:
+        self._g = g
         self._known: dict[Node, Known] = {}
         self._unfolded: set[Node] = set()
+        self._weights: dict[tuple[str, int], Value] = {}
+
+    def initializer(self, name: str, tensor: torch.Tensor) -> Value:
+        """A weight that can be replaced, unless it is of the kind that shapes and axes are made of."""
+        g = self._g
+        if (name, id(tensor)) not in self._weights:
+            is_taken = name in g._stored or name in g._baked  # By another subgraph's.
+            if tensor.numel() <= SMALL and (
+                tensor.dtype in (torch.int64, torch.bool, *INT4) or not tensor.numel()
+            ):
+                g._baked |= {} if is_taken or tensor.dtype in INT4 else {name: tensor}
+                return literal(g, tensor)
+            value = literal(g, tensor, None if is_taken else name, stored=True)
+            self._weights[name, id(tensor)] = value
+            self._unfolded.update(node for node in topological([value.node]) if isinstance(node.op, Constant))
+        return self._weights[name, id(tensor)]
+
+    def partly(self, value: Value) -> list[Any]:
+        """The same as `elements`, with a value of rank 0 for each that only a run can compute."""
+        known: dict[Node, Known] = {}
+
+        def operands(node: Node) -> Sequence[Node]:
+            is_leaf = self._evaluate_small(node) or not _is_small(node) or isinstance(node.op, Opaque)
+            return () if is_leaf or not all(_is_short(each) for each in node.inputs) else node.inputs
+
+        exact(value.numel())
+        for node in topological([value.node], operands):
+            result = self._known.get(node)
+            if operands(node):
+                moves = isinstance(node.op, View | Concat | Gather)
+                result = evaluate_symbolically(
+                    node, [known[x] if moves else _plain(known[x]) for x in node.inputs]
+                )
+            if not isinstance(result, torch.Tensor):
+                elements = [UNKNOWN] * exact(node.type.numel) if result is None else result.elements
+                elements = [self._recall(node, at) if x is UNKNOWN else x for at, x in enumerate(elements)]
+                result = SymbolicTensor(elements, static(node.type.shape))
+            known[node] = result
+        return [
+            x
+            if isinstance(x, Dim | float)
+            else self._scalar(x if isinstance(x, _Unknown) else _Unknown(value.node, at))
+            for at, x in enumerate(elements_of(known[value.node]))
+        ]
+
+    def bake(self, nodes: Iterable[Node]) -> None:
+        """Notes that the graph's structure depends on the weights among `nodes`."""
+        weights = (node.op for node in nodes if node in self._unfolded)
+        self._g._baked |= {op.name: op.tensor for op in weights if isinstance(op, Constant)}
+
+    def _scalar(self, element: _Unknown) -> Value:
+        whole = Value(self._g, element.node)
+        return (whole if whole.numel() == 1 else whole.flatten()[element.position]).reshape(())
+
+    def _recall(self, node: Node, position: int) -> Dim | _Unknown:
+        """The size that an element has been measured as, if it has been."""
+        element, scope = _Unknown(node, position), self._g._scope
+        if node.type.dtype != torch.int64 or not scope.sizes:
+            return element
+        return scope.sizes.get(scope.number(self._scalar(element).node), element)
 
     def elements(self, value: Value) -> list[Any]:
         """The numbers and sizes that `value` holds."""
@@ -83,8 +160,9 @@ class Folder:
         if self._evaluate_small(root):
             return
         nodes = topological([root])
-        if inputs := [node.op.name for node in nodes if isinstance(node.op, Input | State)]:
+        if inputs := run_time_sources(nodes):
             raise NeedsValues(inputs)
+        self.bake(nodes)
         for node in nodes:
             if isinstance(node.type.numel, int) and node.type.numel > MAX_FOLDED_ELEMENTS:
                 raise UnsupportedError(f"a shape depends on {node.type}, which is too large to compute")
@@ -98,12 +176,17 @@ class Folder:
         self._known[node] = known
 
 
-def literal(g: GraphBuilder, tensor: torch.Tensor, name: str | None = None) -> Value:
-    """A constant, which needs no storage if it has one element or none."""
+def run_time_sources(nodes: Iterable[Node]) -> list[str]:
+    ops = (node.op for node in nodes if isinstance(node.op, Input | State | Opaque))
+    return list(dict.fromkeys(op.name if isinstance(op, Input) else COMPUTED for op in ops))
+
+
+def literal(g: GraphBuilder, tensor: torch.Tensor, name: str | None = None, stored: bool = False) -> Value:
+    """A constant. One of one element or none needs no storage, and gets it only if it must be `stored`."""
     if tensor.dtype in INT4:
-        stored = tensor if tensor.numel() > SMALL else tensor.view(INT4[tensor.dtype])
-        return typed(g.constant(stored, name), tensor.dtype)
-    if tensor.numel() <= 1:
+        codes = tensor if tensor.numel() > SMALL else tensor.view(INT4[tensor.dtype])
+        return typed(g.constant(codes, name), tensor.dtype)
+    if tensor.numel() <= 1 and not stored:
         return g.full(tuple(tensor.shape), tensor.item() if tensor.numel() else 0, tensor.dtype)
     return g.constant(tensor.contiguous(), name)
 
@@ -114,10 +197,19 @@ def vector(g: GraphBuilder, elements: Sequence[Dim | float], dtype: torch.dtype 
     return g.cat([g.full((1,), each, dtype) for each in elements])
 
 
+def _is_short(node: Node) -> bool:
+    return isinstance(node.type.numel, int) and node.type.numel <= SMALL
+
+
 def _is_small(node: Node) -> bool:
-    count = node.type.numel
     storable = node.type.dtype not in WIDE_UNSIGNED
-    return isinstance(count, int) and count <= SMALL and storable and not isinstance(node.op, Input | State)
+    return _is_short(node) and storable and not isinstance(node.op, Input | State | Opaque)
+
+
+def _plain(known: Known) -> Known:
+    if isinstance(known, torch.Tensor):
+        return known
+    return SymbolicTensor([UNKNOWN if isinstance(x, _Unknown) else x for x in known.elements], known.shape)
 
 
 def _are_expressible(elements: Sequence[Any]) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -13,16 +13,31 @@ import torch
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx import schemas
-from tritonexec.frontends.onnx.folding import Folder, NeedsValues, literal
+from tritonexec.frontends.onnx.cases import Assumptions, Case, Undetermined, can_specialise
+from tritonexec.frontends.onnx.folding import (
+    COMPUTED,
+    SMALL,
+    Folder,
+    NeedsValues,
+    literal,
+    run_time_sources,
+    vector,
+)
 from tritonexec.frontends.onnx.lowering import LOWERINGS, USE_BODY
 from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
 from tritonexec.frontends.onnx.narrow import Nibbles, element_type
+from tritonexec.frontends.onnx.open_sizes import NeedsSizes, importing, measured
 from tritonexec.frontends.onnx.parser import MAX_NESTING, parse_function
 from tritonexec.ir.blame import as_graph_error, blame
-from tritonexec.ir.graph import Graph
-from tritonexec.ir.primitives import Reshape
+from tritonexec.ir.family import Member
+from tritonexec.ir.graph import Graph, Input, Node, Output, topological
+from tritonexec.ir.primitives import Reduce, Reshape, Scan, TopK
 from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.types import TensorType, dtype_name
+from tritonexec.ir.primitives.reference import evaluate
+from tritonexec.ir.specialise import symbols_in
+from tritonexec.ir.symbolic.algebra import substitute
+from tritonexec.ir.symbolic.expr import Dim, Symbol, upper
+from tritonexec.ir.types import dtype_name
 
 MAX_OPERATORS = 200_000  # Once functions are expanded and loops unrolled.
 
@@ -37,21 +52,36 @@ _MOVES = (
 )  # They take 4-bit types.
 
 
-def import_graph(model: Model, types: Sequence[TensorType], values: Mapping[int, torch.Tensor]) -> Graph:
-    """The graph for inputs of these types, of which some are known to hold these values."""
-    importer, body = _OnnxImporter(), model.body
+def import_graph(model: Model, case: Case, assumptions: Assumptions) -> Member:
+    importer, body = _OnnxImporter(model, case), model.body
     g = importer.g
-    scope = {name: g.input(name, each.shape, each.dtype) for name, each in zip(body.inputs, types)}
-    scope |= {body.inputs[position]: literal(g, tensor) for position, tensor in values.items()}
+    g._scope.facts.update(assumptions.facts)
+    scope = {
+        name: g.input(name, each.shape, each.dtype) for name, each in zip(body.inputs, assumptions.types)
+    }
+    for name in assumptions.baked:
+        given, scope[name] = scope[name], literal(g, case.values[name])
+        importer.premises.append(given == scope[name])
     scope |= {name: Nibbles(g, scope[name].node) for name in model.four_bit_inputs}
-    scope |= {name: literal(g, tensor, name) for name, tensor in body.initializers.items()}
-    results = importer.run(body, _Frame(ChainMap(scope), {}, "", 0))
+    scope |= {name: importer.folder.initializer(name, tensor) for name, tensor in body.initializers.items()}
+    token = importing.set(g)
+    try:
+        results = importer.run(body, _Frame(ChainMap(scope), {}, "", 0))
+    finally:
+        importing.reset(token)
     for name, result, declared in zip(body.outputs, results, model.output_dtypes):
         if not isinstance(result, Value):
             raise UnsupportedError(f"the output {name!r} is a sequence or is absent; outputs must be tensors")
         if declared not in (None, result.dtype, element_type(result)):
             raise GraphError(f"the output {name!r} is declared as {declared}, but is {result.node.type}")
-    return g.graph(list(zip(body.outputs, results)))
+    graph = g.graph(list(zip(body.outputs, results)))
+    parts = {each.name: getattr(graph, each.name) for each in fields(graph)}
+    return Member(**parts, premise=_graph_of(importer.premises))
+
+
+def _graph_of(values: Sequence[Value]) -> Graph:
+    inputs = (node for node in topological(each.node for each in values) if isinstance(node.op, Input))
+    return Graph(tuple(inputs), tuple(Output(f"premise_{at}", each.node) for at, each in enumerate(values)))
 
 
 @dataclass(frozen=True)
@@ -63,9 +93,12 @@ class _Frame:
 
 
 class _OnnxImporter:
-    def __init__(self) -> None:
-        self.g = GraphBuilder()
-        self.folder = Folder()
+    def __init__(self, model: Model, case: Case) -> None:
+        self.g, self.case = GraphBuilder(), case
+        self.folder = Folder(self.g)
+        self.input_types = dict(zip(model.body.inputs, model.input_types))
+        self.premises: list[Value] = []
+        self.outcomes: dict[int, bool] = {}  # By the number of each condition that has been decided.
         self.lowered = 0
 
     def run(self, body: Body, frame: _Frame) -> list[Any]:
@@ -74,12 +107,38 @@ class _OnnxImporter:
         if self.lowered > MAX_OPERATORS:
             raise UnsupportedError(f"the model expands to more than the limit of {MAX_OPERATORS} ops")
         for operator in body.operators:
-            with _errors_at(operator):
+            with self.errors_at(operator, frame):
                 results = self.lower(operator, frame)
                 problem = f"the op gives {len(results)} outputs, but the node lists {len(operator.outputs)}"
                 require(not any(operator.outputs[len(results) :]), problem)
             frame.values.update((name, each) for name, each in zip(operator.outputs, results) if name)
         return [frame.values[name] if name else None for name in body.outputs]
+
+    @contextmanager
+    def errors_at(self, operator: Operator, frame: _Frame) -> Iterator[None]:
+        try:
+            with blame(str(operator)), as_graph_error("its inputs and attributes do not fit together"):
+                try:
+                    yield
+                except NeedsSizes as need:
+                    operands = (frame.values[name] for name in operator.inputs if name)
+                    sizes = need.args or [
+                        n for x in operands if isinstance(x, Value) for n in symbols_in((x.node.op, x.shape))
+                    ]
+                    if symbols := measured(*sizes):
+                        raise NeedsValues(self.sources_of(symbols)) from None
+                    raise
+        except NeedsValues as need:
+            need.wanted_by = need.wanted_by or str(operator)
+            raise
+
+    def sources_of(self, symbols: Sequence[Symbol]) -> list[str]:
+        """The inputs that these measured sizes come from."""
+        scope, nodes = self.g._scope, list[Node]()
+        while scope is not None:
+            nodes += (each.node for each in scope.measures if each.symbol in symbols)
+            scope = scope.outer  # type: ignore[assignment]
+        return run_time_sources(topological(nodes)) or [COMPUTED]
 
     def lower(self, operator: Operator, frame: _Frame) -> Sequence[Any]:
         operands = [frame.values[name] if name else None for name in operator.inputs]
@@ -144,12 +203,64 @@ class _CallInFrame:
     def elements(self, value: Value) -> list[Any]:
         return self.importer.folder.elements(value)
 
-    def run(self, body: Body, *arguments: Any) -> list[Any]:
+    def partly(self, value: Value, specialise: bool = True) -> list[Any]:
+        try:
+            return self.elements(value)
+        except NeedsValues as need:
+            types = self.importer.input_types
+            are_small = all(name in types and can_specialise(types[name]) for name in need.names)
+            if specialise and are_small and all(map(_is_shape_arithmetic, topological([value.node]))):
+                raise
+        except NeedsSizes:
+            if not _measured_in(topological([value.node])):
+                raise
+        return self.importer.folder.partly(value)
+
+    def is_decidable(self, condition: Value) -> bool:
+        nodes, types = topological([condition.node]), self.importer.input_types
+        are_scalars = all(name in types and types[name].numel == 1 for name in run_time_sources(nodes))
+        return are_scalars and not _measured_in(nodes)
+
+    def decide(self, condition: Value) -> bool:
+        importer, case, number = self.importer, self.importer.case, self.g._scope.number(condition.node)
+        if number not in importer.outcomes:
+            graph, key = _graph_of([condition]), f"{self.frame.prefix}{self.outputs}{len(importer.outcomes)}"
+            inputs = run_time_sources(graph.inputs)
+            sizes = [each.name for each in symbols_in(tuple((node.op, node.type) for node in graph.nodes))]
+            if set(inputs) <= case.values.keys() and set(sizes) <= case.sizes.keys():
+                outcome = bool(evaluate(graph, [case.values[name] for name in inputs], sizes=case.sizes)[0])
+            elif (outcome := case.outcomes.get(key)) is None:  # type: ignore[assignment]
+                raise Undetermined(inputs=inputs, branch=key)
+            importer.folder.bake(graph.nodes)
+            importer.premises.append(condition if outcome else ~condition)
+            importer.outcomes[number] = outcome
+        return importer.outcomes[number]
+
+    def run(self, body: Body, *arguments: Any, assuming: Mapping[Any, Dim] | None = None) -> list[Any]:
         problem = f"its subgraph takes {len(body.inputs)} inputs, got {len(arguments)}"
         require(len(arguments) == len(body.inputs), problem)
-        values = {name: literal(self.g, tensor) for name, tensor in body.initializers.items()}
+        values = {name: self.importer.folder.initializer(name, x) for name, x in body.initializers.items()}
+        if assuming:
+            values |= {name: self._assuming(self.frame.values[name], assuming) for name in body.captures}
         scope = self.frame.values.new_child(values | dict(zip(body.inputs, arguments)))
         return self.importer.run(body, replace(self.frame, values=scope, depth=self.frame.depth + 1))
+
+    def _assuming(self, value: Any, sizes: Mapping[Any, Dim]) -> Any:
+        if not isinstance(value, Value):
+            return value
+        if value.dtype == torch.int64 and isinstance(value.numel(), int) and upper(value.numel()) <= SMALL:
+            with suppress(NeedsValues, NeedsSizes):  # It may be a shape.
+                elements = [substitute(each, sizes) for each in self.elements(value)]
+                return self.importer.folder.folded(vector(self.g, elements).reshape(value.shape))
+        return value.reshape(tuple(substitute(size, sizes) for size in value.shape))
+
+
+def _is_shape_arithmetic(node: Node) -> bool:
+    return not node.type.dtype.is_floating_point and not isinstance(node.op, Reduce | Scan | TopK)
+
+
+def _measured_in(nodes: Sequence[Node]) -> list[Symbol]:
+    return measured(*symbols_in(tuple((node.op, node.type) for node in nodes)))
 
 
 def _definition(operator: Operator, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Body:
@@ -167,13 +278,3 @@ def _require_matching_types(operator: Operator, operands: Sequence[Any]) -> None
         if parameter and isinstance(each, Value) and dtypes.setdefault(parameter, each.dtype) != each.dtype:
             first, second = dtype_name(dtypes[parameter]), dtype_name(each.dtype)
             raise GraphError(f"its inputs must have one element type, got {first} and {second}")
-
-
-@contextmanager
-def _errors_at(operator: Operator) -> Iterator[None]:
-    try:
-        with blame(str(operator)), as_graph_error("its inputs and attributes do not fit together"):
-            yield
-    except NeedsValues as need:
-        need.wanted_by = need.wanted_by or str(operator)
-        raise

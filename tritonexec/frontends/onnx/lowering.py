@@ -2,7 +2,8 @@
 
 A lowering's signature is its whole declaration. Positional parameters are the op's inputs, and keyword
 parameters its attributes; one that is both was an attribute in an older opset. An input that is
-annotated as a number or a list is computed at compile time. A first parameter `call` gets the context.
+annotated as a number or a list is computed at compile time, or for a `Dim` perhaps measured in each
+run. A first parameter `call` gets the context.
 """
 
 from __future__ import annotations
@@ -11,17 +12,22 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from tritonexec.builder import GraphBuilder, Value
+from tritonexec.builder.measuring import measure
 from tritonexec.frontends.onnx.model import Body
 from tritonexec.frontends.onnx.open_sizes import broadcast_shape, exact
 from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.symbolic.expr import Expr
+from tritonexec.ir.symbolic.expr import Dim, Expr
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MAX_STEPS = 2048  # Of one loop, scan or recurrent layer, all of which are unrolled.
+MAX_STEPS = 2048  # Of a loop or a scan that is unrolled.
+
+# A number or a size, or else the value of rank 0 that computes it.
+Bound: TypeAlias = Dim | Value
+Number: TypeAlias = Dim | float | Value
 
 USE_BODY = object()  # A lowering returns this to use ONNX's function body for a rare form of its op.
 
@@ -37,12 +43,28 @@ class OperatorCall(Protocol):
     def elements(self, value: Value) -> list[Any]:
         """The numbers and sizes in `value`. Raises `NeedsValues` if they come from the graph's inputs."""
 
-    def run(self, body: Body, *arguments: Any) -> list[Any]:
-        """Lowers a subgraph, which sees the values around the op."""
+    def partly(self, value: Value, specialise: bool = True) -> list[Any]:
+        """The same, with a value of rank 0 for each that a run must compute.
+
+        With `specialise`, one that is only a small input rearranged still raises `NeedsValues`.
+        """
+
+    def is_decidable(self, condition: Value) -> bool:
+        """Whether the host can compute it before a run: from sizes, and from inputs of one element."""
+
+    def decide(self, condition: Value) -> bool:
+        """Its value in the calls that this graph will be for."""
+
+    def run(self, body: Body, *arguments: Any, assuming: Mapping[Any, Dim] | None = None) -> list[Any]:
+        """Lowers a subgraph, which sees the values around the op, with some of their symbols replaced."""
 
 
 def _integer(x: Any) -> Any:
-    return x if isinstance(x, Expr) else int(x)
+    return x if isinstance(x, Expr | Value) else int(x)
+
+
+def _size(x: Any) -> Dim:
+    return measure(x) if isinstance(x, Value) else _integer(x)
 
 
 def _only(elements: list[Any]) -> Any:
@@ -50,15 +72,18 @@ def _only(elements: list[Any]) -> Any:
     return elements[0]
 
 
-_READERS: dict[str, Callable[[list[Any]], Any]] = {
-    "bool": lambda elements: bool(_only(elements)),
-    "int": lambda elements: exact(_integer(_only(elements))),
-    "float": lambda elements: float(exact(_only(elements))),
-    "Dim": lambda elements: _integer(_only(elements)),
-    "Scalar": _only,
-    "list[int]": lambda elements: [exact(_integer(each)) for each in elements],
-    "list[float]": lambda elements: [float(exact(each)) for each in elements],
-    "list[Dim]": lambda elements: [_integer(each) for each in elements],
+Reader = Callable[[OperatorCall, Value], Any]
+
+_READERS: dict[str, Reader] = {
+    "bool": lambda call, x: bool(_only(call.elements(x))),
+    "int": lambda call, x: exact(_integer(_only(call.elements(x)))),
+    "float": lambda call, x: float(exact(_only(call.elements(x)))),
+    "Dim": lambda call, x: _size(_only(call.partly(x))),
+    "Number": lambda call, x: _only(call.partly(x, specialise=False)),
+    "list[int]": lambda call, x: [exact(_integer(each)) for each in call.elements(x)],
+    "list[float]": lambda call, x: [float(exact(each)) for each in call.elements(x)],
+    "list[Dim]": lambda call, x: [_size(each) for each in call.partly(x)],
+    "list[Bound]": lambda call, x: [_integer(each) for each in call.partly(x)],
 }
 
 
@@ -76,7 +101,7 @@ class Lowering:
         return [each for each in positional if each.name != "call"]
 
     @cached_property
-    def readers(self) -> dict[int, Callable[[list[Any]], Any]]:
+    def readers(self) -> dict[int, Reader]:
         """By position, the inputs that are computed at compile time."""
         kinds = (str(each.annotation).removesuffix(" | None") for each in self.inputs)
         return {position: _READERS[kind] for position, kind in enumerate(kinds) if kind in _READERS}
@@ -93,7 +118,7 @@ class Lowering:
             if operand is None and parameter.default is not parameter.empty:
                 arguments[position] = parameter.default
             elif operand is not None and position in self.readers:
-                arguments[position] = self.readers[position](call.elements(operand))
+                arguments[position] = self.readers[position](call, operand)
         return self.function(*([call] if "call" in self.parameters else []), *arguments, **attributes)
 
 

@@ -3,18 +3,34 @@
 ONNX does not declare that two open sizes are equal, or that one is at most 512. An op that needs such a
 fact raises `Narrowing`, and the import starts again with the fact written into the inputs' shapes. Where no
 shapes can express the fact, it raises `NeedsSizes`.
+
+A size that depends on values has no fallback for the calls that a bound would rule out, so it is never given
+one. It may only turn out to equal another size, which a run then checks.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from itertools import zip_longest
 
+from tritonexec.builder import GraphBuilder
+from tritonexec.builder.measuring import assume
 from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.symbolic.algebra import at_most, below, exact_div, substitute
+from tritonexec.ir.symbolic import guards
+from tritonexec.ir.symbolic.algebra import at_most, below, exact_div, maximum, substitute
 from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Symbol, lower, upper, variables, variables_of
 
 _LARGEST = 1 << 63
+
+importing: ContextVar[GraphBuilder] = ContextVar("importing")
+
+
+def measured(*sizes: Dim) -> list[Symbol]:
+    """The symbols in `sizes` that depend on values, in the order in which they are measured."""
+    names = g._scope.names if (g := importing.get(None)) else []
+    found = (each for each in variables_of(Symbol, *sizes) if each.name in names)
+    return sorted(found, key=lambda each: names.index(each.name))
 
 
 class Narrowing(Exception):
@@ -22,6 +38,9 @@ class Narrowing(Exception):
 
     def __init__(self, symbol: Symbol, replacement: Dim) -> None:
         self.symbol, self.replacement = symbol, replacement
+        self.is_measured = bool(measured(symbol))
+        names = importing.get()._scope.names if self.is_measured else [symbol.name]
+        self.earlier = names[: names.index(symbol.name)]  # The sizes that are measured before it.
 
     def admits(self, sizes: Mapping[str, int]) -> bool:
         """Whether `sizes` agree with it, as far as they go."""
@@ -83,11 +102,16 @@ def is_within(a: Dim, b: Dim) -> bool:
 def require_within(a: Dim, b: Dim, problem: str) -> None:
     require(not below(b, a), problem)
     if not is_within(a, b):
-        raise NeedsSizes(a - b)
+        if not measured(a - b):
+            raise NeedsSizes(a - b)
+        assume(importing.get(), ("<=", guards.of_dim(a), guards.of_dim(b)))
 
 
 def divided(a: Dim, b: Dim, problem: str) -> Dim:
     quotient = exact_div(a, b)
+    if quotient is None and measured(a, b):
+        assume(importing.get(), ("==", guards.of_dim(a % maximum(b, 1)), 0))
+        return a // maximum(b, 1)
     if quotient is None:
         require(isinstance(a, Expr) or isinstance(b, Expr), problem)
         raise NeedsSizes(a, b)
@@ -112,7 +136,7 @@ def broadcast_shape(*shapes: Index) -> Index:
 
 def _narrow_range(x: Dim, holds: Callable[[Dim], bool], fails: Callable[[Dim], bool]) -> None:
     """Looks for a bound on one symbol, on one side of which `holds(x)`, and on the other `fails(x)`."""
-    for symbol in variables_of(Symbol, x):
+    for symbol in () if measured(x) else variables_of(Symbol, x):
 
         def between(lo: int, hi: float, symbol: Symbol = symbol) -> Dim:
             return substitute(x, {symbol: _ranging(symbol, lo, hi)})
@@ -141,11 +165,11 @@ def _first(lo: int, hi: int, test: Callable[[int], bool]) -> int:
 
 def _solutions(gap: Dim) -> Iterator[tuple[Symbol, Dim]]:
     """Ways to make `gap` zero by writing one symbol in terms of the others."""
-    for symbol in reversed(variables_of(Symbol, gap)):
+    for symbol in measured(gap)[-1:] or reversed(variables_of(Symbol, gap)):
         rest = substitute(gap, {symbol: 0})
         slope = substitute(gap, {symbol: 1}) - rest
         solution = exact_div(-rest, slope) if gap == rest + slope * symbol else None
         if solution is None or solution == 0 or symbol in variables(solution):
             continue
-        if 0 <= lower(solution) <= symbol.hi:
+        if 0 <= lower(solution) <= symbol.hi or (measured(symbol) and upper(solution) >= 0):
             yield symbol, solution

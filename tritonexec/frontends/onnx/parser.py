@@ -35,8 +35,6 @@ _PLACEHOLDER = re.compile(
     r"[\W\d_]*+(none|null|nil|nan|unk|unknown|undefined|unspecified|any|dyn|dynamic|var|variable)?[\W_]*",
     re.IGNORECASE,
 )
-# Ops that are refused in their usual form. They are listed whenever other ops are reported missing.
-_LIMITS = {"NonZero": "NonZero, unless its input comes from constants and shapes"}
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 Opsets = Mapping[str, int]
@@ -74,12 +72,11 @@ class _Parser:
         self.bodies: dict[tuple[str, str, str], Body] = {}
         self.symbols: dict[object, Symbol] = {}
         self.missing: dict[str, list[str]] = {}  # What is not supported, and where it stands.
-        self.limited: dict[str, list[str]] = {}  # The same for what only lowering can tell.
         self.depth = 0
 
     def report(self) -> None:
         if self.missing:
-            problems = (self.missing | self.limited).items()
+            problems = self.missing.items()
             lines = "".join(f"\n  {problem}, at {first_few(places)}" for problem, places in problems)
             raise UnsupportedError(f"these parts of the ONNX model are not supported:{lines}")
 
@@ -210,8 +207,6 @@ class _Parser:
         if operator.function is None:
             with self.collecting(place):
                 _check_supported(operator, node)
-                if node.op_type in _LIMITS:
-                    self.limited.setdefault(_LIMITS[node.op_type], []).append(place)
         return operator
 
     def attribute(self, proto: AttributeProto, opsets: Opsets, keep_proto: bool) -> Any:
@@ -230,7 +225,9 @@ class _Parser:
 
 def _check_supported(operator: Operator, node: onnx.NodeProto) -> None:
     title, lowering = operator.key, LOWERINGS.get(operator.key)
-    if not (lowering and title.startswith(MICROSOFT)):  # ONNX has no schemas for those.
+    # ONNX has no schemas for onnxruntime's own ops, of which LayerNormalization was one.
+    is_early_norm = title == "LayerNormalization" and operator.opset < 17
+    if not (lowering and (title.startswith(MICROSOFT) or is_early_norm)):
         _check_schema(operator, node, has_lowering=lowering is not None)
     for name, value in operator.attributes.items():
         if lowering and not lowering.takes(name):

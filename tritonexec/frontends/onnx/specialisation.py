@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 import torch
 
 from tritonexec.builder import GraphBuilder
-from tritonexec.errors import BindingError, Error, GraphError, UnsupportedError
+from tritonexec.errors import Error, GraphError, UnsupportedError
+from tritonexec.frontends.onnx.cases import Assumptions, Case, Undetermined, can_specialise
 from tritonexec.frontends.onnx.folding import NeedsValues
 from tritonexec.frontends.onnx.importer import import_graph
 from tritonexec.frontends.onnx.lowering import LOWERINGS
 from tritonexec.frontends.onnx.model import Body, Model, Operator
 from tritonexec.frontends.onnx.open_sizes import Narrowing, NeedsSizes
-from tritonexec.ir.blame import as_graph_error
-from tritonexec.ir.family import MAX_VALUE_ELEMENTS, GraphFamily, NarrowedGraph, Shapes, sizes_of
+from tritonexec.frontends.onnx.source import OnnxSource
+from tritonexec.ir.family import GraphFamily, Member, NarrowedGraph, Shapes, sizes_of
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.algebra import substitute
@@ -34,78 +37,98 @@ SHAPE_INPUTS = {
     "HannWindow": 0,
     "Unpack": 1,
 }
+# The inputs that are read at compile time only where a run cannot deal with them.
+_DECIDING_INPUTS = {"If": (0,), "Loop": (0, 1), "Compress": (1,), "NonZero": (0,)}
 # Ops that read the values of only this many of their first inputs.
 _VALUES_READ = {"Shape": 0, "Size": 0, "SequenceLength": 0, "EyeLike": 0, "CastLike": 1}
 
 
 def convert(model: Model) -> Graph | GraphFamily:
-    names, types = model.body.inputs, model.input_types
     try:
-        graph = _most_general(model, {}, None)
-    except NeedsSizes:
-        deciding = _deciding_names(model.body)
-    except NeedsValues as need:
-        deciding = _deciding_names(model.body).union(() if need.role else need.names)
-        if not all(name in deciding and _can_specialise(types[names.index(name)]) for name in need.names):
-            raise _depends_on_data(need) from None
+        graph = most_general(model, Case())
+    except Undetermined as need:
+        deciding = _deciding_names(model.body).union(need.inputs)
+        pairs = enumerate(zip(model.body.inputs, model.input_types))
+        return _family(model, tuple(at for at, (name, x) in pairs if name in deciding and can_specialise(x)))
     except GraphError:
         if not _is_valid_for_sizes_of_one(model):
             raise
         return _family(model, ())
-    else:
-        if tuple(node.type for node in graph.inputs) == types:
-            return graph
-        return NarrowedGraph(graph.inputs, graph.outputs, fallback=_family(model, ()))
-    positions = (i for i, name in enumerate(names) if name in deciding and _can_specialise(types[i]))
-    return _family(model, tuple(positions))
+    parts = {each.name: getattr(graph, each.name) for each in fields(Graph)}
+    if tuple(node.type for node in graph.inputs) == model.input_types:
+        return Graph(**parts)
+    return NarrowedGraph(**parts, fallback=_family(model, ()))
 
 
 def _is_valid_for_sizes_of_one(model: Model) -> bool:
     """An open size that is added to both a 3 and a 5 can only be a 1 that broadcasts."""
-    symbols = variables_of(Symbol, *(size for each in model.input_types for size in each.shape))
+    symbols = _symbols_of(model.input_types)
     try:
-        return bool(symbols and _most_general(model, {}, {each.name: 1 for each in symbols}))
-    except (Error, NeedsValues):
+        return bool(symbols and most_general(model, Case({each.name: 1 for each in symbols})))
+    except (Error, Undetermined):
         return False
 
 
 def _family(model: Model, value_inputs: tuple[int, ...]) -> GraphFamily:
     g, pairs = GraphBuilder(), zip(model.body.inputs, model.input_types)
     inputs = tuple(g.input(name, each.shape, each.dtype).node for name, each in pairs)
-    return GraphFamily(inputs, model.body.outputs, value_inputs, functools.partial(_member, model))
+    return GraphFamily(inputs, model.body.outputs, value_inputs, OnnxSource(model))
 
 
 def _member(model: Model, values: Mapping[int, torch.Tensor], shapes: Shapes) -> Graph:
-    """Pickled families name this function."""
-    try:
-        with as_graph_error("the ONNX model is malformed"):
-            return _most_general(model, values, sizes_of(model.input_types, shapes))
-    except NeedsValues as need:
-        raise _depends_on_data(need) from None
-    except GraphError as error:
-        raise BindingError(f"the model cannot take these inputs: {error}") from error
+    """Pickles of version 1 name this function."""
+    return OnnxSource(model)(values, shapes)
 
 
-def _most_general(model: Model, values: Mapping[int, torch.Tensor], sizes: Mapping[str, int] | None) -> Graph:
-    """Leaves open all the sizes that it can. The others get their values in `sizes`, if there are any."""
-    types, attempt = model.input_types, 0
-    while True:
-        attempt += 1
+def most_general(model: Model, case: Case) -> Member:
+    """Takes from `case` only the sizes and the values without which there is no graph."""
+    assumed = Assumptions(model.input_types)
+    for attempt in itertools.count():
         change: dict[Symbol, Dim] = {}
         try:
-            return import_graph(model, types, values)
+            return import_graph(model, case, assumed)
         except Narrowing as narrowing:
             needed = narrowing.symbols
-            if attempt < _MAX_NARROWINGS and narrowing.admits(sizes or {}):
+            if narrowing.is_measured:
+                if attempt >= _MAX_NARROWINGS:
+                    raise UnsupportedError(
+                        f"more than {_MAX_NARROWINGS} of its sizes must be equal"
+                    ) from None
+                # The facts about later sizes may name this one, so they are found again.
+                facts = {name: each for name, each in assumed.facts.items() if name in narrowing.earlier}
+                assumed = replace(assumed, facts={**facts, narrowing.symbol.name: narrowing.replacement})
+                continue
+            if attempt < _MAX_NARROWINGS and narrowing.admits(case.sizes):
                 change = {narrowing.symbol: narrowing.replacement}
         except NeedsSizes as need:
             needed = variables_of(Symbol, *need.args)
-        if not change:
-            if sizes is None:
-                raise NeedsSizes
-            needed = needed or variables_of(Symbol, *(size for each in types for size in each.shape))
-            change = _fix_some(needed, sizes)
-        types = tuple(replace(t, shape=tuple(substitute(size, change) for size in t.shape)) for t in types)
+        except NeedsValues as need:
+            assumed = _with_values(model, case, assumed, need)
+            continue
+        assumed = _narrowed(assumed, change or _fix_some(needed or _symbols_of(assumed.types), case.sizes))
+    raise AssertionError
+
+
+def _narrowed(assumed: Assumptions, change: Mapping[Any, Dim]) -> Assumptions:
+    types = (replace(each, shape=tuple(substitute(n, change) for n in each.shape)) for each in assumed.types)
+    return Assumptions(tuple(types), assumed.baked)
+
+
+def _with_values(model: Model, case: Case, assumed: Assumptions, need: NeedsValues) -> Assumptions:
+    types = dict(zip(model.body.inputs, assumed.types))
+    if not all(name in types and can_specialise(types[name]) for name in need.names):
+        raise _depends_on_data(need, [name for name in need.names if name in types]) from None
+    if missing := [name for name in need.names if name not in case.values]:
+        raise Undetermined(inputs=missing)
+    symbols = _symbols_of([types[name] for name in need.names])
+    lengths = sizes_of((types[name] for name in need.names), tuple(case.values[x].shape for x in need.names))
+    if symbols:
+        return _narrowed(assumed, _fix_some(symbols, {**case.sizes, **lengths}))
+    return replace(assumed, baked=(*assumed.baked, *need.names), facts={})
+
+
+def _symbols_of(types: Sequence[TensorType]) -> list[Symbol]:
+    return variables_of(Symbol, *(size for each in types for size in each.shape))
 
 
 def _fix_some(symbols: Sequence[Symbol], sizes: Mapping[str, int]) -> dict[Symbol, Dim]:
@@ -113,29 +136,17 @@ def _fix_some(symbols: Sequence[Symbol], sizes: Mapping[str, int]) -> dict[Symbo
     require(symbols, "one of its shapes cannot be computed")
     known: dict[Symbol, Dim] = {each: sizes[each.name] for each in symbols if each.name in sizes}
     if not known:
-        names = " and ".join(each.name for each in symbols)
-        raise UnsupportedError(
-            f"the model's structure depends on {names}: give one value in `sizes` for each"
-        )
+        raise Undetermined(sizes=[each.name for each in symbols])
     return {each: size for each, size in known.items() if size == 1} or known
 
 
-def _can_specialise(tensor: TensorType) -> bool:
-    """Shapes, axes and pads are short vectors. Anything larger is data, and would compile at each call."""
-    count = tensor.numel
-    if isinstance(count, int):
-        return count <= MAX_VALUE_ELEMENTS and (tensor.rank <= 1 or count <= 1)
-    return tensor.rank == 1
-
-
-def _depends_on_data(need: NeedsValues) -> UnsupportedError:
-    names = ", ".join(map(repr, need.names))
+def _depends_on_data(need: NeedsValues, inputs: Sequence[str]) -> UnsupportedError:
+    source = f"the data in {', '.join(map(repr, inputs))}" if inputs else "values that a run computes"
     if need.role:
         return UnsupportedError(
-            f"{need.wanted_by}: this control flow does not fold: its {need.role} depends on the input "
-            f"{names}, and not only on constants and shapes"
+            f"{need.wanted_by}: its {need.role} depends on {source}, but it must be unrolled: {need.why}"
         )
-    return UnsupportedError(f"{need.wanted_by}: a shape that depends on the data in {names} is not supported")
+    return UnsupportedError(f"{need.wanted_by}: it needs a number at compile time, which depends on {source}")
 
 
 _Search = Callable[[Body, frozenset[int]], frozenset[str]]
@@ -159,8 +170,9 @@ def _needed_by(operator: Operator, results: frozenset[int], search: _Search) -> 
     if function := operator.function:
         inside = search(function, results)
         return {name for name, formal in zip(operator.inputs, function.inputs) if formal in inside}
-    lowering = LOWERINGS.get(operator.op)
+    lowering = LOWERINGS.get(operator.key)
     fixed = lowering.readers.keys() if lowering else {SHAPE_INPUTS.get(operator.op)}
+    fixed = {*fixed, *_DECIDING_INPUTS.get(operator.op, ())}
     needed = {name for position, name in enumerate(operator.inputs) if position in fixed}
     if results:
         needed.update(operator.inputs[: _VALUES_READ.get(operator.op)])

@@ -24,6 +24,7 @@ class AliasGroup:
 
     value: Value
     outlives_run: bool = False  # An input or a buffer, which writes should change in place.
+    is_buffer: bool = False  # A registered buffer of a module.
 
 
 @dataclass(eq=False)

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from tritonexec.frontends.torch import definitions, quantisation, random
+from tritonexec.frontends.torch import definitions, quantisation, random, spectra
 from tritonexec.frontends.torch.aliasing import Alias
 from tritonexec.utils import compat
 from tritonexec.utils.compat import OpOverload, schema_of
 
 aten = torch.ops.aten
-DEFINITIONS = definitions.DEFINITIONS | quantisation.DEFINITIONS | random.DEFINITIONS
+DEFINITIONS = definitions.DEFINITIONS | quantisation.DEFINITIONS | random.DEFINITIONS | spectra.DEFINITIONS
 
 # Takes an op, its arguments with aliases for tensors, and its fake result. Gives the result's aliases.
 Lower = Callable[[OpOverload, Any, Any, Any], Any]
@@ -53,6 +53,8 @@ def leaves(tree: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
 
 def definition_of(op: OpOverload) -> Callable[..., Any] | None:
     """A function that computes `op` with simpler torch ops: ours if there is one, or else torch's."""
+    if name_of(op).startswith("_foreach_"):
+        return definitions.for_each(name_of(op))
     is_inferred = (
         schema_of(op).is_mutable and op.namespace == "aten" and name_of(op) not in random.DEFINITIONS
     )

@@ -71,6 +71,70 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
     )
 
 
+def _nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
+    return _of_sorted(
+        x, dim, keepdim, lambda rows: ((rows == rows).sum(-1, keepdim=True) - 1).clamp(min=0) // 2
+    )
+
+
+def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
+    """The smallest of the commonest values, and the last place where it stands."""
+
+    def end_of_longest_run(rows: Tensor) -> Tensor:
+        position = torch.arange(rows.shape[-1], device=rows.device)
+        first = torch.where(rows != rows.roll(1, -1), position, 0).cummax(-1).values
+        return (position - first).argmax(-1, keepdim=True)
+
+    return _of_sorted(x, dim, keepdim, end_of_longest_run)
+
+
+def _of_sorted(x: Tensor, dim: int, keepdim: bool, choose: Callable[[Tensor], Tensor]) -> Pair:
+    """The element that `choose` points at in each sorted row, and where it stood."""
+    rows, positions = torch.atleast_1d(x).movedim(dim, -1).sort(-1)
+    chosen = choose(rows)
+    values, positions = (each.gather(-1, chosen).movedim(-1, dim) for each in (rows, positions))
+    return (values, positions) if keepdim and x.ndim else (values.squeeze(dim), positions.squeeze(dim))
+
+
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)
+
+
+def _pdist(x: Tensor, p: float = 2.0) -> Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
+    return torch.linalg.vector_norm(x.index_select(0, first) - x.index_select(0, second), p, -1)
+
+
+def for_each(name: str) -> Callable[..., Any]:
+    """`_foreach_add` and its kin: the op on each tensor of a list, with each operand or its matching item."""
+    plain = name.removeprefix("_foreach_").removesuffix("_")
+    one: Any = _FOR_EACH.get(plain) or getattr(torch, plain)
+
+    def definition(*args: Any, **kwargs: Any) -> list[Tensor] | None:
+        count = len(next(each for each in args if isinstance(each, list | tuple)))
+        if plain.startswith("addc") and len(args) > 3 and torch.is_tensor(args[3]):
+            args = (*args[:3], args[3].unbind())
+        rows = [[x[at] if isinstance(x, list | tuple) else x for x in args] for at in range(count)]
+        if not name.endswith("_"):
+            return [one(*row, **kwargs) for row in rows]
+        for row in rows:
+            row[0].copy_(one(*row, **kwargs))
+        return None
+
+    return definition
+
+
+_FOR_EACH: dict[str, Callable[..., Tensor]] = {
+    "addcdiv": lambda x, a, b, value=1: x + value * a / b,
+    "addcmul": lambda x, a, b, value=1: x + value * a * b,
+    "copy": lambda x, source, *_: source,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": torch.linalg.vector_norm,
+    "zero": torch.zeros_like,
+}
+
+
 def _embedding_bag(
     weight: Tensor,
     ids: Tensor,
@@ -131,36 +195,6 @@ def max_pool1d(
 
     window = pair(1, kernel_size), pair(1, stride or kernel_size), pair(0, padding), pair(1, dilation)
     return torch.max_pool2d(input.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
-
-
-def lstm(x: Tensor, state: Pair, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Replaces torch's during a trace, where that calls oneDNN, or in 2.11 adds an axis to the state."""
-    if torch.is_tensor(state):
-        raise NotImplementedError("packed sequences are not supported")
-    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, state, weights = (
-            x.to(dtype),
-            (state[0].to(dtype), state[1].to(dtype)),
-            [w.to(dtype) for w in weights],
-        )
-    return torch.ops.tritonexec.lstm(x, state, weights, *options)
-
-
-def _lstm_results(x: Tensor, state: Pair, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, ...]:
-    *_, bidirectional, batch_first = options
-    length, batch = x.shape[1::-1] if batch_first else x.shape[:2]
-    width = state[0].shape[2] * (2 if bidirectional else 1)
-    outputs = x.new_empty(int(length), batch, width)  # The layer is unrolled, so its length becomes static.
-    return outputs.transpose(0, 1) if batch_first else outputs, *(x.new_empty(each.shape) for each in state)
-
-
-_LIBRARY = torch.library.Library("tritonexec", "FRAGMENT")
-_LIBRARY.define(
-    "lstm(Tensor x, Tensor[] state, Tensor[] weights, bool has_biases, int layers, float dropout, "
-    "bool training, bool bidirectional, bool batch_first) -> (Tensor, Tensor, Tensor)"
-)
-torch.library.register_fake("tritonexec::lstm", _lstm_results, lib=_LIBRARY)
 
 
 def _multi_head_attention(
@@ -238,6 +272,12 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "embedding_renorm": _embedding_renorm,
     "histc": _histc,
     "kthvalue": _kthvalue,
+    "mode.default": _mode,
+    "nanmedian.default": lambda x: _nanmedian(x.flatten(), 0)[0],
+    "nanmedian.dim": _nanmedian,
+    "pdist": _pdist,
+    "_pdist_forward": _pdist,
+    "put": _put,
     "masked_scatter": _masked_scatter,
     "median.default": lambda x: _median(x.flatten(), 0)[0],
     "median.dim": _median,

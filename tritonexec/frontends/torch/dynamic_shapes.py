@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ import sympy
 import torch
 
 from tritonexec.builder import GraphBuilder, Value
+from tritonexec.builder.measuring import assume, measure
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch import formulas
 from tritonexec.frontends.torch.arguments import Axes, distinct
@@ -85,10 +87,11 @@ class Sizes:
         declared: SizeNames,
         ranges: Mapping[Any, Any],
     ) -> None:
-        self.g = g
+        self.g, self._ranges = g, ranges
         self.shape_env = shape_env_of(inputs.values())
         self.symbols: dict[str, Symbol] = {}  # By torch's name.
         self.items: dict[str, Value] = {}  # The results of `item()`, by torch's name.
+        self.measured: dict[str, Dim] = {}  # The sizes that depend on values, by torch's name.
         self.guards: dict[Formula, None] = {}
         self._dims: dict[Any, Dim] = {}
         taken = [each.name for each in declared.values() if each.name]
@@ -119,14 +122,16 @@ class Sizes:
         formula = formulas.of_sympy(expression)
         if not isinstance(formula, tuple | str):
             return number.node.pytype(formula)
-        if isinstance(number, torch.SymInt) and not is_data_dependent(expression):
+        if isinstance(number, torch.SymInt) and (expression in self._dims or self._is_size(formula)):
             return self._dim(expression)
         return self._value(formula)
 
     def conform(self, value: Value, traced: torch.Tensor) -> Value:
         """Reshapes `value` to torch's expressions for its sizes, which the ops that follow expect."""
         for mine, size in zip(value.shape, traced.shape):
-            if isinstance(mine, int) and isinstance(size, torch.SymInt) and mine == size.node.hint:
+            if self.is_new(size):
+                self.measured[size.node.expr.name] = mine
+            elif isinstance(mine, int) and isinstance(size, torch.SymInt) and mine == size.node.hint:
                 self._prefer(size.node.expr, mine)
         shape = self.shape(traced)
         if value.shape == shape:
@@ -140,20 +145,42 @@ class Sizes:
     def assume_shape(self, value: Value, shape: tuple[Dim, ...]) -> Value:
         for mine, theirs in zip(value.shape, shape):
             if mine != theirs:
-                self.guards[("==", guards.of_dim(mine), guards.of_dim(theirs))] = None
+                self.require(("==", guards.of_dim(mine), guards.of_dim(theirs)))
         return value.reshape(shape)
 
+    def is_new(self, size: Any) -> bool:
+        """Whether `size` is torch's name for a size that the op at hand takes from its operands' values."""
+        is_symbol = isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
+        return is_symbol and size.node.expr.name not in {*self.symbols, *self.items, *self.measured}
+
+    def require(self, guard: Formula) -> None:
+        """Adds a guard that uses the graph's names."""
+        if guards.names_in(guard).isdisjoint(self.g._scope.names):
+            self.guards[guard] = None
+        else:
+            assume(self.g, guard)
+
+    @contextlib.contextmanager
+    def inside_body(self) -> Iterator[None]:
+        """What a branch or a loop measures means nothing after it."""
+        before = dict(self.measured), dict(self.items), dict(self._dims)
+        try:
+            yield
+        finally:
+            self.measured, self.items, self._dims = before
+
     def assume(self, guard: Formula) -> None:
-        """Adds a guard that uses torch's names. One about data is skipped, since a guard sees only sizes."""
-        if set() < guards.names_in(guard) <= self.symbols.keys():
-            self.guards[formulas.renamed(guard, {k: s.name for k, s in self.symbols.items()})] = None
+        """Adds a guard that uses torch's names. One about an `item()` that is not a size is skipped."""
+        if guards.names_in(guard) and self._is_size(guard):
+            names = {name: guards.of_dim(size) for name, size in (self.symbols | self.measured).items()}
+            self.require(formulas.renamed(guard, names))
 
     def assume_true(self, condition: torch.SymBool) -> Value | None:
         """A condition on sizes becomes a guard. One on data is returned, to be checked at each run."""
         formula = formulas.of_sympy(condition.node.expr)
-        if not is_data_dependent(condition.node.expr):
+        if self._is_size(formula):
             self.assume(formula)
-        elif guards.names_in(formula) <= {*self.items, *self.symbols}:  # Not the size of a refused result.
+        elif guards.names_in(formula) <= {*self.items, *self.symbols, *self.measured}:  # Not a refused op's.
             return self._value(formula)
         return None
 
@@ -165,7 +192,7 @@ class Sizes:
         item = tensor.reshape(()).to(torch.float64 if tensor.dtype.is_floating_point else torch.int64)
         names = [symbol.name for symbol in _symbols(number)]
         is_plain = isinstance(number, torch.SymBool) or (names and number.node.expr.is_Symbol)
-        if is_plain and len(names) == 1 and names[0] not in {*self.items, *self.symbols}:
+        if is_plain and len(names) == 1 and names[0] not in {*self.items, *self.symbols, *self.measured}:
             self.items[names[0]] = item
             return None
         expected = self.number(number) if isinstance(number, SYMBOLIC) else number
@@ -210,21 +237,41 @@ class Sizes:
 
     def _dim(self, expression: Any) -> Dim:
         if expression not in self._dims:
-            if is_data_dependent(expression):
-                raise DataDependentSize
             formula = formulas.of_sympy(expression)
-            self._dims[expression] = formulas.to_dim(formula, self.symbols)
-            if formulas.has_floats(formula):
+            items = [
+                each for each in sorted(expression.free_symbols, key=str) if not self._is_size(each.name)
+            ]
+            spans = [self._span(each) for each in items]
+            if any(lo < 0 for lo, _ in spans):  # Only the whole is sure to be a size.
+                return self._dims.setdefault(expression, measure(self._value(formula)))
+            for item, (lo, hi) in zip(items, spans):
+                bound = None if hi == math.inf else int(hi)
+                self.measured[item.name] = measure(self._value(item.name), bound, int(lo))
+            self._dims[expression] = formulas.to_dim(formula, self.symbols | self.measured)
+            if formulas.has_floats(formula) and not is_data_dependent(expression):
                 self._assume_same(formula, self._dims[expression])
         return self._dims[expression]
 
+    def _is_size(self, formula: Formula) -> bool:
+        return guards.names_in(formula) <= {*self.symbols, *self.measured}
+
+    def _span(self, item: Any) -> tuple[float, float]:
+        """The bounds that `torch._check` has given an `item()`."""
+        if item.name not in self.items:
+            raise DataDependentSize
+        span = self._ranges.get(item)
+        if span is None or not isinstance(span.lower, sympy.Integer) or not item.is_integer:
+            return -math.inf, math.inf
+        is_bounded = isinstance(span.upper, sympy.Integer) and span.upper < 1 << 62
+        return int(span.lower), int(span.upper) if is_bounded else math.inf
+
     def _value(self, formula: Formula) -> Value:
-        if isinstance(formula, str) and formula not in self.symbols:
+        if isinstance(formula, str) and not self._is_size(formula):
             if formula not in self.items:
                 raise DataDependentSize
             return self.items[formula]
         if not isinstance(formula, tuple):
-            number = self.symbols[formula] if isinstance(formula, str) else formula
+            number = (self.symbols | self.measured)[formula] if isinstance(formula, str) else formula
             return self.g.full((), number, torch.float64 if isinstance(number, float) else torch.int64)
         head, *operands = formula
         return formulas.apply_to_values(head, [self._value(each) for each in operands])

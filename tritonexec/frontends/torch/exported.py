@@ -37,6 +37,7 @@ class Exported:
     module_names: Mapping[str, str] | None = None  # The user's names for the children of the root.
     held_twice: frozenset[Hashable] = frozenset()  # The tensors that several attributes hold.
     read_by_tolist: frozenset[Hashable] = frozenset()  # The tensors whose values are baked into the trace.
+    tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)  # By every name that each has.
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:

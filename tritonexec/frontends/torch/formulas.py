@@ -41,7 +41,7 @@ def of_size(size: int | torch.SymInt) -> Formula:
     return size if isinstance(size, int) else of_sympy(size.node.expr)
 
 
-def renamed(formula: Formula, names: Mapping[str, str]) -> Formula:
+def renamed(formula: Formula, names: Mapping[str, Formula]) -> Formula:
     if isinstance(formula, tuple):
         return (formula[0], *(renamed(each, names) for each in formula[1:]))
     return names[formula] if isinstance(formula, str) else formula

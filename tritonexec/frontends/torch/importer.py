@@ -16,13 +16,24 @@ from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch import random
 from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
 from tritonexec.frontends.torch.arguments import distinct, input_names
+from tritonexec.frontends.torch.complex_aliases import ComplexAlias, fake_pairs, from_pairs
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, Sizes
 from tritonexec.frontends.torch.exported import Exported, user_inputs, without_vmap
 from tritonexec.frontends.torch.layouts import changes_layout, layout_error
 from tritonexec.frontends.torch.lowering import AtenLowering
-from tritonexec.frontends.torch.owners import identity, may_overlap
+from tritonexec.frontends.torch.owners import has_identity, identity, may_overlap
 from tritonexec.frontends.torch.walking import Walker, Wrapper
-from tritonexec.ir.graph import Constant, Graph, Node, Output, State, Update, topological, with_inputs
+from tritonexec.ir.graph import (
+    Constant,
+    Graph,
+    Node,
+    Output,
+    State,
+    Update,
+    WeightNames,
+    topological,
+    with_inputs,
+)
 from tritonexec.ir.trees import TreeSpec
 from tritonexec.utils.compat import OpOverload, inner_tensors, schema_of, storage_id
 from tritonexec.utils.host import on_host
@@ -49,6 +60,10 @@ class _Importer:
         module, signature = self.program.graph_module, self.program.graph_signature
         for guard in self.exported.calling.guards:
             self.sizes.assume(guard)
+        if complex_inputs := [name for name, x in self.fakes.items() if x.is_complex()]:
+            raise UnsupportedError(
+                f"the input {listed(complex_inputs)} is complex: pass torch.view_as_real of it"
+            )
         inputs = [self.g.input(name, self.sizes.shape(x), x.dtype) for name, x in self.fakes.items()]
         unused, arguments = iter(inputs), []
         for node, spec in zip(module.graph.find_nodes(op="placeholder"), signature.input_specs):
@@ -60,7 +75,7 @@ class _Importer:
                     self._source(next(unused), fake, True) if torch.is_tensor(fake) else fake,
                     fake,
                 )
-            if isinstance(argument, Alias) and changes_layout(node, given):
+            if type(argument) is Alias and changes_layout(node, given):
                 raise layout_error(repr(argument.read().node.origin.name))
             arguments.append(argument)
             self.by_name[spec.target or node.name] = argument
@@ -75,9 +90,7 @@ class _Importer:
         returned = [each for each in returned if isinstance(each, (Alias, *SYMBOLIC))]
         names = _output_names(self.exported.calling.result)
         values = [self._result(each) for each in returned[: len(names)]]
-        with self.g.origin("assert"):
-            values = walker.lowering.assertions.attached(values)
-        outputs = [Output(name, each.node) for name, each in zip(names, values)]
+        outputs = [Output(*pair) for pair in zip(names, self.g._checked(values))]
         extra = returned[len(names) :]
         assignments = [*walker.assignments, *self._assignments(extra)]
         assignments += [
@@ -91,10 +104,28 @@ class _Importer:
             tuple(outputs),
             (*self._updates(assignments, outputs), *self.g._declared_updates),
             dataclasses.replace(self.exported.calling, guards=tuple(self.sizes.guards)),
+            tuple(self.g._scope.measures),
+            tuple(self.g._scope.conditions),
+            self._weight_names(),
         )
         _refuse_overlapping_state(graph)
         _refuse_baked_state(graph, self.exported.read_by_tolist)
         return _with_state(graph)
+
+    def _weight_names(self) -> WeightNames:
+        names, own = self.exported.tensor_names, dict[Hashable, str]()
+        tensors = {**self.program.state_dict} if self.exported.module_names is None else self.exported.tensors
+        for key, alias in self.weights.items():
+            if isinstance(op := self.sources[alias.storage].node.op, Constant):
+                own[key] = op.name
+        tensors = {name: x for name, x in tensors.items() if has_identity(x)}
+        aliases = {
+            name: own[identity(x)] for name, x in tensors.items() if own.get(identity(x), name) != name
+        }
+        baked = {
+            names[identity(x)]: x for x in tensors.values() if identity(x) in self.exported.read_by_tolist
+        }
+        return WeightNames(aliases, baked | self.g._baked)
 
     def _assignments(self, pairs: Sequence[Alias]) -> Iterator[tuple[Alias, Alias]]:
         """The pairs that update state. Assigning to one of several holders of a tensor does not."""
@@ -170,6 +201,10 @@ class _Importer:
                 f"the weight {target!r} is sparse, or has one of torch's old quantised dtypes: make it a "
                 "plain tensor"
             )
+        if tensor.is_complex():
+            pairs = torch.view_as_real(tensor.detach().resolve_conj())
+            value = self.g.constant(pairs, self._name(tensor, target))
+            return from_pairs(self._source(value, fake_pairs(fake), False), fake)
         key = identity(tensor)
         if key not in self.weights:
             name = self._name(tensor, target)
@@ -178,6 +213,7 @@ class _Importer:
                     f"the weight {name!r} is on the meta device, and so has no values: load them first"
                 )
             self.weights[key] = self._source(self.g.constant(tensor, name), fake, False)
+            self.weights[key].storage.is_buffer = kind == InputKind.BUFFER
             if kind == InputKind.CONSTANT_TENSOR:
                 self.attributes.add(self.weights[key].storage)
         return self.weights[key]
@@ -192,6 +228,8 @@ class _Importer:
         return self.exported.tensor_names.get(identity(tensor))
 
     def _result(self, result: Any) -> Value:
+        if isinstance(result, ComplexAlias):
+            raise UnsupportedError("a result is complex: return torch.view_as_real of it, or its parts")
         with self.g.origin("output"):
             if isinstance(result, Alias):
                 return result.read()

@@ -11,11 +11,12 @@ import torch
 
 from tritonexec.builder import Value
 from tritonexec.builder.arguments import to_axes
+from tritonexec.builder.measuring import check
 from tritonexec.builder.shapes import remap
 from tritonexec.errors import Error, UnsupportedError
-from tritonexec.frontends.torch import positions, random, table
+from tritonexec.frontends.torch import complex_aliases, positions, random, statistics, table
 from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
-from tritonexec.frontends.torch.assertions import Assertions
+from tritonexec.frontends.torch.complex_aliases import ComplexAlias
 from tritonexec.frontends.torch.decomposition import (
     Decomposer,
     NotComputed,
@@ -45,7 +46,6 @@ ONLY_FOR_GRADIENTS = "a result that only gradients need is used, and is not comp
 class AtenLowering:
     def __init__(self, sizes: Sizes, writes_in_place: bool) -> None:
         self.g, self.sizes = sizes.g, sizes
-        self.assertions = Assertions()
         self._writes_in_place = writes_in_place
         self._decomposing: list[OpOverload] = []
 
@@ -54,37 +54,42 @@ class AtenLowering:
         name = name_of(op)
         if name in ("item", "_local_scalar_dense"):
             if (holds := self.sizes.bind(traced, args[0].read())) is not None:
-                self.assertions.add(holds, f"item() == {traced}")
+                _assert(holds, f"item() == {traced}")
             return traced
         if kwargs.get("generator") is not None:
             raise Refusal(random.OWN_GENERATOR)
         if name == "multinomial":
-            self.assertions.add(*random.require_probabilities(args[0].read()))
+            _assert(*random.require_probabilities(args[0].read()))
         if name in _ASSERTIONS:
             self._assert(*args)
         if name.startswith(_NO_OPS) or isinstance(traced, int | float) or _gives_dtype(op):
             return traced
+        if complex_aliases.are_among(args, kwargs, traced):
+            return complex_aliases.lower(self, op, args, kwargs, traced)
+        if updating := statistics.definition_for(name, args):
+            return self.decompose(op, args, kwargs, traced, updating)
         if name == "copy_":
             args[0].write(args[0].read().full_like(self._operand(args[1])))
             return Alias(traced, args[0].storage, args[0].follows_input, args[0], lambda x: x)
         if (first := next(leaves(traced, torch.Tensor), None)) is not None:
-            TensorType(self.sizes.shape(first), first.dtype)  # Refuses a dtype or a size that no graph has.
+            # Refuses a dtype or a size that no graph has. It also measures each `item()` that is a size here.
+            TensorType(tuple(self.sizes.dim(n) for n in first.shape if not self.sizes.is_new(n)), first.dtype)
         if name in ("squeeze", "squeeze_", "squeeze_copy") and not self._decomposing:
             self._guard_squeeze(args[0].read(), *args[1:])
         if name in positions.SLICES:
             bounds = [self._operand(each) for each in args[1:]]
             if any(isinstance(each, Value) for each in bounds):
-                return positions.sliced(name, args[0], traced, self.sizes.shape(traced), *bounds)
+                return positions.sliced(name, args[0], traced, self.sizes, *bounds)
         rule = self._rule(op, args, traced)
         if rule is None:
-            return self._decompose(op, args, kwargs, traced)
+            return self.decompose(op, args, kwargs, traced)
         try:
             return self._apply(op, rule, args, kwargs, traced)
         except (Refusal, DataDependentSize):
             raise
         except (Error, TypeError) as error:  # Arguments that the rule does not cover.
             with contextlib.suppress(Error):
-                return self._decompose(op, args, kwargs, traced)
+                return self.decompose(op, args, kwargs, traced)
             if self.sizes.symbols and not op.is_view:
                 with contextlib.suppress(Error, TypeError):
                     return self._apply(op, rule, self._with_sizes_unified(args), kwargs, traced)
@@ -100,17 +105,17 @@ class AtenLowering:
 
     def _assert(self, condition: Any, message: str = "") -> None:
         if isinstance(condition, Alias):
-            self.assertions.add(condition.read(), message)
+            _assert(condition.read(), message)
         elif (
             isinstance(condition, torch.SymBool) and (value := self.sizes.assume_true(condition)) is not None
         ):
-            self.assertions.add(value, message)
+            _assert(value, message)
 
     def _guard_squeeze(self, x: Value, axes: int | Sequence[int] | None = None) -> None:
         """A traced squeeze keeps every dynamic axis, where eager torch drops one that has size 1."""
         for axis in range(x.ndim) if axes is None else to_axes(axes, x.ndim):
             if x.ndim and not isinstance(size := x.shape[axis], int):
-                self.sizes.guards[("!=", guards.of_dim(size), 1)] = None
+                self.sizes.require(("!=", guards.of_dim(size), 1))
 
     def _with_sizes_unified(self, args: Any) -> Any:
         """Assumes that dynamic sizes which are equal in the example are always equal, and guards on that.
@@ -123,7 +128,10 @@ class AtenLowering:
             if not isinstance(x, Alias):
                 return x
             pairs = zip(x.read().shape, x.traced.shape)
-            shape = tuple(n if isinstance(n, int) else first.setdefault(_hint(m), n) for n, m in pairs)
+            shape = tuple(
+                n if isinstance(n, int) else first.setdefault(_hint(m), n) if _hint(m) else n
+                for n, m in pairs
+            )
             return self.fresh(self.sizes.assume_shape(x.read(), shape), x.traced, x.follows_input)
 
         return map_leaves(args, equated)
@@ -174,8 +182,8 @@ class AtenLowering:
 
         if isinstance(traced, torch.Tensor):
             return alias(result, traced, lambda whole: whole)
-        if "batch_norm" in name_of(op):  # In eval mode on the CPU, the saved statistics are empty.
-            result = [x[:0] if self.sizes.shape(fake) == (0,) else x for x, fake in zip(result, traced)]
+        if "batch_norm" in name_of(op) or "unique" in name_of(op):  # They leave some results empty.
+            result = [x.flatten()[:0] if _is_empty_vector(fake) else x for x, fake in zip(result, traced)]
         aliases = [
             alias(value, fake, lambda whole, at=at: whole[at])  # type: ignore[misc]
             for at, (value, fake) in enumerate(zip(result, traced))
@@ -193,8 +201,6 @@ class AtenLowering:
     def _operand(self, argument: Any) -> Any:
         if argument is NotComputed:
             raise Refusal(ONLY_FOR_GRADIENTS)
-        if isinstance(argument, complex):
-            raise Refusal("complex numbers are not supported")
         if isinstance(argument, Alias):
             return argument.read()
         return self.sizes.number(argument) if isinstance(argument, SYMBOLIC) else argument
@@ -208,8 +214,16 @@ class AtenLowering:
             result = next(leaves(op(*fakes, **options), torch.Tensor))
         return storage_id(result) == storage_id(source)
 
-    def _decompose(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
-        definition = definition_of(op)
+    def decompose(
+        self,
+        op: OpOverload,
+        args: Any,
+        kwargs: Any,
+        traced: Any,
+        definition: Callable[..., Any] | None = None,
+        decomposer: type[Decomposer] = Decomposer,
+    ) -> Any:
+        definition = definition or definition_of(op)
         if definition is None or self._decomposing.count(op) > 1 or len(self._decomposing) > _MAX_NESTING:
             is_inner = self._decomposing and self._decomposing[0] is not op
             raise UnsupportedError(f"it needs {op}" if is_inner else "")
@@ -217,14 +231,15 @@ class AtenLowering:
         fake_mode = fakes[0].fake_mode
 
         def constant(tensor: torch.Tensor) -> Alias:
-            return self.fresh(
-                self.g.constant(tensor), fake_mode.from_tensor(tensor, static_shapes=True), False
-            )
+            fake = fake_mode.from_tensor(tensor, static_shapes=True)
+            if tensor.is_complex():
+                return complex_aliases.from_pairs(constant(torch.view_as_real(tensor.resolve_conj())), fake)
+            return self.fresh(self.g.constant(tensor), fake, False)
 
         adopt_new_guards = self.sizes.watch()
         self._decomposing.append(op)
         try:
-            result = Decomposer(fake_mode, self.lower, constant).run(definition, args, kwargs)
+            result = decomposer(fake_mode, self.lower, constant).run(definition, args, kwargs)
         except Error:
             adopt_new_guards()  # If the definition made a size static, that is the cause to report.
             raise
@@ -243,6 +258,9 @@ class AtenLowering:
         if not isinstance(result, Alias) or not isinstance(traced, torch.Tensor):
             return result if isinstance(traced, torch.Tensor) else traced
 
+        if isinstance(result, ComplexAlias):
+            parts = (self._conformed(each, complex_aliases.fake_part(traced)) for each in result.parts)
+            return ComplexAlias.of(traced, *parts)
         value = self.sizes.conform(result.read().to(traced.dtype), traced)
         if result.traced.dtype != traced.dtype or not self._tracks_views:
             return self.fresh(value, traced, result.follows_input)
@@ -271,6 +289,14 @@ class AtenLowering:
         return remap(memory, shape, lambda index: [start + offset_of(index, strides)])
 
 
+def _assert(condition: Value, message: str) -> None:
+    check(condition, f"the assertion {message!r} failed")
+
+
+def _is_empty_vector(fake: torch.Tensor) -> bool:
+    return fake.ndim == 1 and isinstance(fake.shape[0], int) and not fake.shape[0]
+
+
 def _gives_dtype(op: OpOverload) -> bool:
     """As `promote_types` does. The trace has the answer as a constant wherever it is used."""
     return [str(each.real_type) for each in schema_of(op).returns] == ["ScalarType"]
@@ -281,7 +307,7 @@ def _padded(results: list[Any], traced: Any) -> list[Any]:
 
 
 def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint
+    return size if isinstance(size, int) else size.node.hint or 0
 
 
 def _promotes_to_float64(name: str, values: Any, result: Any, traced: Any) -> bool:

@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 
-from tritonexec.frontends.torch.definitions import lstm, max_pool1d
+from tritonexec.frontends.torch.definitions import max_pool1d
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, shape_env_of
 from tritonexec.frontends.torch.owners import identity
+from tritonexec.frontends.torch.recurrent import has_dynamic_length, lstm, rnn
+from tritonexec.frontends.torch.spectra import istft
 from tritonexec.utils.compat import FakeTensor, pytree
 
 # While cuDNN or oneDNN is on, these choose a backend by testing their sizes, which would add guards.
@@ -45,6 +47,8 @@ class Overrides(TorchFunctionMode):
                 return func(*args, **kwargs)
         if func in _REPLACEMENTS:
             return _REPLACEMENTS[func](*args, **kwargs)
+        if func in (torch.gru, torch.rnn_tanh, torch.rnn_relu) and has_dynamic_length(*args):
+            return rnn(func.__name__, *args)
         if _CHOOSES_BACKEND.search(getattr(func, "__name__", "")):
             tensors = [each for each in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(each)]
             if shape_env_of(tensors) or any(each.is_cuda for each in tensors):
@@ -120,6 +124,7 @@ _FROM_DATA: dict[Any, Callable[..., Any]] = {
 }
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.lstm: lstm,
+    torch.istft: istft,
     torch.max_pool1d: max_pool1d,
     F.max_pool1d: _max_pool1d,
 }

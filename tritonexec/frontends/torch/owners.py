@@ -64,6 +64,14 @@ class Owners:
             tensors[name] = tensor
         return Owners(modules, tensors)
 
+    def by_every_name(self) -> dict[str, torch.Tensor]:
+        """`tensors`, and the further names of tied ones."""
+        tensors = dict(self.tensors)
+        for prefix, module in self.modules.items():
+            tensors |= module.named_parameters(prefix, remove_duplicate=False)
+            tensors |= module.named_buffers(prefix, remove_duplicate=False)
+        return tensors
+
 
 def _members(name: str, value: Any) -> list[tuple[str, Any]]:
     items = [] if isinstance(value, type | set | torch.Tensor) else parts_of(value)

@@ -8,7 +8,9 @@ import torch
 
 from tritonexec.builder import Value
 from tritonexec.builder.indexing import wrapped
+from tritonexec.builder.measuring import measure
 from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
+from tritonexec.frontends.torch.dynamic_shapes import Sizes
 from tritonexec.ir.symbolic.expr import Dim
 
 SLICES = ("slice", "narrow", "select")
@@ -34,8 +36,8 @@ class _Window(AliasGroup):
         self._seen = self._whole.read(), new
 
 
-def sliced(name: str, whole: Alias, traced: torch.Tensor, shape: tuple[Dim, ...], *arguments: Any) -> Alias:
-    """The result of one of `SLICES`, which has the `shape` that torch proved or assumed."""
+def sliced(name: str, whole: Alias, traced: torch.Tensor, sizes: Sizes, *arguments: Any) -> Alias:
+    """The result of one of `SLICES`, whose length torch has proved or assumed, or else left open."""
     x, (axis, start, *rest) = whole.read(), arguments
     size = x.shape[axis]
 
@@ -49,12 +51,16 @@ def sliced(name: str, whole: Alias, traced: torch.Tensor, shape: tuple[Dim, ...]
     if name == "select":
         positions = place(start).reshape(1)
     elif name == "narrow":
-        positions = place(start) + x.builder.arange(shape[axis])
+        positions = place(start) + x.builder.arange(sizes.shape(traced)[axis])
     else:
         end, step = rest[0] if rest else None, rest[1] if len(rest) > 1 else 1
         first = clamped(start, 0)
         length = (clamped(end, size) - first + step - 1) // step
+        if sizes.is_new(traced.shape[axis]):
+            sizes.measured[str(traced.shape[axis])] = measure(length.clamp_min(0), bound=size)
         # A slice that the end of the axis cuts short would have another shape, so it is out of range.
-        positions = (first + x.builder.arange(shape[axis]) * step).where(length == shape[axis], -1)
+        count = sizes.shape(traced)[axis]
+        positions = (first + x.builder.arange(count) * step).where(length == count, -1)
+    shape = sizes.shape(traced)
     window = Alias(traced, _Window(whole, axis, positions), whole.follows_input)
     return Alias(traced, window.storage, whole.follows_input, window, lambda each: each.reshape(shape))

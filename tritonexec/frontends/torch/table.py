@@ -9,12 +9,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from tritonexec.builder import OPS, Value
+from tritonexec.builder.fourier import fourier
 from tritonexec.builder.norms import standardise
 from tritonexec.builder.operands import floating
 from tritonexec.builder.recurrent import Cell, GRUCell, LSTMCell, RNNCell, unroll_layers
 from tritonexec.builder.reductions import cummax, cummin, logcumsumexp
 from tritonexec.builder.resize import resize
+from tritonexec.builder.selection import distinct, repeated_positions
 from tritonexec.custom import torch_operator
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.torch import random
@@ -54,6 +58,8 @@ _SAME = """
 
     gather index index_add index_copy index_fill index_put index_reduce index_select one_hot scatter
     scatter_add scatter_reduce take take_along_dim
+
+    bincount masked_select nonzero nonzero_static
 """
 
 _RENAMED = {
@@ -192,6 +198,19 @@ def _grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: 
     return x.grid_sample(grid, modes[mode], paddings[padding], align_corners)
 
 
+def _distinct(x: Value, dim: int | None, sort: bool) -> tuple[Value, ...]:
+    values, _, inverse, counts = distinct(x, dim, sort)
+    return values, inverse, counts
+
+
+def _suppress(boxes: Value, scores: Value, overlap: Any) -> Value:
+    from tritonexec.custom.suppression import survivors
+
+    g = boxes.builder
+    boxes = boxes.reshape(1, scores.shape[0], 4)
+    return survivors(boxes, scores.unsqueeze(0), g.full((), overlap, torch.float64), g.full((), 1 << 62))[1]
+
+
 def _with_indices(name: str) -> Rule:
     return lambda *args: OPS[name](*args, return_indices=True)
 
@@ -233,9 +252,16 @@ RULES: dict[str, Rule] = {
     **{f"replication_pad{n}d": lambda x, amounts: x.pad(amounts, "replicate") for n in (1, 2, 3)},
     "einsum": lambda equation, operands, path=None: OPS["einsum"](equation, operands),
     "embedding": lambda weight, ids, *_: ids.embedding(weight),
-    "repeat_interleave.self_int": lambda x, count, dim=None, output_size=None: x.repeat_interleave(
-        count, dim
-    ),
+    "repeat_interleave.self_int": OPS["repeat_interleave"],
+    "repeat_interleave.self_Tensor": OPS["repeat_interleave"],
+    "repeat_interleave.Tensor": lambda repeats, output_size=None: repeated_positions(repeats, output_size),
+    **dict.fromkeys(("_unique", "_unique2"), lambda x, *_: _distinct(x, None, sort=True)),
+    "unique_dim": lambda x, dim, *_: _distinct(x, dim, sort=True),
+    "unique_consecutive": lambda x, inverse=False, counts=False, dim=None: _distinct(x, dim, sort=False),
+    "unique_dim_consecutive": lambda x, dim, *_: _distinct(x, dim, sort=False),
+    "torchvision::nms": _suppress,
+    "tritonexec::fourier": fourier,
+    "tritonexec::rnn": lambda x, kind, *args: _recurrent_layers(_CELLS[kind])(x, *args),
     "sort": lambda x, *args, stable=None, **kwargs: x.sort(*args, **kwargs),
     "argsort": lambda x, *args, stable=None, **kwargs: x.argsort(*args, **kwargs),
     "prims::div": lambda x, other: OPS["div"](x, other, None if _is_float(x, other) else "trunc"),

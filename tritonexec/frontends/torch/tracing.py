@@ -70,6 +70,7 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         {f"owner{position}": name for position, name in enumerate(owners.modules)},
         tracer.before.held_twice(),
         frozenset(tracer.overrides.read_by_tolist),
+        owners.by_every_name(),
     )
 
 
@@ -314,8 +315,9 @@ def _explained(names: Sequence[str]) -> Iterator[None]:
         where = f"\n  at {users[-1].filename}:{users[-1].lineno}: {users[-1].line}" if users else ""
         if re.search("DataDependent|DynamicOutputShape", type(error).__name__):
             raise UnsupportedError(
-                "the source takes a branch or a shape from the values in a tensor, which a compiled graph "
-                f'cannot do; use torch.where, torch.cond, or torch.compile(backend="tritonexec"){where}'
+                "the source's Python code takes a branch or a shape from the values in a tensor, which "
+                "torch.export cannot follow; use torch.where, torch.cond, torch._check, or "
+                f'torch.compile(backend="tritonexec"){where}'
             ) from error
         if "metadata mutating ops" in text:
             raise layout_error("a tensor that it keeps", where) from error

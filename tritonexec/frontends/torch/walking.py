@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -12,8 +13,11 @@ import torch
 from torch import fx
 from torch.fx.node import map_arg
 
+from tritonexec.builder import Value, control
+from tritonexec.builder.measuring import measure
 from tritonexec.errors import Error, UnsupportedError
 from tritonexec.frontends.torch.aliasing import Alias
+from tritonexec.frontends.torch.complex_aliases import ComplexAlias, fake_part
 from tritonexec.frontends.torch.decomposition import NotComputed, leaves, map_leaves, name_of
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, DataDependentSize
 from tritonexec.frontends.torch.lowering import ONLY_FOR_GRADIENTS, AtenLowering
@@ -127,6 +131,8 @@ class Walker:
                 return self._stand_in(traced)
             if name == "cond":
                 return self._cond(traced, *args)
+            if name == "while_loop":
+                return self._while_loop(traced, *args)
             if not isinstance(node.target, OpOverload):
                 raise UnsupportedError("")
             with self.g.on(self._device(node)), self.g.origin(name_of(node.target), node.name):
@@ -156,7 +162,7 @@ class Walker:
         It is lowered on zeros, with a number in place of every symbol.
         """
         if not isinstance(node.target, OpOverload):
-            if _name(node) != "cond":
+            if _name(node) not in ("cond", "while_loop"):
                 self._note(node, "")
             return
 
@@ -179,21 +185,50 @@ class Walker:
             self._note(node, blame.reason(error))
 
     def _cond(self, traced: Any, test: Any, yes: Any, no: Any, operands: Any) -> list[Alias]:
-        """Runs both branches, which torch requires to be pure, and chooses between their results."""
+        """Computes both branches and chooses, which needs no wait, unless they differ in their sizes."""
         if isinstance(test, bool):
             return self.run(yes if test else no, operands)
-        sizes, fresh = self.lowering.sizes, self.lowering.fresh
         with self.g.origin("cond"):
-            chosen = (test.read() if isinstance(test, Alias) else sizes.number(test)).reshape(()).bool()
-            branches = (yes, chosen), (no, ~chosen)
-        results = []
-        for branch, taken in branches:
-            self.lowering.assertions.branches.append(taken)
-            results.append(self.run(branch, operands))
-            self.lowering.assertions.branches.pop()
+            chosen = self._value(test)
+        sides = [control.side(self.g, functools.partial(self._body, each, operands)) for each in (yes, no)]
         with self.g.origin("cond"):
-            pairs = zip(*results, traced)
-            return [fresh(sizes.conform(a.read().where(chosen, b.read()), x), x) for a, b, x in pairs]
+            return self._aliases(
+                (control.select if control.can_select(*sides) else control.branch)(chosen, *sides), traced
+            )
+
+    def _while_loop(self, traced: Any, test: Any, body: Any, carried: Any, others: Any) -> list[Alias]:
+        if not all(isinstance(each, Alias) for each in carried):
+            raise UnsupportedError("it carries a Python number: make that a tensor")
+
+        def operands(values: Sequence[Value]) -> list[Any]:
+            return [*self._aliases(values, [each.traced for each in carried]), *others]
+
+        def trip(_: Value, values: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+            following = self._body(body, operands(values))
+            return self._body(test, operands(following))[0], following, []
+
+        starts = self._body(test, [*carried, *others])[0]
+        with self.g.origin("while_loop"):
+            count, initial = measure(starts.bool(), bound=1) * control.UNLIMITED, [*map(self._value, carried)]
+        last, _ = control.loop(self.g, count, initial, trip, lambda: self.g.origin("while_loop"))
+        return self._aliases(last, traced)
+
+    def _body(self, module: fx.GraphModule, operands: Sequence[Any]) -> list[Value]:
+        with self.lowering.sizes.inside_body():
+            results = self.run(module, operands)
+            return [*map(self._value, results if isinstance(results, list | tuple) else [results])]
+
+    def _value(self, result: Any) -> Value:
+        if isinstance(result, Alias):
+            return result.read()
+        if result is _Lost:
+            raise DataDependentSize
+        return self.g.full((), self.lowering.sizes.number(result) if isinstance(result, SYMBOLIC) else result)
+
+    def _aliases(self, values: Sequence[Value], fakes: Sequence[torch.Tensor]) -> list[Alias]:
+        return [
+            self.lowering.fresh(self.lowering.sizes.conform(x, fake), fake) for x, fake in zip(values, fakes)
+        ]
 
     def _stand_in(self, traced: Any) -> Any:
         """Takes the place of a refused op's results, so that later ops are still examined."""
@@ -206,6 +241,8 @@ class Walker:
     def _zeros(self, fake: Any) -> Any:
         if not isinstance(fake, torch.Tensor):
             return fake
+        if fake.is_complex():
+            return ComplexAlias.of(fake, self._zeros(fake_part(fake)), self._zeros(fake_part(fake)))
         return self.lowering.fresh(self.g.full(self.lowering.sizes.shape(fake), 0, fake.dtype), fake)
 
     def _module(self, node: fx.Node) -> str:

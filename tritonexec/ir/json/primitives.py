@@ -19,6 +19,7 @@ from tritonexec.ir.json.expressions import Scope, SizeWriter, read_size
 from tritonexec.ir.json.schema import PRIMITIVE, expect, read_dtype, read_number, write_number
 from tritonexec.ir.primitives import FUNCTIONS, Opaque, Pointwise, Remap, View
 from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.quantised import Quantised
 from tritonexec.ir.symbolic.algebra import at_most, below, evaluate
 from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Symbol, Var, lower, upper, variables_of
 from tritonexec.ir.types import TensorType, dtype_name
@@ -27,10 +28,11 @@ _MAX_SAMPLES = 1 << 24
 
 _CLASSES: dict[str, Any] = {
     PRIMITIVE + each.__name__.lower(): each
-    for each in vars(primitives).values()
+    for each in (*vars(primitives).values(), Quantised)
     if isinstance(each, type) and issubclass(each, Op) and each not in (Pointwise, View, Opaque)
 }
-NAMES = frozenset([*_CLASSES, *(PRIMITIVE + function for function in FUNCTIONS)])
+QUANTISED = PRIMITIVE + "quantised"  # Only a saved program has it.
+NAMES = frozenset([*_CLASSES, *(PRIMITIVE + function for function in FUNCTIONS)]) - {QUANTISED}
 
 
 @functools.cache

@@ -12,12 +12,14 @@ import torch
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir.blame import blame, node_label
 from tritonexec.ir.graph import Graph, Input, Node, Origin, State, Stored
+from tritonexec.ir.json.control import write_control
 from tritonexec.ir.json.custom import write_custom
 from tritonexec.ir.json.expressions import SizeWriter
 from tritonexec.ir.json.primitives import write_attribute, write_primitive
 from tritonexec.ir.json.schema import ATTRIBUTE_VERSIONS, FORMAT
 from tritonexec.ir.json.tensors import write_contents
 from tritonexec.ir.primitives import Matmul, Pointwise
+from tritonexec.ir.primitives.control import Control
 from tritonexec.ir.primitives.custom import Custom, custom_calls
 from tritonexec.ir.printer import node_names
 from tritonexec.ir.types import FLOAT8
@@ -33,7 +35,7 @@ def graph_to_json(
 ) -> dict[str, Any]:
     """`store_tensor` keeps a weight elsewhere, and returns the JSON by which `load_tensor` will find it."""
     custom_calls(graph)  # Refuses two ops of one name, which a file could not tell apart.
-    names, sizes = node_names(graph), SizeWriter()
+    names, sizes, bodies = node_names(graph), SizeWriter(), dict[Graph, int]()
     sections: dict[str, list[Any]] = {"inputs": [], "constants": [], "states": [], "nodes": []}
     for node in graph.nodes:
         op, entry = node.op, dict[str, Any](name=names[node])
@@ -49,7 +51,7 @@ def graph_to_json(
             sections[kind + "s"].append(entry)
         else:
             with blame(node_label(node.origin.name, node.origin.op)):
-                name, attributes = _describe(node, sizes)
+                name, attributes = _describe(node, sizes, bodies)
             entry |= {"op": name, "inputs": [names[each] for each in node.inputs], **attributes}
             kind = name.partition(".")[2]
             sections["nodes"].append(entry)
@@ -60,6 +62,13 @@ def graph_to_json(
     outputs = [(output.name, names[output.node]) for output in graph.outputs]
     versions = [ATTRIBUTE_VERSIONS.get((each["op"], key), 1) for each in sections["nodes"] for key in each]
     versions += [3 for node in graph.nodes if _needs_version_3(node)]
+    versions += [3] * bool(graph.measures or graph.conditions or bodies)
+    measures = [
+        {"size": sizes.write(each.symbol), "value": names[each.node]}
+        | ({} if each.axis is None else {"axis": each.axis})
+        | ({} if each.bound is None else {"bound": sizes.write(each.bound)})
+        for each in graph.measures
+    ]
     document = {
         "format": FORMAT,
         "version": max(versions, default=1),
@@ -67,6 +76,9 @@ def graph_to_json(
         **sections,
         "outputs": [name if name == value else {"name": name, "value": value} for name, value in outputs],
         "updates": [{"target": names[each.target], "value": names[each.value]} for each in graph.updates],
+        "measures": measures,
+        "conditions": [each.to_json() for each in graph.conditions],
+        "bodies": [graph_to_json(each) for each in bodies],
         "calling": graph.calling and graph.calling.to_json(),
     }
     return {key: value for key, value in document.items() if value}
@@ -77,7 +89,9 @@ def _needs_version_3(node: Node) -> bool:
     return node.type.dtype in FLOAT8 or widens_bytes or node.op == Pointwise("philox")
 
 
-def _describe(node: Node, sizes: SizeWriter) -> tuple[str, dict[str, Any]]:
+def _describe(node: Node, sizes: SizeWriter, bodies: dict[Graph, int]) -> tuple[str, dict[str, Any]]:
+    if isinstance(node.op, Control):
+        return write_control(node.op, sizes, bodies)
     return write_custom(node.op, sizes) if isinstance(node.op, Custom) else write_primitive(node.op, sizes)
 
 

@@ -40,10 +40,10 @@ class RecordedOp:
         return next(call for call in self.calls if (call.operands, repr(call.attributes)) == wanted)
 
 
-def custom_calls(graph: Graph) -> dict[str, RecordedOp]:
-    """The graph's custom ops by name, which is how a file refers to them."""
+def custom_calls(*graphs: Graph) -> dict[str, RecordedOp]:
+    """The graphs' custom ops by name, which is how a file refers to them."""
     calls: dict[str, dict[Custom, None]] = {}
-    for node in graph.nodes:
+    for node in (node for graph in graphs for node in graph.nodes):
         if isinstance(node.op, Custom):
             calls.setdefault(node.op.name, {})[dataclasses.replace(node.op, result=0)] = None
     for name, each in calls.items():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tritonexec.errors import GraphError
+from tritonexec.errors import BindingError, GraphError
 from tritonexec.ir.symbolic.expr import BinaryOp, Dim, FloorDiv, Max, Min, Mod, Sum, Variable
 
 # A number, the name of a size, or `(operator, operand, ...)`.
@@ -59,6 +59,24 @@ OPERATORS = {
     "pow": Operator(math.pow, "pow", "Pow PowByNatural FloatPow"),
 }
 _ATOMS: dict[type, str] = {FloorDiv: "//", Mod: "%", Min: "min", Max: "max"}
+
+
+@dataclass(frozen=True)
+class SizeRule:
+    condition: Formula
+    node: str  # What needs it.
+
+    def check(self, sizes: Mapping[str, int]) -> None:
+        if not holds(self.condition, sizes):
+            found = ", ".join(f"{name} = {sizes.get(name)}" for name in sorted(names_in(self.condition)))
+            raise BindingError(f"{self.node} needs {spell(self.condition)}, got {found}")
+
+    def to_json(self) -> list[Any]:
+        return [to_json(self.condition), self.node]
+
+    @staticmethod
+    def from_json(data: Any) -> SizeRule:
+        return SizeRule(from_json(data[0]), str(data[1]))
 
 
 def of_dim(dim: Dim) -> Formula:

@@ -1,7 +1,7 @@
 """A program as one file, or as bytes.
 
-The container's tensor `program.json` has the optimised graph, before placement, and the options; every
-later release reads it. `plans.json` has the plans, which only the release that wrote them reads.
+The container's tensor `program.json` has the optimised graphs, before placement, and the options; every
+later release reads it. `plans.json` has each graph's plans, which only the release that wrote them reads.
 """
 
 from __future__ import annotations
@@ -14,21 +14,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tritonexec.errors import Error, GraphError, UnsupportedError
-from tritonexec.frontends.json import graph_from_json
+from tritonexec.errors import Error, GraphError
 from tritonexec.ir.blame import as_graph_error
-from tritonexec.ir.json.writer import graph_to_json
+from tritonexec.ir.family import Source
 from tritonexec.ir.primitives.custom import custom_calls
-from tritonexec.ir.symbolic import guards
 from tritonexec.options import Options, Target
 from tritonexec.program import devices as machine
-from tritonexec.program.preparation import Prepared
 from tritonexec.program.program import Program
 from tritonexec.program.saved.plans import fingerprint, plans_from_json, plans_to_json, renaming
+from tritonexec.program.saved.records import Placer, Reader, write_program
 from tritonexec.program.saved.tensor_store import TensorStore
-from tritonexec.program.size_rules import SizeRule
 from tritonexec.utils import container
-from tritonexec.utils.files import read_json, write_atomically
+from tritonexec.utils.files import write_atomically
 from tritonexec.utils.host import is_host, on_host
 
 CustomOps = Mapping[str, Any] | Iterable[Any] | None
@@ -78,9 +75,9 @@ def from_bytes(data: bytes, device: machine.Device | None = None, custom_ops: Cu
 
 def reduce_program(program: Program) -> tuple[Any, ...]:
     """How a program pickles: as its file's bytes, so that the process that gets it compiles nothing."""
-    if program.family:
+    if program.family and program.family.derive and not isinstance(program.family.derive, Source):
         return _unpickle_family, (program.family, program.options)
-    return _unpickle, (to_bytes(program), custom_calls(program.prepared.optimised))
+    return _unpickle, (to_bytes(program), custom_calls(*(part.prepared.optimised for part in program.parts)))
 
 
 @dataclass(frozen=True)
@@ -88,54 +85,49 @@ class Saved:
     """What a file holds, not yet on any device."""
 
     name: str
-    prepared: Prepared
+    place: Placer
+    virtual_devices: set[str]
     options: Options
-    example: dict[str, int]
     has_current_plans: bool
     store: TensorStore
 
     def on(self, device: machine.Device | None = None, devices: Devices = None) -> Program:
         """The program on this machine's devices. One of fixed sizes has its plan, stored or rebuilt."""
-        virtual = {node.device for node in self.prepared.optimised.nodes if node.device}
-        machine.check_virtual(machine.real_devices(devices), virtual | set(self.options.devices))
+        machine.check_virtual(machine.real_devices(devices), self.virtual_devices | set(self.options.devices))
         program = self.program(_options_here(self.options, device, devices))
-        if not program.symbols:
-            program.prebuild()
+        program.prebuild_fixed()
         return program
 
     def attachment(self, name: str) -> Any:
         with _loading(self.name):
-            return read_json(self.store.get_bytes(name)) if name in self.store.tensors else None
+            return self.store.get_json(name) if name in self.store.tensors else None
 
     def program(self, options: Options) -> Program:
         with _loading(self.name):
-            program = Program(self.prepared, options, self.example)
+            program = self.place(options)
             if self.has_current_plans and (renamed := renaming(self.options, options)):
-                records = read_json(self.store.get_bytes("plans.json"))
-                for variant, plan in plans_from_json(records, self.store, program, renamed):
-                    program.variants.put(variant, plan)
+                for part, records in zip(program.parts, self.store.get_json("plans.json"), strict=True):
+                    for variant, plan in (
+                        plans_from_json(records, self.store, part, renamed) if records else ()
+                    ):
+                        part.variants.put(variant, plan)
         return program
 
 
 def _tensors_of(program: Program) -> container.Tensors:
-    if program.family:
-        raise UnsupportedError(f"there is no one graph to save for {program.family}. {program.family.advice}")
-    store, options = TensorStore(), program.options
-    graph = graph_to_json(program.prepared.optimised, lambda name, tensor: store.add(tensor, label=name))
-    plans = plans_to_json(program, store)
-    manifest = {
-        "graph": graph,
-        "rules": [[guards.to_json(rule.condition), rule.node] for rule in program.prepared.rules],
-        "example": program.example,
+    store, options, parts = TensorStore(), program.options, program.parts
+    record = write_program(program, store)
+    plans = [plans_to_json(part, store) for part in parts]
+    manifest = record | {
         "precision": options.precision,
         "weights": options.weights,
         "device": options.device,
         "devices": dict(options.devices),
-        "plans_made_by": plans and fingerprint(program.prepared.optimised),
+        "plans_made_by": fingerprint(each.prepared.optimised for each in parts) if any(plans) else None,
         "targets": {device: dataclasses.asdict(target) for device, target in options.targets.items()},
     }
     store.put_json("program.json", manifest)
-    if plans:
+    if any(plans):
         store.put_json("plans.json", plans)
     return store.tensors
 
@@ -143,10 +135,9 @@ def _tensors_of(program: Program) -> container.Tensors:
 @on_host()
 def _parse(tensors: container.Tensors, custom_ops: Mapping[str, Any], name: str) -> Saved:
     store = TensorStore(tensors)
-    manifest = read_json(store.get_bytes("program.json"))
-    graph = graph_from_json(manifest["graph"], store.get, custom_ops)
-    rules = tuple(SizeRule(guards.from_json(condition), str(node)) for condition, node in manifest["rules"])
-    is_current = bool(manifest["plans_made_by"]) and manifest["plans_made_by"] == fingerprint(graph)
+    manifest, reader = store.get_json("program.json"), Reader(store, custom_ops, lambda: _loading(name))
+    place = reader.program(manifest)
+    is_current = bool(manifest["plans_made_by"]) and manifest["plans_made_by"] == fingerprint(reader.graphs)
     options = Options(
         machine.real_device(manifest["device"], must_exist=False),
         machine.real_devices(manifest["devices"], must_exist=False),
@@ -154,11 +145,8 @@ def _parse(tensors: container.Tensors, custom_ops: Mapping[str, Any], name: str)
         None if manifest["precision"] is None else str(manifest["precision"]),
         weights=manifest.get("weights") and str(manifest["weights"]),
     )
-    ranges = {symbol.name: symbol for symbol in graph.symbols}
-    example = {name: int(size) for name, size in manifest["example"].items()}
-    if not all(ranges[name].lo <= size <= ranges[name].hi for name, size in example.items()):
-        raise GraphError("it is malformed: its example's sizes are out of range")
-    return Saved(name, Prepared(graph, graph, rules), options, example, is_current, store)
+    virtual = {node.device for graph in reader.graphs for node in graph.nodes if node.device}
+    return Saved(name, place, virtual, options, is_current, store)
 
 
 def _saved_in(data: bytes, custom_ops: CustomOps) -> Saved:

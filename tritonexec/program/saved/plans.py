@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.metadata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,9 @@ from tritonexec.program.saved.tensor_store import TensorStore
 from tritonexec.utils.host import is_host
 
 
-def fingerprint(graph: Graph) -> dict[str, str]:
-    """All that plans for `graph` depend on, beyond the file and the GPU."""
-    return {**_release(), "custom_ops": custom_digest(graph)}
+def fingerprint(graphs: Iterable[Graph]) -> dict[str, str]:
+    """All that plans for these graphs depend on, beyond the file and the GPU."""
+    return {**_release(), "custom_ops": " ".join(sorted(set(map(custom_digest, graphs))))}
 
 
 def plans_to_json(program: Program, store: TensorStore) -> list[Any] | None:

@@ -12,6 +12,7 @@ import torch
 
 from tritonexec.errors import GraphError
 from tritonexec.utils.container import as_bytes, as_tensor
+from tritonexec.utils.files import read_json
 
 _SAMPLE_BYTES = 1 << 16
 
@@ -42,6 +43,13 @@ class TensorStore:
 
     def put_json(self, name: str, data: Any) -> None:
         self.tensors[name] = as_tensor(json.dumps(data, separators=(",", ":")).encode())
+
+    def add_json(self, folder: str, data: Any) -> str:
+        self.put_json(name := f"{folder}/{len(self.tensors)}.json", data)
+        return name
+
+    def get_json(self, name: Any) -> Any:
+        return read_json(self.get_bytes(name))
 
     def get(self, name: Any) -> torch.Tensor:
         if not isinstance(name, str) or name not in self.tensors:

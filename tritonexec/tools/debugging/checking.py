@@ -19,6 +19,7 @@ from tritonexec.runtime.tensors import duplicate
 from tritonexec.tools.debugging.comparison import Comparison, ReferenceRun, compare
 from tritonexec.tools.debugging.nans import NanTracker, label
 from tritonexec.tools.debugging.values import compute, results_by_origin
+from tritonexec.tools.stages import stages_of
 from tritonexec.utils.host import on_host
 
 LOOSE_TOLERANCE = 0.25  # A comparison that allows a larger relative error says little.
@@ -47,7 +48,18 @@ class CheckReport:
 
 
 @on_host()
-def check(executor: BaseExecutor, program: Program) -> CheckReport:
+def check(executor: BaseExecutor) -> CheckReport:
+    """A pipeline's stages are checked one by one, each on the values that the earlier ones gave."""
+    reports = []
+    for stage in stages_of(executor):
+        reports.append(report := _check_graph(*stage))
+        if not report.ok:
+            return report
+    lines = (line for report in reports for line in report._lines[1:])
+    return CheckReport(None, (reports[0]._lines[0], *lines))
+
+
+def _check_graph(executor: BaseExecutor, program: Program) -> CheckReport:
     source = with_rounded_weights(program.prepared.source, program.options.weights)
     results = _results(source)
     with dry_run_of(executor) as dry_run:

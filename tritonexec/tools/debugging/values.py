@@ -16,13 +16,20 @@ from tritonexec.ir.specialise import with_sizes
 from tritonexec.program.preparation import prepare
 from tritonexec.program.program import Program
 from tritonexec.runtime.base_executor import BaseExecutor
+from tritonexec.tools.stages import stages_of
 from tritonexec.utils.host import on_host
 
 MAX_LISTED = 8
 
 
-def value_of(executor: BaseExecutor, program: Program, name: str) -> torch.Tensor:
-    return compute(executor, program, [find(program.prepared.source, name)])[0]
+def value_of(executor: BaseExecutor, name: str) -> torch.Tensor:
+    *earlier, last = stages_of(executor)
+    stage, program = next((each for each in (last, *earlier) if _has(each[1].prepared.source, name)), last)
+    return compute(stage, program, [find(program.prepared.source, name)])[0]
+
+
+def _has(graph: Graph, name: str) -> bool:
+    return any(each.name == name for each in (*graph.outputs, *(node.origin for node in graph.nodes)))
 
 
 def results_by_origin(graph: Graph) -> dict[Origin, list[Node]]:
@@ -68,7 +75,7 @@ def find(graph: Graph, name: object) -> Node:
 @on_host()
 def compute(executor: BaseExecutor, program: Program, nodes: Sequence[Node]) -> list[torch.Tensor]:
     """These nodes of the source, on the executor's inputs and state, which are only read."""
-    source, state = program.prepared.source, executor.state
+    source, state, sized = program.prepared.source, executor.state, executor._bindings.size()
     states = {node: node.op.name for node in topological(nodes) if isinstance(node.op, State)}
 
     def state_as_input(node: Node, operands: tuple[Node, ...]) -> Node:
@@ -78,9 +85,9 @@ def compute(executor: BaseExecutor, program: Program, nodes: Sequence[Node]) -> 
     outputs = tuple(Output(str(position), node) for position, node in enumerate(nodes))
     part = Graph((*source.inputs, *states), outputs).map(state_as_input)
     options = dataclasses.replace(program.options, tune=False, dump=None)
-    prepared = prepare(with_sizes(part, executor._bindings.size().sizes), options, borrowed=False)
+    prepared = prepare(with_sizes(part, sized.sizes), options)
     probe = BaseExecutor(Program(prepared, options), share=executor)
-    inputs = map(executor.get_input, range(len(source.inputs)))
+    inputs = *map(executor.get_input, range(executor.get_num_inputs())), *sized.extra_inputs
     results = probe(*inputs, *(state[name] for name in states.values()))
     probe.synchronize()
     return [results] if len(nodes) == 1 else list(results)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections import ChainMap
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tritonexec.runtime.base_executor import BaseExecutor
 from tritonexec.runtime.dry_run import dry_run_of
 from tritonexec.tools.profiling.report import Report
 from tritonexec.tools.profiling.rows import rows_of
+from tritonexec.tools.stages import stages_of
 
 if TYPE_CHECKING:
     from tritonexec.program.program import Program
@@ -18,7 +21,31 @@ MAX_ROUNDS = 9
 TIME_LIMIT = 0.25  # Seconds, after which no further round begins.
 
 
-def profile(executor: BaseExecutor, program: Program) -> Report:
+def profile(executor: BaseExecutor) -> Report:
+    """A pipeline's stages are laid end to end, and the whole run includes the waits between them."""
+    *earlier, last = reports = [_profile_graph(*stage) for stage in stages_of(executor)]
+    if not earlier:
+        return last
+    rows, start = [], 0.0
+    for report in reports:
+        rows += [replace(row, start=start + row.start) for row in report._rows]
+        start += report._total
+    plans = [report._plan for report in reports]
+    devices = {device for plan in plans for device in plan.arena_sizes}
+    whole = replace(
+        last._plan,
+        steps=tuple(step for plan in plans for step in plan.steps),
+        offsets=ChainMap(*(dict(plan.offsets) for plan in plans)),
+        arena_sizes={each: max(plan.arena_sizes.get(each, 0) for plan in plans) for each in devices},
+    )
+    sizes, hardware = (
+        dict(ChainMap(*(getattr(x, name) for x in reports))) for name in ("_sizes", "_hardware")
+    )
+    with dry_run_of(executor) as dry_run:
+        return Report(tuple(rows), whole, sizes, hardware, dry_run.time_runs(1) * 1e6, last._rounds)
+
+
+def _profile_graph(executor: BaseExecutor, program: Program) -> Report:
     """Each figure is the median over a few rounds, after one run to warm up."""
     runs: list[float] = []
     rounds: list[list[float]] = []

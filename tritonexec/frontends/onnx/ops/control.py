@@ -1,25 +1,38 @@
-"""Control flow that is resolved at compile time: a branch is chosen, and loops are unrolled."""
+"""Control flow. What folds is chosen or unrolled at compile time, and the host drives the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from tritonexec.builder import Value
-from tritonexec.errors import UnsupportedError
+from tritonexec.builder import Value, control
+from tritonexec.builder.measuring import assume, measure
+from tritonexec.errors import Error, GraphError, UnsupportedError
 from tritonexec.frontends.onnx.folding import NeedsValues
 from tritonexec.frontends.onnx.lowering import MAX_STEPS, OperatorCall, axis_of, lowers
 from tritonexec.frontends.onnx.model import Body
-from tritonexec.frontends.onnx.open_sizes import exact, same, same_shape
+from tritonexec.frontends.onnx.open_sizes import Narrowing, NeedsSizes, exact, same, same_shape
 from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic import guards
+from tritonexec.ir.symbolic.algebra import maximum, substitute
+from tritonexec.ir.symbolic.expr import Dim
+
+R = TypeVar("R")
+
+_MAX_CHEAP_OPERATORS = 64
+
+
+class _TooLong(UnsupportedError):
+    pass
 
 
 def steps_of(count: Any) -> int:
     if exact(count) > MAX_STEPS:
-        raise UnsupportedError(f"its steps are unrolled, and it has more than the limit of {MAX_STEPS}")
+        raise _TooLong(f"its steps are unrolled, and it has more than the limit of {MAX_STEPS}")
     return count
 
 
@@ -43,14 +56,129 @@ def _empty_stack(row: Value, axis: int = 0) -> Value:
     return row.unsqueeze(axis).narrow(axis, 0, 0)
 
 
+def _tensors(values: Sequence[Any]) -> list[Value]:
+    if not all(isinstance(each, Value) for each in values):
+        raise UnsupportedError("it passes on a sequence or an optional")
+    return list(values)
+
+
 @lowers("If")
 def branch(call: OperatorCall, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    return tuple(call.run(then_branch if _known_number(call, condition, "condition") else else_branch))
+    require(condition.numel() == 1, f"its condition must be one number, got {condition.node.type}")
+    bodies = then_branch, else_branch
+    try:
+        taken = bool(_known_number(call, condition, ""))
+    except (NeedsValues, NeedsSizes):
+        if not call.is_decidable(condition):
+            return _computed_branch(call, condition, bodies)
+        if sides := _cheap_sides(call, bodies):
+            with _origin(call, "If"):
+                return tuple(control.select(condition, *sides))
+        taken = call.decide(condition)
+    return tuple(call.run(bodies[not taken]))
+
+
+def _cheap_sides(call: OperatorCall, bodies: Sequence[Body]) -> list[control.Body] | None:
+    operators = [each for body in bodies for each in body.operators]
+    if len(operators) > _MAX_CHEAP_OPERATORS or any(each.subgraphs for each in operators):
+        return None
+    try:
+        sides = [control.side(call.g, lambda body=body: _tensors(call.run(body))) for body in bodies]  # type: ignore[misc]
+    except (Error, Narrowing, NeedsSizes, NeedsValues):  # A side may hold only for the calls that take it.
+        return None
+    return sides if control.can_select(*sides) and all(map(control.is_cheap, sides)) else None
+
+
+def _computed_branch(call: OperatorCall, condition: Value, bodies: Sequence[Body]) -> tuple[Value, ...]:
+    then, otherwise = (_side(call, body) for body in bodies)
+    if isinstance(then, str) and isinstance(otherwise, str):
+        raise GraphError(then)
+    with _origin(call, "If"):
+        if isinstance(then, str) or isinstance(otherwise, str):
+            return tuple(control.branch(condition, then, otherwise))
+        selects = (
+            control.can_select(then, otherwise) and control.is_cheap(then) and control.is_cheap(otherwise)
+        )
+        return tuple((control.select if selects else control.branch)(condition, then, otherwise))
+
+
+def _side(call: OperatorCall, body: Body) -> control.Body | str:
+    """What a side needs of a size that was measured before it holds in that side alone."""
+    outer, assumed = set(call.g._scope.names), dict[Any, Dim]()
+
+    def build() -> list[Value]:
+        for symbol, size in assumed.items():
+            assume(call.g, ("==", symbol.name, guards.of_dim(size)))
+        return _tensors(call.run(body, assuming=assumed))
+
+    while True:
+        try:
+            return control.side(call.g, build)
+        except GraphError as error:
+            return str(error)
+        except Narrowing as narrowing:
+            if narrowing.symbol.name not in outer or narrowing.symbol in assumed:
+                raise
+            change: dict[Any, Dim] = {narrowing.symbol: narrowing.replacement}
+            assumed = {symbol: substitute(size, change) for symbol, size in assumed.items()} | change
+
+
+def _origin(call: OperatorCall, op: str) -> AbstractContextManager[None]:
+    return call.g.origin(op, next(filter(None, call.outputs)))
+
+
+def _unrolled_or_driven(call: OperatorCall, unrolled: Callable[[], R], driven: Callable[[], R]) -> R:
+    """Unrolls a loop that folds. One that the host cannot drive either makes the model a family."""
+    try:
+        with control.tentatively(call.g):
+            return unrolled()
+    except (NeedsValues, NeedsSizes, _TooLong) as need:
+        first = need
+    try:
+        return driven()
+    except (NeedsValues, UnsupportedError) as error:
+        if isinstance(first, NeedsValues):
+            first.why = (
+                str(error)
+                if isinstance(error, Error)
+                else f"{error.wanted_by} needs a number at compile time"
+            )
+        raise first from None
 
 
 @lowers("Loop")
 def loop(
     call: OperatorCall, limit: Value | None = None, condition: Value | None = None, *state: Any, body: Body
+) -> tuple[Any, ...]:
+    return _unrolled_or_driven(
+        call,
+        lambda: _unrolled_loop(call, limit, condition, state, body),
+        lambda: _driven_loop(call, limit, condition, state, body),
+    )
+
+
+def _driven_loop(
+    call: OperatorCall, limit: Value | None, condition: Value | None, state: Sequence[Any], body: Body
+) -> tuple[Value, ...]:
+    g = call.g
+
+    def trip(step: Value, carried: list[Value]) -> tuple[Value | None, Sequence[Value], Sequence[Value]]:
+        again, *results = _tensors(call.run(body, step, g.full((), True), *carried))
+        return again, results[: len(carried)], results[len(carried) :]
+
+    with _origin(call, "Loop"):
+        (trips,) = [control.UNLIMITED] if limit is None else call.partly(limit, specialise=False)
+        (starts,) = [True] if condition is None else call.partly(condition, specialise=False)
+        if isinstance(trips, Value) or isinstance(starts, Value):
+            trips = measure(g.full((), trips, torch.int64).clamp(0, control.UNLIMITED) * starts)
+        else:
+            trips = maximum(trips, 0) * int(starts)
+    last, stacked = control.loop(g, trips, _tensors(state), trip, lambda: _origin(call, "Loop"))
+    return *last, *stacked
+
+
+def _unrolled_loop(
+    call: OperatorCall, limit: Value | None, condition: Value | None, state: tuple[Any, ...], body: Body
 ) -> tuple[Any, ...]:
     g, carried = call.g, len(state)
     trips = None if limit is None else _known_number(call, limit, "trip count")
@@ -72,6 +200,30 @@ def loop(
     )
 
 
+Scanned = tuple[list[Value], list[Value]]  # The last state, and the stacked results.
+
+
+def _unrolled_scan(call: OperatorCall, body: Body, state: list[Value], scanned: Sequence[Value]) -> Scanned:
+    rows = []
+    for step in range(steps_of(scanned[0].shape[0])):
+        results = call.run(body, *state, *(each[step] for each in scanned))
+        state = results[: len(state)]
+        rows.append(results[len(state) :])
+    if rows:
+        return state, list(map(_stacked, zip(*rows)))
+    blanks = [call.g.zeros(each.shape[1:], dtype=each.dtype) for each in scanned]
+    return state, list(map(_empty_stack, call.run(body, *state, *blanks)[len(state) :]))
+
+
+def _driven_scan(call: OperatorCall, body: Body, state: list[Value], scanned: Sequence[Value]) -> Scanned:
+    def trip(step: Value, carried: list[Value]) -> tuple[None, Sequence[Value], Sequence[Value]]:
+        slices = (each.index_select(0, step.reshape(1)).squeeze(0) for each in scanned)
+        results = _tensors(call.run(body, *carried, *slices))
+        return None, results[: len(carried)], results[len(carried) :]
+
+    return control.loop(call.g, scanned[0].shape[0], state, trip, lambda: _origin(call, "Scan"))
+
+
 @lowers("Scan")
 def scan(
     call: OperatorCall,
@@ -84,25 +236,20 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> tuple[Value, ...]:
-    def unrolled(operands: Sequence[Value]) -> list[Value]:
+    def scanning(operands: Sequence[Value]) -> list[Value]:
         require(0 < num_scan_inputs <= len(operands), f"it cannot scan {num_scan_inputs} of its inputs")
         state, scanned = list(operands[:-num_scan_inputs]), list(operands[-num_scan_inputs:])
         for i, axis in enumerate(scan_input_axes):
             scanned[i] = scanned[i].movedim(axis_of(axis, scanned[i].ndim), 0)
         for i, backwards in enumerate(scan_input_directions or directions):
             scanned[i] = scanned[i].flip(0) if backwards else scanned[i]
-        steps = steps_of(scanned[0].shape[0])
         for each in scanned:
-            same(each.shape[0], steps, "the lengths of what it scans")
-        rows = []
-        for step in range(steps):
-            results = call.run(body, *state, *(each[step] for each in scanned))
-            state = results[: len(state)]
-            rows.append(results[len(state) :])
-        collected = list(map(_stacked, zip(*rows)))
-        if not steps:
-            blanks = [call.g.zeros(each.shape[1:], dtype=each.dtype) for each in scanned]
-            collected = list(map(_empty_stack, call.run(body, *state, *blanks)[len(state) :]))
+            same(each.shape[0], scanned[0].shape[0], "the lengths of what it scans")
+        state, collected = _unrolled_or_driven(
+            call,
+            lambda: _unrolled_scan(call, body, state, scanned),
+            lambda: _driven_scan(call, body, state, scanned),
+        )
         for i, backwards in enumerate(scan_output_directions):
             collected[i] = collected[i].flip(0) if backwards else collected[i]
         for i, axis in enumerate(scan_output_axes):
@@ -110,9 +257,9 @@ def scan(
         return state + collected
 
     if call.opset >= 9:
-        return tuple(unrolled(operands))
+        return tuple(scanning(operands))
     lengths, *batched = operands  # Opset 8 has a batch axis, and lengths for its members.
     if lengths is not None:
         raise UnsupportedError("a Scan with sequence lengths is not supported")
-    members = [unrolled([each[i] for each in batched]) for i in range(steps_of(batched[0].shape[0]))]
+    members = [scanning([each[i] for each in batched]) for i in range(steps_of(batched[0].shape[0]))]
     return tuple(map(_stacked, zip(*members)))

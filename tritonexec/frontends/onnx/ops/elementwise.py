@@ -17,6 +17,7 @@ from tritonexec.frontends.onnx.narrow import cast, element_type
 from tritonexec.frontends.onnx.open_sizes import broadcast_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
 from tritonexec.ir import primitives
+from tritonexec.ir.graph import Constant
 from tritonexec.ir.primitives import Full
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import compute_dtype
@@ -96,14 +97,15 @@ lower_all({op: _rounded_once(formula) for op, formula in _FORMULAS.items()})
 
 
 @lowers("Pow")
-def power(x: Value, exponent: Value) -> Value:
+def power(call: OperatorCall, x: Value, exponent: Value) -> Value:
     shape = broadcast_shape(x.shape, exponent.shape)
     if not x.dtype.is_floating_point:
         wide = torch.float64 if exponent.dtype.is_floating_point else torch.int64
         return apply("pow", x.to(wide), exponent.to(wide)).to(x.dtype)
     source = exponent.node.op
-    if isinstance(source, Full) and isinstance(source.value, int | float) and source.value in (1, 2, 3):
-        return x.pow(source.value).expand(shape)
+    is_number = isinstance(source, Full | Constant) and exponent.numel() == 1
+    if is_number and (number := call.elements(exponent)[0]) in (1, 2, 3):
+        return x.pow(number).expand(shape)
     wide = torch.float64 if exponent.dtype == torch.float64 else compute_dtype(x.dtype)
     return apply("pow", x.to(wide), exponent.to(wide)).to(x.dtype)
 

@@ -8,9 +8,7 @@ import torch
 
 from tritonexec.builder import Value
 from tritonexec.builder.indexing import wrapped
-from tritonexec.errors import UnsupportedError
-from tritonexec.frontends.onnx.folding import NeedsValues, vector
-from tritonexec.frontends.onnx.lowering import OperatorCall, along, axis_of, choice, lowers
+from tritonexec.frontends.onnx.lowering import along, axis_of, choice, lowers
 from tritonexec.frontends.onnx.open_sizes import exact, is_within, require_within, same_shape
 from tritonexec.ir.primitives import Full, Gather, Scatter
 from tritonexec.ir.primitives.checks import require
@@ -118,22 +116,3 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     time = along(x.builder.arange(x.shape[time_axis]), time_axis, x.ndim)
     lengths = along(lengths.to(torch.int64), batch_axis, x.ndim)
     return x.gather(time_axis, (lengths - 1 - time).where(time < lengths, time).expand(x.shape))
-
-
-@lowers("Compress")
-def compress(x: Value, condition: list[int], *, axis: int | None = None) -> Value:
-    kept = vector(x.builder, [position for position, keep in enumerate(condition) if keep])
-    return x.flatten().index_select(0, kept) if axis is None else x.index_select(axis, kept)
-
-
-@lowers("NonZero")
-def nonzero(call: OperatorCall, x: Value) -> Value:
-    """Old exporters write `arange(n)` as the NonZero of n ones."""
-    source = x.node.op
-    if isinstance(source, Full) and isinstance(source.value, int | float) and source.value and x.ndim == 1:
-        return call.g.arange(x.shape[0]).unsqueeze(0)
-    try:
-        mask = torch.tensor(call.elements(x != 0), dtype=torch.bool).reshape([exact(n) for n in x.shape])
-    except NeedsValues:
-        raise UnsupportedError("the shape of its result depends on data, which is not supported") from None
-    return call.g.constant(mask.nonzero().T.contiguous())

@@ -10,7 +10,6 @@ from tritonexec.builder import Value
 from tritonexec.builder.recurrent import Activation, Cell, GRUCell, LSTMCell, RNNCell, unroll
 from tritonexec.frontends.onnx.lowering import choice, lowers
 from tritonexec.frontends.onnx.open_sizes import same_shape
-from tritonexec.frontends.onnx.ops.control import steps_of
 from tritonexec.ir.primitives.checks import require
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -63,7 +62,6 @@ def _layer(
     x, input_weights, weights, biases, lengths = operands
     g, backwards = x.builder, _DIRECTIONS[choice("direction", direction, _DIRECTIONS)]
     x = x.transpose(0, 1) if layout else x
-    steps_of(x.shape[0])
     batch, width, count = x.shape[1], weights.shape[-1], len(backwards)
     same_shape(input_weights.shape, (count, gates * width, x.shape[2]))
     same_shape(weights.shape, (count, gates * width, hidden_size or width))

@@ -5,10 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
+import torch
+
 from tritonexec.builder import OPS, Value
+from tritonexec.builder.indexing import wrapped
+from tritonexec.builder.measuring import measure
 from tritonexec.builder.shapes import remap
 from tritonexec.builder.slicing import TO_THE_END, slice_bounds, take_slice
-from tritonexec.frontends.onnx.lowering import OperatorCall, axes_of, axis_of, choice, lower_all, lowers
+from tritonexec.frontends.onnx.lowering import (
+    Bound,
+    OperatorCall,
+    axes_of,
+    axis_of,
+    choice,
+    lower_all,
+    lowers,
+)
 from tritonexec.frontends.onnx.open_sizes import (
     broadcast_shape,
     decide,
@@ -125,8 +137,8 @@ def pieces(x: Value, sizes: Sequence[Dim], axis: int) -> tuple[Value, ...]:
 @lowers("Slice")
 def take_slices(
     x: Value,
-    starts: list[Dim],
-    ends: list[Dim],
+    starts: list[Bound],
+    ends: list[Bound],
     axes: list[int] | None = None,
     steps: list[int] | None = None,
 ) -> Value:
@@ -136,8 +148,26 @@ def take_slices(
         "its starts, ends, axes and steps differ in count",
     )
     for axis, start, end, step in zip(axes, starts, ends, steps):
-        x = take_slice(x, axis, *_bounds(x.shape[axis], start, end, step), step)
+        if isinstance(start, Value) or isinstance(end, Value):
+            x = _computed_slice(x, axis, start, end, step)
+        else:
+            x = take_slice(x, axis, *_bounds(x.shape[axis], start, end, step), step)
     return x
+
+
+def _computed_slice(x: Value, axis: int, start: Bound, end: Bound, step: int) -> Value:
+    """Only its length is measured. The bounds stay on the device, where they may be negative."""
+    require(step, "a step cannot be 0")
+    g, size, backwards = x.builder, x.shape[axis], step < 0
+    first, last = (wrapped(g.full((), each, torch.int64), size) for each in (start, end))
+    first, last = (
+        first.clamp(min=0).clamp(max=size - backwards),
+        last.clamp(min=-backwards).clamp(max=size - backwards),
+    )
+    length = measure((-((first - last) // step)).clamp(min=0), bound=ceil_div(size, abs(step)))
+    if step > 0 and not isinstance(start, Value) and start == 0:
+        return take_slice(x, axis, 0, length, step)
+    return x.index_select(axis, first + g.arange(length) * step)
 
 
 def _bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:

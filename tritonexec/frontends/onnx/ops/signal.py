@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a constant matrix, and the mel filter bank."""
+"""Fourier transforms, and the mel filter bank."""
 
 from __future__ import annotations
 
@@ -7,41 +7,28 @@ import math
 import torch
 
 from tritonexec.builder import Value
-from tritonexec.errors import UnsupportedError
+from tritonexec.builder.fourier import fourier
 from tritonexec.frontends.onnx.folding import literal
 from tritonexec.frontends.onnx.lowering import OperatorCall, axis_of, lowers
 from tritonexec.frontends.onnx.open_sizes import exact, require_within, same
 from tritonexec.frontends.onnx.tensors import dtype_of
 from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.algebra import minimum
 
-_LONGEST = 4096  # The matrix grows with the square of the length.
-
-
-def _rotations(inputs: int, outputs: int, length: int, sign: int) -> torch.Tensor:
-    """`[inputs, 2, outputs, 2]`: multiplication by the roots of unity, on real and imaginary parts."""
-    turns = torch.outer(torch.arange(inputs), torch.arange(outputs)) % length
-    angle = turns.double() * (sign * math.tau / length)
-    cos, sin = (each.masked_fill(each.abs() < 1e-15, 0) for each in (angle.cos(), angle.sin()))
-    return torch.stack([torch.stack([cos, sin], -1), torch.stack([-sin, cos], -1)], 1)
+_MAX_BANDS, _MAX_FREQUENCIES = 1024, 16384
 
 
 def _transform(x: Value, length: int, inverse: int, onesided: int) -> Value:
     """Along the axis before the last, which holds the real part and perhaps the imaginary."""
-    parts = exact(x.shape[-1])
+    g, parts, half = x.builder, exact(x.shape[-1]), length // 2 + 1
     require(parts in (1, 2) and length > 0, f"{x.node.type} has no transform of length {length}")
-    if length > _LONGEST:
-        raise UnsupportedError(f"Fourier transforms are supported up to a length of {_LONGEST}, got {length}")
-    half = length // 2 + 1
-    inputs = min(exact(x.shape[-2]), half if inverse else length)
-    matrix = _rotations(inputs, half if onesided and not inverse else length, length, 1 if inverse else -1)
-    if inverse:  # Each frequency but the first and the middle one also stands for its conjugate.
-        mirrored = 2 * torch.arange(inputs) % length != 0
-        matrix = matrix[..., :1] * (1 + mirrored).view(-1, 1, 1, 1) / length
-    matrix = matrix[:, :parts]
-    # Summed directly, float32 would lose far more than an FFT does.
-    rows = x.narrow(-2, 0, inputs).flatten(-2).to(torch.float64)
-    result = rows @ literal(x.builder, matrix.flatten(2).flatten(0, 1))
-    return result.to(x.dtype).unflatten(-1, tuple(matrix.shape[2:]))
+    wide = x.narrow(-2, 0, minimum(x.shape[-2], half if inverse and onesided else length)).double()
+    if inverse and onesided:  # Each frequency but the first and the middle one also stands for its conjugate.
+        wide = wide * (1 + (2 * g.arange(wide.shape[-2]).unsqueeze(1) % length != 0))
+    outputs = half if onesided and not inverse else length
+    real, imag = fourier(wide[..., 0], wide[..., 1] if parts == 2 else None, -1, length, outputs, not inverse)
+    result = g.stack([real] if inverse and onesided else [real, imag], -1)
+    return (result / length if inverse else result).to(x.dtype)
 
 
 @lowers("DFT")
@@ -54,12 +41,10 @@ def dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Value:
-    if inverse and not onesided:
-        raise UnsupportedError("the inverse transform is supported only with onesided=1, to a real signal")
     axis = axis_of((1 if call.opset < 20 else -2) if axis is None else axis, x.ndim)
     require(axis < x.ndim - 1, "the last axis holds real and imaginary parts, and cannot be transformed")
     if length is None:
-        length = 2 * (exact(x.shape[axis]) - 1) if inverse else exact(x.shape[axis])
+        length = 2 * (exact(x.shape[axis]) - 1) if inverse and onesided else exact(x.shape[axis])
     return _transform(x.movedim(axis, -2), length, inverse, onesided).movedim(-2, axis)
 
 
@@ -91,7 +76,7 @@ def mel_weights(
     output_datatype: int = 1,
 ) -> Value:
     require(
-        0 <= bands <= _LONGEST // 4 and 0 <= length <= 4 * _LONGEST, "it has too many bands or frequencies"
+        0 <= bands <= _MAX_BANDS and 0 <= length <= _MAX_FREQUENCIES, "it has too many bands or frequencies"
     )
     first, last = math.log1p(low / 700), math.log1p(high / 700)
     hertz = 700 * (first + torch.arange(bands + 2).double() * (last - first) / (bands + 2)).expm1()

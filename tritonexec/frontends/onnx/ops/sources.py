@@ -7,9 +7,10 @@ import math
 import torch
 
 from tritonexec.builder import Value
+from tritonexec.builder.measuring import check, measure
 from tritonexec.builder.promotion import Scalar
 from tritonexec.frontends.onnx.folding import literal, vector
-from tritonexec.frontends.onnx.lowering import OperatorCall, along, axis_of, lowers
+from tritonexec.frontends.onnx.lowering import Number, OperatorCall, along, axis_of, lowers
 from tritonexec.frontends.onnx.open_sizes import exact, is_negative, same_shape
 from tritonexec.frontends.onnx.ops.reshaping import as_shape
 from tritonexec.frontends.onnx.tensors import dtype_of
@@ -60,13 +61,33 @@ def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
 
 
 @lowers("Range")
-def arange(call: OperatorCall, start: Scalar, limit: Scalar, delta: Scalar, *, stash_type: int = 1) -> Value:
-    require(delta != 0, "its step cannot be 0")
-    dtype = call.operands[0].dtype
+def arange(call: OperatorCall, start: Number, limit: Number, delta: Number, *, stash_type: int = 1) -> Value:
+    g, dtype = call.g, call.operands[0].dtype
     wide = compute_dtype(dtype) if dtype.is_floating_point else torch.int64
-    result = call.g.arange(_range_length(start, limit, delta), dtype=wide)
-    result = result if delta == 1 else result * delta
-    return (result if start == 0 else result + start).to(dtype)
+    if isinstance(delta, Value):
+        check(delta != 0, "the step of a Range is 0")
+    else:
+        require(delta != 0, "its step cannot be 0")
+    if isinstance(start, Value) or isinstance(limit, Value) or isinstance(delta, Value):
+        length = measure(
+            _computed_length(
+                *(
+                    g.full((), each, torch.float64 if dtype.is_floating_point else wide)
+                    for each in (start, limit, delta)
+                )
+            )
+        )
+    else:
+        length = _range_length(start, limit, delta)
+    result = g.arange(length, dtype=wide)
+    result = result * delta if isinstance(delta, Value) or delta != 1 else result
+    return (result + start if isinstance(start, Value) or start != 0 else result).to(dtype)
+
+
+def _computed_length(start: Value, limit: Value, delta: Value) -> Value:
+    step = delta.where(delta != 0, 1)
+    length = ((limit - start) / step).ceil() if step.dtype.is_floating_point else -((start - limit) // step)
+    return length.clamp(min=0)
 
 
 def _range_length(*bounds: Scalar) -> Dim:

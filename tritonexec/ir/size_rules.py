@@ -5,10 +5,8 @@ A kernel for `x.reshape(-1, 2)` or `table[:n]` would run on any size, and read t
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from tritonexec.errors import BindingError
 from tritonexec.ir.blame import node_label
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Pad, Reduce, Reshape, Slice, TopK
@@ -16,24 +14,12 @@ from tritonexec.ir.primitives.reductions import ARITHMETIC
 from tritonexec.ir.symbolic import guards
 from tritonexec.ir.symbolic.algebra import at_most
 from tritonexec.ir.symbolic.expr import Dim
+from tritonexec.ir.symbolic.guards import SizeRule
 
 # The source ops that are undefined on an empty axis. `any`, softmax and ONNX's `ReduceMax` use the same
 # primitives, but are defined there.
 _NEED_AN_ELEMENT = {"amax", "amin", "aminmax", "max", "min", "argmax", "argmin", "ArgMax", "ArgMin"}
 _NEED_AN_ELEMENT |= {"linalg_vector_norm", "linalg_norm", "norm"}  # Only with `ord=inf` or `-inf`.
-
-
-@dataclass(frozen=True)
-class SizeRule:
-    condition: guards.Formula
-    node: str
-
-    def check(self, sizes: Mapping[str, int]) -> None:
-        if not guards.holds(self.condition, sizes):
-            found = ", ".join(
-                f"{name} = {sizes.get(name)}" for name in sorted(guards.names_in(self.condition))
-            )
-            raise BindingError(f"{self.node} needs {guards.spell(self.condition)}, got {found}")
 
 
 def size_rules(graph: Graph) -> tuple[SizeRule, ...]:

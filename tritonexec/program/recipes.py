@@ -1,0 +1,144 @@
+"""How a program gets its source graph back, to optimise it again with new weights.
+
+It keeps no second copy of a weight that it has merged, transposed, folded or rounded. It works the value out
+from what it does hold.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tritonexec.compiler.passes.constants import Ledger
+from tritonexec.compiler.rewriting import behind_views, replay
+from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Output, Stored, WeightNames, topological
+from tritonexec.ir.primitives.quantised import Quantised
+from tritonexec.ir.primitives.reference import walk_nodes
+from tritonexec.ir.types import TensorType
+
+Weights = Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    template: Graph  # The source, with one more input in place of each weight.
+    values: Graph  # An output for each of those, under the weight's name.
+    strides: Mapping[str, Sequence[int]]  # Of the weights that the source has in another order of axes.
+    names: WeightNames
+    stored: frozenset[str]  # What the passes stored, as opposed to replacing it with a formula.
+
+    @property
+    def types(self) -> dict[str, TensorType]:
+        return {each.name: each.node.type for each in self.values.outputs}
+
+    def source(self, given: Weights) -> tuple[Graph, list[Node]]:
+        """The source with the `given` weights in place of its own, and the node of each weight."""
+        weights = self.values.outputs
+        places = self.template.inputs[len(self.template.inputs) - len(weights) :]
+        old = {
+            each.name: behind_views(each.node, each.node.device) for each in weights if each.name not in given
+        }
+        # A quantised weight keeps its codes, since rounding its values again could change them.
+        quantised = {name: pair for name, pair in old.items() if isinstance(pair[0].op, Quantised)}
+        wanted = [each.node for each in weights if each.name in old and each.name not in quantised]
+        known = _evaluate([*wanted, *(part for node, _ in quantised.values() for part in node.inputs)])
+
+        def weight(place: Node, name: str, value: Node) -> Node:
+            if name in quantised:
+                node, views = quantised[name]
+                parts = (
+                    place.derive(Constant(f"{name} part {at}", known[x])) for at, x in enumerate(node.inputs)
+                )
+                return replay(views, place.derive(node.op, *parts))
+            tensor = given[name] if name in given else known[value]
+            return place.derive(Constant(name, _laid_out(tensor, self.strides.get(name))))
+
+        new = {place: weight(place, each.name, each.node) for place, each in zip(places, weights)}
+        graph = self.template.map(
+            lambda node, inputs: new.get(node) or dataclasses.replace(node, inputs=inputs)
+        )
+        inputs = graph.inputs[: len(graph.inputs) - len(weights)]
+        return dataclasses.replace(graph, inputs=inputs, weight_names=self.names), list(new.values())
+
+    def updated(self, weights: Sequence[Node], optimised: Graph, ledger: Ledger) -> Recipe:
+        """The recipe after the passes have made `optimised` of a source that has these nodes for weights."""
+        values = zip(self.values.outputs, _recovered(weights, optimised, ledger.successors))
+        outputs = tuple(Output(each.name, node) for each, node in values)
+        return dataclasses.replace(self, values=Graph((), outputs), stored=frozenset(ledger.stored))
+
+
+def recipe_for(source: Graph, optimised: Graph, ledger: Ledger) -> Recipe:
+    weights = {node: node.op for node in source.nodes if isinstance(node.op, Constant)}
+    places = {
+        node: node.derive(Input(f"tritonexec.weight{at}", node.type)) for at, node in enumerate(weights)
+    }
+    template = source.map(lambda node, inputs: places.get(node) or dataclasses.replace(node, inputs=inputs))
+    template = Graph((*template.inputs, *places.values()), template.outputs, template.updates)
+    strides = {op.name: op.tensor.stride() for op in weights.values() if _is_permuted(op.tensor)}
+    baked = {name: tensor.detach().to("cpu", copy=True) for name, tensor in source.weight_names.baked.items()}
+    values = Graph((), tuple(Output(op.name, node) for node, op in weights.items()))
+    names = WeightNames(source.weight_names.aliases, baked)
+    return Recipe(template, values, strides, names, frozenset()).updated(list(weights), optimised, ledger)
+
+
+def with_constants_of(new: Graph, old: Graph) -> Graph | None:
+    """`old` with the tensors of `new`, if the two differ in nothing else."""
+    if len(new.nodes) != len(old.nodes):
+        return None
+    twins = dict(zip(old.nodes, new.nodes))
+    for a, b in twins.items():
+        is_same_op = type(a.op) is type(b.op) if isinstance(a.op, Stored) else a.op == b.op
+        if not is_same_op or (a.type, a.device, tuple(map(twins.get, a.inputs))) != (
+            b.type,
+            b.device,
+            b.inputs,
+        ):
+            return None
+    results = [[*(each.node for each in x.outputs), *(each.value for each in x.updates)] for x in (old, new)]
+    tensors: dict[str, torch.Tensor] = {}
+
+    def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
+        op, twin = node.op, twins[node].op
+        if isinstance(op, Constant) and isinstance(twin, Constant):
+            op = Constant(op.name, tensors.setdefault(op.name, twin.tensor))
+        return dataclasses.replace(node, op=op, inputs=inputs)
+
+    return old.map(rebuild) if [twins[each] for each in results[0]] == results[1] else None
+
+
+def _recovered(roots: Sequence[Node], optimised: Graph, successors: Mapping[Op, Node]) -> list[Node]:
+    """`roots` in terms of the constants of `optimised`, and of those that no pass has left a way back to."""
+    held = {node.op for node in optimised.nodes if isinstance(node.op, Constant)}
+
+    def successor(node: Node) -> Node | None:
+        return successors.get(node.op) if isinstance(node.op, Constant) and node.op not in held else None
+
+    new: dict[Node, Node] = {}
+    for node in topological(roots, lambda node: [later] if (later := successor(node)) else node.inputs):
+        later = successor(node)
+        new[node] = (
+            new[later] if later else dataclasses.replace(node, inputs=tuple(new[x] for x in node.inputs))
+        )
+    return [new[each] for each in roots]
+
+
+def _evaluate(nodes: Sequence[Node]) -> dict[Node, torch.Tensor]:
+    wanted, values = set(nodes), walk_nodes(topological(nodes), lambda node, xs: node.op.evaluate(*xs))
+    return {node: value for node, value in values if node in wanted}
+
+
+def _is_permuted(tensor: torch.Tensor) -> bool:
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    return not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
+
+
+def _laid_out(tensor: torch.Tensor, strides: Sequence[int] | None) -> torch.Tensor:
+    """In the order that the source had, on which the passes' results depend."""
+    if strides is None:
+        return tensor.contiguous()
+    if tensor.stride() == tuple(strides):
+        return tensor
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)

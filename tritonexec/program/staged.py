@@ -1,0 +1,116 @@
+"""A program of several stages, for a graph whose sizes, branches or loops depend on values."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tritonexec.compiler.staging import split
+from tritonexec.errors import UnsupportedError
+from tritonexec.ir.family import GraphFamily
+from tritonexec.ir.graph import Graph
+from tritonexec.ir.primitives.control import all_measures
+from tritonexec.ir.signature import CallSignature
+from tritonexec.ir.symbolic.algebra import substitute
+from tritonexec.ir.symbolic.expr import Dim, Symbol, upper, variables_of
+from tritonexec.options import Options
+from tritonexec.pipeline import Pipeline
+from tritonexec.plan import Plan
+from tritonexec.program.ownership import Owner
+from tritonexec.program.preparation import Prepared, prepare
+from tritonexec.program.program import MAX_DEFAULT_PLANS, Program, SizeChoices, Sizes
+
+
+def program_of(
+    graph: Graph,
+    options: Options,
+    example: Sizes | None = None,
+    fallback: GraphFamily | None = None,
+    owner: Owner | None = None,
+) -> Program:
+    whole = split(graph)
+    if isinstance(whole, Graph):
+        return Program(prepare(whole, options, owner), options, example, fallback)
+    folders = (options.dump and f"{options.dump}/stage_{at}" for at, _ in enumerate(whole.stages()))
+
+    def compiled(stage: Graph) -> Program:
+        own = dataclasses.replace(options, dump=next(folders))
+        return Program(prepare(stage, own, owner), own)
+
+    bounds = {each.symbol: each.bound for each in all_measures(graph)}
+    program = StagedProgram(whole.map(compiled), graph.calling, bounds, options, example, fallback)
+    program.source = graph
+    return program
+
+
+class StagedProgram(Program):
+    """Its own `graph` has only the inputs. `pipeline` has a program for each stage."""
+
+    pipeline: Pipeline
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        calling: CallSignature | None,
+        bounds: Mapping[Symbol, Dim | None],
+        options: Options,
+        example: Sizes | None = None,
+        fallback: GraphFamily | None = None,
+    ) -> None:
+        """`bounds` has each measured size, and the most that it can be in terms of earlier ones."""
+        self.pipeline, self.bounds = pipeline, bounds
+        last, count = self._own_parts()[-1], len(pipeline.operands)
+        signature = Graph(last.prepared.optimised.inputs[:count], (), calling=calling)
+        super().__init__(Prepared(signature, signature), options, example, fallback)
+        declared, self.inputs = self.declared_inputs, last.inputs[:count]
+        self.declared_inputs = declared if fallback else self.inputs
+        self.outputs, self.output_names = last.outputs, last.output_names
+        for stage in self._own_parts():
+            for name, state in stage.states.items():
+                if self.states.setdefault(name, state)[1] != state[1]:
+                    raise UnsupportedError(
+                        f"the state {name!r} is needed on two devices, before and after a wait"
+                    )
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of the last stage."""
+        return self._own_parts()[-1].plan
+
+    def _own_parts(self) -> list[Program]:
+        return [stage.program for stage in self.pipeline.stages()]
+
+    def _size_names(self) -> list[str]:
+        return [symbol.name for symbol in (*self.symbols, *self.bounds)]
+
+    def _with_params(self, params: Mapping[str, Any]) -> tuple[Program, bool]:
+        twins = {stage: stage.with_params(params) for stage in self._own_parts()}
+        pipeline = self.pipeline.map(lambda stage: twins[stage][0])
+        twin = StagedProgram(pipeline, self.calling, self.bounds, self.options, self.example)
+        return twin, any(found for _, found in twins.values())
+
+    def _prebuild(self, sizes: SizeChoices) -> None:
+        """A measured size that is left out gets every bucket up to its bound, where that takes few plans."""
+        self._check_names(sizes)
+        named: dict[str, Sequence[int]] = {name: [size] for name, size in self.usual_sizes().items()}
+        for name, each in sizes.items():
+            named[name] = (
+                each if isinstance(each, range) else list(each) if isinstance(each, Iterable) else [each]
+            )
+        whole = dict(named)
+        for symbol, bound in self.bounds.items():
+            if symbol.name not in named and bound is not None:
+                known = (each for each in variables_of(Symbol, bound) if each.name in whole)
+                most = upper(substitute(bound, {each: _largest(whole[each.name]) for each in known}))
+                whole |= {symbol.name: range(symbol.lo, max(most, symbol.lo) + 1)} if most < math.inf else {}
+        for stage in self._own_parts():
+            few, every = ({s.name: x[s.name] for s in stage.symbols if s.name in x} for x in (named, whole))
+            stage.prebuild(
+                every if stage.count_plans(every) <= max(MAX_DEFAULT_PLANS, stage.count_plans(few)) else few
+            )
+
+
+def _largest(sizes: Sequence[int]) -> int:
+    return max(sizes[0], sizes[-1]) if isinstance(sizes, range) else max(sizes)

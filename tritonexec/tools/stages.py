@@ -1,0 +1,23 @@
+"""Lets the tools that look at one graph look at each stage of a pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import cast
+
+from tritonexec.program.program import Program
+from tritonexec.runtime.base_executor import BaseExecutor
+
+
+def stages_of(executor: BaseExecutor) -> Iterator[tuple[BaseExecutor, Program]]:
+    """Each graph that runs on the inputs now set, with an executor that has its operands set.
+
+    That is `executor` itself for the last. A loop's body comes once, with the operands of its first trip.
+    """
+    sized = executor._bindings.size()
+    for program, operands in (sized.earlier or {}).items():
+        stage = BaseExecutor(program, share=executor)
+        for position, tensor in enumerate(operands):
+            stage.set_input_zero_copy(position, tensor)
+        yield stage, cast(Program, program)
+    yield executor, cast(Program, sized.program)
