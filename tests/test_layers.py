@@ -47,4 +47,4 @@ def test_packages_within_a_layer_form_no_cycle():
 
 def test_the_runtime_knows_nothing_of_the_compiler():
     used = {b[0] for a, b in imports() if a[0] == "runtime"}
-    assert used <= {"errors", "utils", "options", "ir", "plan", "backends", "runtime"}
+    assert used <= {"errors", "utils", "options", "ir", "plan", "pipeline", "backends", "runtime"}

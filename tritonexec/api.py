@@ -120,6 +120,8 @@ def build(
     program = _program(source, example_inputs, dynamic_shapes, options)
     if sizes is None:
         program.prebuild_usual()
+    elif sizes and program.pipeline and program.cases:  # A loop whose length is named can be unrolled.
+        program.cases.prebuild(sizes)
     elif sizes or not program.family:
         program.prebuild(sizes)
     if sizes and program.cases and len(members := program.cases.items()) == 1:

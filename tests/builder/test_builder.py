@@ -135,7 +135,7 @@ def test_wrapping_views_are_one_remap(g):
         ("x.to('half')", "not a torch dtype"),
         ("x.to(torch.complex64)", "complex64 is not supported"),
         ("x.view(torch.float64)", "must be a multiple of 2"),
-        ("x.repeat_interleave(x)", "depend on the values"),
+        ("x.repeat_interleave(x)", "a count for each slice"),
         ("1 if x > 0 else 0", "no truth value"),
         ("x + tx.GraphBuilder().input('y', ())", "another builder"),
         ("g.input('x', ())", "two inputs named 'x'"),

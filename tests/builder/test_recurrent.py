@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritonexec as tx
-from tritonexec.builder.recurrent import GRUCell, LSTMCell, RNNCell, unroll, unroll_layers
+from tritonexec.builder.recurrent import GRUCell, LSTMCell, RNNCell, unroll_layers
 
 
 @pytest.mark.parametrize(
@@ -29,9 +29,3 @@ def test_layers_agree_with_torch(device, module, cell, options):
     results = unroll_layers(cells, g.input("x", x.shape), state, layers.bidirectional, layers.batch_first)
     got = tx.compile(g.build(*results), device=device)(x.to(device))
     torch.testing.assert_close(got, (outputs, *last), check_device=False)
-
-
-def test_a_dynamic_length_is_refused():
-    g = tx.GraphBuilder()
-    with pytest.raises(tx.UnsupportedError, match="needs a fixed length; got n"):
-        unroll(RNNCell(g.ones(3, 3), g.ones(3, 3)), g.input("x", ["n", 1, 3]), (g.zeros(1, 3),))

@@ -125,7 +125,7 @@ def test_a_graph_that_depends_on_an_inputs_values_keeps_a_bounded_set_of_program
     parser = pytest.importorskip("onnx.parser")
     model = parser.parse_model("""<ir_version: 8, opset_import: ["": 18]>
         g (float[12] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }""")
-    monkeypatch.setattr(programs, "MAX_SPECIALISATIONS", 2)
+    monkeypatch.setattr("tritonexec.program.cases.MAX_DERIVED", 2)
     ex = tx.compile(model, device=device)
     with pytest.raises(tx.Error, match="before the first call"):
         _ = ex.program.plan
@@ -134,6 +134,5 @@ def test_a_graph_that_depends_on_an_inputs_values_keeps_a_bounded_set_of_program
         assert_close(ex(x, torch.tensor(shape)), x.view(shape))
     assert len(ex.program.plans) == 2
     assert_close(pickle.loads(pickle.dumps(ex))(x, torch.tensor([4, 3])), x.view(4, 3))
-    with pytest.raises(tx.UnsupportedError, match="shape"):
-        ex.save(tmp_path / "family.tx")
-    assert not list(tmp_path.iterdir())
+    ex.save(tmp_path / "family.tx")
+    assert_close(tx.load(tmp_path / "family.tx", device)(x, torch.tensor([6, 2])), x.view(6, 2))

@@ -61,14 +61,3 @@ def test_an_internal_failure_is_wrapped(device, monkeypatch, stage):
     with pytest.raises(tx.Error, match=r"(?s)IndexError.*report it") as caught:
         tx.compile(torch.relu, (torch.ones(3),), dynamic_shapes=ROWS, device=device)(torch.ones(3))
     assert isinstance(caught.value.__cause__, IndexError)
-
-
-def test_load_params_does_not_skip_weights_in_silence(device, tmp_path):
-    model = torch.nn.Linear(2, 2)
-    ex = tx.compile(model, (torch.ones(2),), device=device)
-    ex.save(tmp_path / "linear.tx")
-    for each in (ex, tx.load(tmp_path / "linear.tx", device)):
-        with pytest.warns(UserWarning, match="skips 'weight', 'bias'.*compile again"):
-            each.load_params(model.state_dict())
-    with pytest.warns(UserWarning, match="skips 'bias'\\. "):
-        ex.load_params({"input": torch.ones(2), "bias": torch.ones(2), "unknown": torch.ones(2)})

@@ -93,7 +93,7 @@ class Handmade:
 
     steps: list
     states: dict = field(default_factory=dict)
-    calling = None
+    calling = pipeline = None
     value_inputs = ()
     output_names = ("y",)
     declared_inputs = property(lambda self: self.inputs)

@@ -48,19 +48,27 @@ def new_size(g: GraphBuilder, name: str, lo: int = 0, hi: float = math.inf) -> t
     return Symbol(name, lo, hi), True
 
 
-def check(condition: Value, problem: str) -> None:
-    """Makes a run fail with `problem` unless all of `condition` holds. It does not wait."""
+def check(condition: Value, problem: str) -> Value:
+    """Makes a run fail with `problem` unless all of `condition` holds. It does not wait.
+
+    The result is true. The graph's outputs depend on it, and so may anything that must not run before it.
+    """
     g, holds = condition.builder, condition.bool()
     failed = ~(holds.reshape(()) if holds.numel() == 1 else holds.all())
     # A table of one entry, read at index 1, raises as any index out of range does.
     table = g.full((1,), True, torch.bool)
-    g._scope.checks.append(g.emit(Gather((None,), problem=problem), table, failed.to(torch.int64)).node)
+    passed = g.emit(Gather((None,), problem=problem), table, failed.to(torch.int64))
+    g._scope.checks.append(passed.node)
+    return passed
 
 
 def assume(g: GraphBuilder, condition: guards.Formula) -> None:
     """Makes a run fail unless its measured sizes meet `condition`, before any kernel relies on that."""
     origin = g._origin
-    rule = guards.SizeRule(condition, node_label(origin.name, origin.op) if origin else "the graph")
+    is_op = origin and not origin.op.startswith("_assert")
+    rule = guards.SizeRule(
+        condition, node_label(origin.name, origin.op) if origin and is_op else "the source"
+    )
     if all(each.condition != condition for each in g._scope.conditions):
         g._scope.conditions.append(rule)
 

@@ -76,12 +76,11 @@ def repeated_positions(repeats: Value, total: Dim | None = None) -> Value:
     """Each position of a vector, as often as its element says."""
     require(repeats.ndim == 1 and repeats.dtype in INTEGERS, f"{repeats.node.type} cannot count repeats")
     g, repeats = repeats.builder, repeats.to(torch.int64)
-    counts = repeats.clamp(min=0)
+    counts = repeats.clamp(min=0).where(check(repeats >= 0, "a count of repeats is negative"), 0)
     if total is None:
         total = measure(counts.sum())
     else:
         check(counts.sum() == total, f"the repeats do not add up to {total}")
-    check(repeats >= 0, "a count of repeats is negative")
     ends = counts.cumsum(0).clamp(max=total)
     steps = g.zeros(total + 1, dtype=torch.int32).scatter_add(0, ends, ends.ones_like(torch.int32))
     return steps.narrow(0, 0, total).cumsum(0).clamp(max=maximum(repeats.shape[0] - 1, 0))

@@ -187,6 +187,7 @@ def repeat_interleave(
 ) -> Value:
     x, axis = (flatten(x), 0) if dim is None else (x, own_axis(x, dim))
     if isinstance(repeats, Value):
+        require(repeats.ndim <= 1, f"expected a count for each slice, got {repeats.node.type}")
         return x.index_select(axis, repeated_positions(repeats.expand((x.shape[axis],)), output_size))
     require(not below(to_sizes([repeats])[0], 0), "repeats cannot be negative")
     shape = replaced(x.shape, axis, x.shape[axis] * repeats)

@@ -186,6 +186,7 @@ class Program:
         if self.prepared.recipe is None:
             if any(isinstance(node.op, Constant) for node in self.graph.nodes):
                 warn(_WITHOUT_RECIPE)
+                return self, True
             return self, False
         recipe = self.prepared.recipe()
         weights, found = match_weights(params, recipe.types, recipe.names)

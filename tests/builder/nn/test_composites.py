@@ -133,7 +133,7 @@ def test_whole_upscaling_is_a_view():
         (case("conv1d", normal(1, 2, 2), normal(2, 2, 3)), tx.GraphError, "does not fit"),
         (case("max_pool1d", normal(1, 2, 5), 2, 0), tx.GraphError, "not a valid stride"),
         (case("interpolate", normal(1, 2, 5), 3, mode="bilinear"), tx.GraphError, "no mode"),
-        (case("index", normal(3), [flags(3)]), tx.UnsupportedError, "depends on data"),
+        (case("index", normal(3), [flags(2)]), tx.GraphError, "does not fit"),
         (case("index_select", normal(3), 0, normal(2)), tx.GraphError, "cannot index"),
         (case("index_copy", normal(3), 0, integers(0, 3, 2), normal(1)), tx.GraphError, "does not fill"),
     ],

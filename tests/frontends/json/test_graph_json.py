@@ -71,7 +71,9 @@ def every_primitive():
 
 def test_every_primitive_round_trips(tmp_path):
     graph = every_primitive()
-    assert {type(node.op) for node in graph.nodes} >= set(primitives._CLASSES.values())
+    assert {type(node.op) for node in graph.nodes} >= {
+        kind for name, kind in primitives._CLASSES.items() if name in primitives.NAMES
+    }
     require_round_trip(graph, tmp_path)
 
 

@@ -26,7 +26,7 @@ def test_one_node_runs(device):
 
 def test_says_what_it_can_run():
     assert onnx_backend.is_compatible(parse(MODEL))
-    assert not onnx_backend.is_compatible(parse("(float[3] x) => (float[n] y) { y = Unique(x) }"))
+    assert not onnx_backend.is_compatible(parse("(float[3] x) => (float[n] y) { y = local.Magic(x) }"))
     assert onnx_backend.supports_device("CPU")
     assert not onnx_backend.supports_device("CUDA:99")
     assert not onnx_backend.supports_device("TPU")

@@ -123,16 +123,16 @@ def test_damaged_files_end_in_a_graph_or_an_error(tmp_path):
 
 def test_all_that_is_unsupported_is_listed_at_once(device):
     model = parse("""(float[3] x, string[1] text) => (float[n] a, float[3] b, float[3] c) {
-        a = Unique(x)
-        noise = RandomNormalLike(x)
+        a = MaxRoiPool(x, x)
+        noise = TfIdfVectorizer(x)
         b = local.Magic(noise)
         c = local.Magic(x)
     }""")
     with pytest.raises(tx.UnsupportedError) as caught:
         tx.compile(model, device=device)
     for line in (
-        "Unique, at node 'a'",
-        "RandomNormalLike",
+        "MaxRoiPool, at node 'a'",
+        "TfIdfVectorizer",
         "local.Magic, at node 'b', node 'c'",
         "input 'text'",
     ):
@@ -140,16 +140,16 @@ def test_all_that_is_unsupported_is_listed_at_once(device):
 
 
 def test_the_list_reaches_into_functions_and_subgraphs():
-    function = '<domain: "local", opset_import: ["" : 18]> Noisy(x) => (y) { y = RandomUniformLike(x) }'
+    function = '<domain: "local", opset_import: ["" : 18]> Noisy(x) => (y) { y = TfIdfVectorizer(x) }'
     model = parse("""(float[3] x, bool c) => (int64[1, n] y) {
-        distinct = Unique(x)
+        distinct = MaxRoiPool(x, x)
         chosen = If(c) <then_branch = a () => (float[3] r) { r = local.Noisy(distinct) },
                         else_branch = b () => (float[3] r) { r = local.Magic(x) }>
         y = NonZero(chosen)
     }""", functions=function)  # fmt: skip
     with pytest.raises(tx.UnsupportedError) as caught:
         from_onnx(model)
-    assert all(op in str(caught.value) for op in ("Unique", "RandomUniformLike", "local.Magic", "NonZero"))
+    assert all(op in str(caught.value) for op in ("MaxRoiPool", "TfIdfVectorizer", "local.Magic"))
 
 
 @pytest.mark.parametrize("data", [{}, {"raw_data": bytes(7)}, {"int32_data": [0] * 32}, {"float_data": [1]}])
@@ -169,8 +169,6 @@ BODY = "<body = step (int64 i, bool go, float[3] v) => (bool go, float[3] v) {}>
 @pytest.mark.parametrize(
     ("nodes", "error", "cause"),
     [
-        (f"s = ReduceSum(x) c = Cast<to=9>(s) y = If(c) {BRANCHES}", tx.UnsupportedError, "If.*not fold"),
-        (f"n = ArgMax(x) y = Loop(n, , x) {BODY}", tx.UnsupportedError, "Loop.*does not fold.*trip count"),
         (f'y = Loop("", "", x) {BODY}', tx.UnsupportedError, "limit"),
         ("y = Neg(t) t = Abs(y)", tx.GraphError, "cycle"),
         ("y = Neg(nowhere)", tx.GraphError, "'nowhere', which nothing defines"),

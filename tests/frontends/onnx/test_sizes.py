@@ -91,16 +91,10 @@ def lstm_over_an_open_axis():
     return model
 
 
-def test_sizes_choose_one_member_of_a_family():
-    family = from_onnx(lstm_over_an_open_axis())
-    graph, dynamic = family.member_for({"n": 2, "batch": range(1, 5)})
-    assert (str(graph.inputs[0].type), dynamic) == ("float32[2, batch, 3]", {"batch": range(1, 5)})
-    for sizes in ({"batch": 2}, {"n": [2, 3]}):
-        with pytest.raises(tx.UnsupportedError, match="depends on n: give one value"):
-            family.member_for(sizes)
+def test_sizes_that_are_not_the_models_are_refused():
     for sizes in ({"m": 2}, {"n": -1}, {"n": "2"}, 2):
         with pytest.raises(tx.Error, match="got"):
-            family.member_for(sizes)
+            tx.build(lstm_over_an_open_axis(), sizes=sizes)
 
 
 def test_a_member_is_built_saved_and_loaded(tmp_path, device):
@@ -208,16 +202,6 @@ def test_only_the_sizes_that_matter_are_specialised(device):
     family = from_onnx(model)
     first, *others = (family.specialise([torch.from_numpy(each) for each in call]) for call in calls)
     assert [each is first for each in others] == [True, False, False]
-
-
-def test_a_shape_that_depends_on_data_is_refused():
-    model = parse("""(int64[b, s] ids) => (float[n] y) <int64[1] flat = {-1}> {
-        most = ReduceMax(ids)
-        shape = Reshape(most, flat)
-        y = ConstantOfShape(shape)
-    }""")
-    with pytest.raises(tx.UnsupportedError, match=r"ConstantOfShape.*data in 'ids'"):
-        from_onnx(model)
 
 
 def test_names_of_sizes_are_not_code(device):

@@ -140,7 +140,7 @@ def test_without_fallback_it_is_refused_at_the_users_line(device):
 def writes_across_cuts(x):
     y = x * 2
     row, column = y[0], x[:, 1]
-    row.uniform_()
+    row.igamma_(row.abs())
     y += 1
     column.copy_(row.polygamma(1))
     x.mul_(row)
@@ -172,12 +172,15 @@ def reshaped_in_place(x):
     y = x + 1
     row = y[0]
     y.t_().unsqueeze_(0)
-    return torch.rand_like(row) + row, y * 2
+    return row.polygamma(1) + row, y * 2
 
 
 def loop(x):
     steps = torch.zeros((), dtype=torch.int64, device=x.device)
-    return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y.sin()), (steps, x + 1))[1] * 2
+    return (
+        torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y.polygamma(1).sin()), (steps, x + 1))[1]
+        * 2
+    )
 
 
 def branch(x):
@@ -185,16 +188,16 @@ def branch(x):
 
 
 FALLBACKS = {
-    "complex": (lambda x: torch.fft.irfft(torch.fft.rfft(x + 1) * 2).relu(), "fft_irfft"),
-    "nonzero": (lambda x: (x + 1)[x > 0].exp().cumsum(0), "index"),
-    "random": (lambda x: F.dropout(x.exp(), 0.5) + torch.randn_like(x), "randn_like"),
-    "writes": (writes_across_cuts, "uniform_"),
+    "complex": (lambda x: torch.fft.irfft(torch.fft.rfft(x + 1).tanh()).relu(), "tanh"),
+    "nonzero": (lambda x: (x + 1)[x > 0].polygamma(1).cumsum(0), "polygamma"),
+    "random": (lambda x: F.dropout(x.exp(), 0.5) + 1, "dropout"),
+    "writes": (writes_across_cuts, "igamma_"),
     "strides": (strides_across_cuts, "as_strided"),
     "modes": (modes_across_cuts, "polygamma"),
-    "reshaped": (reshaped_in_place, "rand_like"),
-    "several results": (lambda x: torch.linalg.slogdet(x * 2)[1] + torch.mode(x.round()).values, "mode"),
+    "reshaped": (reshaped_in_place, "polygamma"),
+    "several results": (lambda x: torch.linalg.slogdet(x * 2)[1] + 1, "slogdet"),
     "untraceable": (untraceable_in_modes, "nested"),
-    "while_loop": (loop, "while_loop"),
+    "while_loop": (loop, "polygamma"),
     "cond": (branch, "polygamma"),
     "vmap": (lambda x: torch.vmap(lambda row: row.exp().polygamma(1) * 2)(x + 1) + 1, "polygamma"),
     "func.grad": (lambda x: torch.func.grad(lambda y: y.sin().sum())(x + 1) * 2, ""),
@@ -221,8 +224,9 @@ def test_the_same_with_dynamic_sizes_and_gradients(device, case):
 @long
 def test_a_size_that_depends_on_data_may_be_anything(device, executors):
     calls = [(torch.arange(6.0) - 5 + count,) for count in (3, 0, 1, 4, 5)]
-    check(lambda x: x[x > 0].exp() * 2, calls, device, fullgraph=True)
-    assert len(executors) == 4  # The mask, and what follows for sizes 0, 1 and any other.
+    assert not check(lambda x: x[x > 0].exp() * 2, calls, device, fullgraph=True)
+    assert len(executors) == 1
+    check(lambda x: (x > 0).nonzero().squeeze() + 1, calls, device, fullgraph=True)
 
 
 def test_arguments_that_overlap_on_a_later_call(device):

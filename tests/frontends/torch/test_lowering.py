@@ -91,21 +91,14 @@ def test_strides_are_followed_only_where_inputs_cannot_change_them(device):
 class Unlucky(nn.Module):
     def forward(self, x):
         chosen = x[x > 0].exp().sum()
-        return torch.linalg.inv(x).polygamma(1) + chosen, torch.fft.fft(x).abs(), torch.rand_like(x)
+        return torch.linalg.inv(x).polygamma(1) + chosen, torch.fft.fft(x).tan().abs()
 
 
 def test_all_unsupported_ops_are_listed_with_their_places(device):
     with pytest.raises(tx.UnsupportedError) as caught:
         tx.compile(nn.Sequential(nn.ReLU(), Unlucky()), (torch.ones(2, 2),), device=device)
     message = str(caught.value)
-    for part in (
-        "aten.index",
-        "depend on the values",
-        "linalg_inv",
-        "polygamma",
-        "complex64",
-        "random numbers",
-    ):
+    for part in ("linalg_inv", "polygamma", "aten.tan"):
         assert part in message
     assert "node 'polygamma' in 1, " in message and "test_lowering.py:" in message
     assert "aten.exp" not in message and "aten.add" not in message
@@ -113,10 +106,10 @@ def test_all_unsupported_ops_are_listed_with_their_places(device):
 
 def test_ops_behind_a_refused_one_are_listed_too(device):
     def source(x):
-        chosen = x[x > 0].exp()
-        return chosen.igamma(chosen).unique().sum(), torch.fft.irfft(torch.fft.rfft(x)).polygamma(1)
+        edges = x.histogram(3).hist
+        return edges[edges.igamma(edges) > 0].polygamma(1)
 
-    with pytest.raises(tx.UnsupportedError, match=r"(?s)index.*igamma.*unique.*rfft.*irfft.*polygamma"):
+    with pytest.raises(tx.UnsupportedError, match=r"(?s)histogram.*igamma.*polygamma"):
         tx.compile(source, (torch.ones(4),), device=device)
 
 

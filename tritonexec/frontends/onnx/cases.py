@@ -19,6 +19,7 @@ class Case:
     sizes: Mapping[str, int] = field(default_factory=dict)
     values: Mapping[str, torch.Tensor] = field(default_factory=dict)
     outcomes: Mapping[str, bool] = field(default_factory=dict)  # Of branches that those leave open.
+    unrolls: bool = False  # Whether a loop takes its length from `sizes`, so that the graph needs no host.
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class OnnxSource(Source):
     ) -> tuple[list[Member], str | None]:
         fixed = {name: int(each[0]) for name, each in sizes.items() if len(each) == 1}
         combinations = itertools.islice(itertools.product(*values.values()), MAX_CASES + 1)
-        waiting = [Case(fixed, dict(zip(values, each))) for each in combinations]
+        waiting = [Case(fixed, dict(zip(values, each)), unrolls=True) for each in combinations]
         found: dict[str, Member] = {}
         missing, failure = None, None
         for count, case in enumerate(waiting):

@@ -22,6 +22,7 @@ from tritonexec.frontends.onnx.source import OnnxSource
 from tritonexec.ir.family import GraphFamily, Member, NarrowedGraph, Shapes, sizes_of
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.primitives.control import Loop
 from tritonexec.ir.symbolic.algebra import substitute
 from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
 from tritonexec.ir.types import TensorType
@@ -55,7 +56,7 @@ def convert(model: Model) -> Graph | GraphFamily:
             raise
         return _family(model, ())
     parts = {each.name: getattr(graph, each.name) for each in fields(Graph)}
-    if tuple(node.type for node in graph.inputs) == model.input_types:
+    if tuple(node.type for node in graph.inputs) == model.input_types and not _loop_lengths(graph):
         return Graph(**parts)
     return NarrowedGraph(**parts, fallback=_family(model, ()))
 
@@ -86,7 +87,10 @@ def most_general(model: Model, case: Case) -> Member:
     for attempt in itertools.count():
         change: dict[Symbol, Dim] = {}
         try:
-            return import_graph(model, case, assumed)
+            member = import_graph(model, case, assumed)
+            needed = [each for each in _loop_lengths(member) if case.unrolls and each.name in case.sizes]
+            if not needed:
+                return member
         except Narrowing as narrowing:
             needed = narrowing.symbols
             if narrowing.is_measured:
@@ -107,6 +111,11 @@ def most_general(model: Model, case: Case) -> Member:
             continue
         assumed = _narrowed(assumed, change or _fix_some(needed or _symbols_of(assumed.types), case.sizes))
     raise AssertionError
+
+
+def _loop_lengths(graph: Graph) -> list[Symbol]:
+    counts = (node.op.count for node in graph.nodes if isinstance(node.op, Loop))
+    return [each for each in variables_of(Symbol, *counts) if each in graph.symbols]
 
 
 def _narrowed(assumed: Assumptions, change: Mapping[Any, Dim]) -> Assumptions:

@@ -18,7 +18,8 @@ from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch import formulas
 from tritonexec.frontends.torch.arguments import Axes, distinct
 from tritonexec.ir.symbolic import algebra, guards
-from tritonexec.ir.symbolic.expr import Dim, Symbol
+from tritonexec.ir.symbolic.algebra import substitute
+from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
 from tritonexec.ir.symbolic.guards import Formula
 from tritonexec.utils.compat import is_data_dependent
 
@@ -94,6 +95,7 @@ class Sizes:
         self.measured: dict[str, Dim] = {}  # The sizes that depend on values, by torch's name.
         self.guards: dict[Formula, None] = {}
         self._dims: dict[Any, Dim] = {}
+        self._equal: dict[Any, Dim] = {}
         taken = [each.name for each in declared.values() if each.name]
         tied = {s for each in self._conditions() if len(each.free_symbols) > 1 for s in each.free_symbols}
         for name, tensor in inputs.items():
@@ -163,17 +165,45 @@ class Sizes:
     @contextlib.contextmanager
     def inside_body(self) -> Iterator[None]:
         """What a branch or a loop measures means nothing after it."""
-        before = dict(self.measured), dict(self.items), dict(self._dims)
+        before = dict(self.measured), dict(self.items), dict(self._dims), self._equal
         try:
             yield
         finally:
-            self.measured, self.items, self._dims = before
+            self.measured, self.items, self._dims, self._equal = before
 
     def assume(self, guard: Formula) -> None:
         """Adds a guard that uses torch's names. One about an `item()` that is not a size is skipped."""
         if guards.names_in(guard) and self._is_size(guard):
             names = {name: guards.of_dim(size) for name, size in (self.symbols | self.measured).items()}
             self.require(formulas.renamed(guard, names))
+            if (
+                self.measured
+                and isinstance(guard, tuple)
+                and guard[0] == "=="
+                and not formulas.has_floats(guard)
+            ):
+                with contextlib.suppress(UnsupportedError):
+                    self._equate(*(formulas.to_dim(each, self.symbols | self.measured) for each in guard[1:]))
+
+    def unified(self, value: Value) -> Value:
+        """`value` with one spelling for measured sizes that the source asserts to be equal."""
+        return (
+            value.reshape([substitute(size, self._equal) for size in value.shape]) if self._equal else value
+        )
+
+    def _equate(self, *sides: Dim) -> None:
+        order = {name: position for position, name in enumerate(self.g._scope.names)}
+
+        def latest(size: Dim) -> int:
+            return max([-1, *(order.get(each.name, -1) for each in variables_of(Symbol, size))])
+
+        earlier, later = sorted(sides, key=latest)
+        if isinstance(later, Symbol) and latest(earlier) < latest(later):
+            change: dict[Any, Dim] = {later: earlier}
+            self._equal, self.measured, self._dims = (
+                {key: substitute(size, change) for key, size in sizes.items()}
+                for sizes in (self._equal | change, self.measured, self._dims)
+            )
 
     def assume_true(self, condition: torch.SymBool) -> Value | None:
         """A condition on sizes becomes a guard. One on data is returned, to be checked at each run."""

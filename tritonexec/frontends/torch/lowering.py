@@ -202,7 +202,7 @@ class AtenLowering:
         if argument is NotComputed:
             raise Refusal(ONLY_FOR_GRADIENTS)
         if isinstance(argument, Alias):
-            return argument.read()
+            return self.sizes.unified(argument.read())
         return self.sizes.number(argument) if isinstance(argument, SYMBOLIC) else argument
 
     def _is_view(self, op: OpOverload, args: Any, kwargs: Any) -> bool:

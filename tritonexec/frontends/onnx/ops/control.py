@@ -16,6 +16,7 @@ from tritonexec.frontends.onnx.folding import NeedsValues
 from tritonexec.frontends.onnx.lowering import MAX_STEPS, OperatorCall, axis_of, lowers
 from tritonexec.frontends.onnx.model import Body
 from tritonexec.frontends.onnx.open_sizes import Narrowing, NeedsSizes, exact, same, same_shape
+from tritonexec.ir.primitives import Full
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic import guards
 from tritonexec.ir.symbolic.algebra import maximum, substitute
@@ -164,6 +165,8 @@ def _driven_loop(
 
     def trip(step: Value, carried: list[Value]) -> tuple[Value | None, Sequence[Value], Sequence[Value]]:
         again, *results = _tensors(call.run(body, step, g.full((), True), *carried))
+        if limit is None and again.node.op == Full(again.node.type, True):
+            raise UnsupportedError("nothing ends it")
         return again, results[: len(carried)], results[len(carried) :]
 
     with _origin(call, "Loop"):

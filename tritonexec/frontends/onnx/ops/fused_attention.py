@@ -228,7 +228,7 @@ def group_query_attention(
     positions = starts + g.arange(length)
     if do_rotary:
         require(cos is not None and sin is not None, "do_rotary needs the tables of cosines and sines")
-        turns = positions.where(positions < ends, 1) if position_ids is None else position_ids
+        turns = positions if position_ids is None else position_ids
         q, k = (_rotated(each, turns, cos, sin, rotary_interleaved) for each in (q, k))  # type: ignore[arg-type]
 
     room: Dim = measure(longest) if isinstance(longest, Value) else longest  # type: ignore[assignment]
@@ -240,7 +240,8 @@ def group_query_attention(
     if local_window_size > 0:
         mask &= slot > position - local_window_size
     if attention_bias is not None:
-        mask = attention_bias.pad([0, room - attention_bias.shape[3]]).where(mask, -math.inf)
+        bias = attention_bias.pad([0, room - attention_bias.shape[3]])
+        mask = bias.reshape(*bias.shape[:3], room).where(mask, -math.inf)
     if softcap or smooth_softmax > 0 or head_sink is not None:
         sink = g.zeros(num_heads) if smooth_softmax > 0 and head_sink is None else head_sink
         return _join_heads(_attend_in_steps(q, k, v, mask, scale, softcap, sink)), k, v

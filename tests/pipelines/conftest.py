@@ -1,0 +1,1 @@
+from tests.runtime.conftest import gpu, unchecked  # noqa: F401

@@ -1,0 +1,100 @@
+"""Pipelines and families are built, saved and loaded, and then run on a fake GPU without compiling."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tritonexec as tx
+from tests.frontends.onnx.models import judge, onnx, outputs, parse
+from tests.pipelines.test_control_flow import LOOPS, POSITIVE, X, branch, loop, model, on_a_step
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RESHAPE = "(float[3, 4] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }"
+
+
+def every_kind_of_step():
+    """A family on `shape`, whose members have a loop, a branch and a measured size."""
+    sides = branch(
+        "m = Greater(last, w) at = NonZero(m) p = Transpose(at) r = GatherND(last, p)",
+        "r = Reshape(rows, flat)",
+    )
+    nodes = f"{loop(LOOPS['counted'])} {POSITIVE} {sides} z = Reshape(x, shape)"
+    source = model(nodes, "float[3, 4] x, int64 n, int64[2] shape", "float[] y, float[] z")
+    source.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([2, 3, 4, 5]), "w"))
+    return source
+
+
+@pytest.fixture
+def loaded(tmp_path, gpu, monkeypatch):
+    def load(source, *example, **options):
+        tx.build(source, *example, **options).save(tmp_path / "program.tx")
+        monkeypatch.setattr("tritonexec.compiler.compile_plan", lambda *_: pytest.fail("it compiled a plan"))
+        return tx.load(tmp_path / "program.tx", gpu.device)
+
+    return load
+
+
+def agree(ex, source, *calls):
+    for call in calls:
+        results = ex(*call)
+        ex.synchronize()
+        for actual, expected in zip(
+            results if isinstance(results, tuple) else [results], judge(source)(*call)
+        ):
+            np.testing.assert_allclose(actual, expected, 1e-5, 1e-5, strict=True)
+
+
+def test_every_count_up_to_the_bound_is_built(loaded, gpu, unchecked):
+    ex = loaded(lambda x: x[x > 0] * 2, (torch.ones(20),))
+    for count in (0, 1, 7, 20):
+        x = torch.arange(20.0) + count - 19
+        gpu.counts.clear()
+        result = ex(gpu(x))
+        ex.synchronize()
+        assert result.equal(x[x > 0] * 2) and gpu.counts["cuGraphLaunch"] == 1 + bool(count)
+    with pytest.raises(tx.UnsupportedError, match="capture"), gpu.capture():
+        ex(gpu(x))
+
+
+def test_the_values_that_sizes_names(loaded):
+    ex = loaded(parse(RESHAPE), sizes={"shape": [[2, 6], [-1, 3]]})
+    agree(ex, parse(RESHAPE), (X, np.array([2, 6])), (X, np.array([-1, 3])))
+    with pytest.raises(tx.BindingError, match=r"not built for shape = \[6, 2\]"):
+        ex(X, np.array([6, 2]))
+
+
+def test_both_sides_of_a_branch_on_an_input(loaded):
+    agree(loaded(on_a_step(), sizes={"n": range(1, 9)}), on_a_step(), (X, np.array(5)), (X[:1], np.array(-2)))
+
+
+def test_the_sizes_that_the_structure_depends_on(loaded):
+    source = parse("(float[n, m] x) => (float[] y) { s = Squeeze(x) y = Neg(s) }")
+    with pytest.raises(tx.UnsupportedError, match="depends on m"):
+        tx.build(source, sizes={"n": 1})
+    agree(loaded(source, sizes={"n": [1, 3], "m": [1, 4]}), source, (X,), (X[:1],), (X[:, :1].copy(),))
+
+
+def test_loops_and_branches(loaded):
+    sizes = {"shape": [2, 6], "last_size": range(1, 9), "y_size": range(13)}
+    calls = ((x, np.array(n), np.array([2, 6])) for x, n in [(np.abs(X), 3), (-np.abs(X), 8)])
+    agree(loaded(every_kind_of_step(), sizes=sizes), every_kind_of_step(), *calls)
+
+
+def test_the_fixture_still_opens(device):
+    """It holds the model, and a member for the shape [2, 6]."""
+    ex, source = tx.load(FIXTURES / "pipeline_v2.tx", device), every_kind_of_step()
+    ex.load_params({"w": np.float32([5, 4, 3, 2])})
+    source.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(np.float32([5, 4, 3, 2]), "w"))
+    for call in (np.abs(X), np.array(3), np.array([2, 6])), (np.abs(X), np.array(3), np.array([6, 2])):
+        for actual, expected in zip(outputs(ex, *call), judge(source)(*call), strict=True):
+            np.testing.assert_allclose(actual, expected, 1e-5, strict=True)
+
+
+def test_the_json_fixture_still_opens(device):
+    ex = tx.compile(FIXTURES / "graph_with_stages_v3.json", device=device)
+    call = np.abs(X), np.array(3), np.array([2, 6])
+    np.testing.assert_allclose(
+        outputs(ex, *call)[0], judge(every_kind_of_step())(*call)[0], 1e-5, strict=True
+    )
