@@ -11,6 +11,10 @@ from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import LOWERINGS, OperatorCall, axis_of, compatible, lower_all, lowers
 from tritonexec.frontends.onnx.model import MICROSOFT
 from tritonexec.frontends.onnx.open_sizes import require_within, same_shape
+from tritonexec.ir.symbolic.algebra import at_most, ceil_div
+from tritonexec.ir.symbolic.expr import Dim, upper
+
+_MAX_FOLDS = 8
 
 
 def _sum(first: Value, *others: Value | None) -> Value:
@@ -115,5 +119,17 @@ def embed_and_norm(
     total = _sum(ids.embedding(words), kinds, placed)
     if mask is not None:
         same_shape(mask.shape, ids.shape)
-    counts = ids.builder.zeros(batch) if mask is None else (mask == 1).sum(1)
+    counts = (
+        ids.builder.zeros(batch) if mask is None else _count_beside_norm(mask == 1, total, positions.shape[0])
+    )
     return total.layer_norm(total.shape[-1:], scale, shift, epsilon), counts.to(torch.int32), total
+
+
+def _count_beside_norm(flags: Value, normalised: Value, longest: Dim) -> Value:
+    """The sum of each row, spelled over the norm's own axes so that its kernel computes it too."""
+    batch, length, width = normalised.shape
+    if not isinstance(width, int) or not at_most(length, longest) or upper(longest) > _MAX_FOLDS * width:
+        return flags.sum(1)
+    room = ceil_div(longest, width) * width
+    lanes = _sum(*flags.int().pad([0, room - length]).reshape(batch, room).split(width, 1))
+    return lanes.unsqueeze(1).expand(batch, length, width).sum(2).pad([0, 1])[:, 0]
