@@ -17,9 +17,10 @@ import numpy as np
 import torch
 
 from tritonexec.builder import GraphBuilder, Value
+from tritonexec.builder.measuring import check, measure
 from tritonexec.builder.resize import Filter, sample, sample_antialiased, sample_nearest
 from tritonexec.frontends.onnx.lowering import OperatorCall, along, axes_of, choice, lowers
-from tritonexec.frontends.onnx.open_sizes import exact, require_within
+from tritonexec.frontends.onnx.open_sizes import exact, measured, require_within
 from tritonexec.frontends.onnx.ops.reshaping import as_shape
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.algebra import below, exact_div
@@ -99,12 +100,19 @@ def _only_repeats(transformation: str, rounding: str) -> bool:
     return rounding == "floor" and transformation in ("asymmetric", "tf_half_pixel_for_nn")
 
 
-def _scaled(size: Dim, factor: float) -> Dim:
+def _scaled(g: GraphBuilder, size: Dim, factor: float) -> Dim:
     require(0 < factor < math.inf, f"{factor} is not a positive scale")
     ratio = Fraction(factor)
     if ratio.denominator <= _LARGEST_DENOMINATOR:
         return size * ratio.numerator // ratio.denominator
-    return math.floor(np.float32(exact(size)) * np.float32(factor))
+    if not measured(size):
+        return math.floor(np.float32(exact(size)) * np.float32(factor))
+    computed = (g.full((), size, torch.float32) * factor).floor().long()
+    meant = ratio.limit_denominator(1 << 12)  # As 1/300, of a size that an earlier op multiplied by 300.
+    if meant <= ratio and (whole := exact_div(size * meant.numerator, meant.denominator)) is not None:
+        check(computed == whole, f"scaling {size} by {factor} does not give {whole}")
+        return whole
+    return measure(computed)
 
 
 @lowers("Resize")
@@ -135,7 +143,7 @@ def resize(
     )
     old = [x.shape[axis] for axis in axes]
     factors: list[float | None] = [*scales] if scales else [None] * len(axes)
-    new = as_shape(sizes or list(map(_scaled, old, scales or ())))
+    new = as_shape(sizes or [_scaled(call.g, *each) for each in zip(old, scales or ())])
     policy = choice(
         "keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller")
     )
@@ -162,7 +170,7 @@ def upsample(x: Value, scales: list[float], *, mode: str = "nearest") -> Value:
     require(len(scales) == x.ndim, f"expected a scale for each axis of {x.node.type}, got {scales}")
     mode = "linear" if mode == "bilinear" else mode
     resized = {
-        axis: _ResizedAxis(x.builder, size, _scaled(size, factor), factor)
+        axis: _ResizedAxis(x.builder, size, _scaled(x.builder, size, factor), factor)
         for axis, (size, factor) in enumerate(zip(x.shape, scales))
     }
     roundings = {axis: "floor" if factor >= 1 else "ceil" for axis, factor in enumerate(scales)}

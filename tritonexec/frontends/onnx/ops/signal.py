@@ -8,6 +8,7 @@ import torch
 
 from tritonexec.builder import Value
 from tritonexec.builder.fourier import fourier
+from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.folding import literal
 from tritonexec.frontends.onnx.lowering import OperatorCall, axis_of, lowers
 from tritonexec.frontends.onnx.open_sizes import exact, require_within, same
@@ -22,12 +23,12 @@ def _transform(x: Value, length: int, inverse: int, onesided: int) -> Value:
     """Along the axis before the last, which holds the real part and perhaps the imaginary."""
     g, parts, half = x.builder, exact(x.shape[-1]), length // 2 + 1
     require(parts in (1, 2) and length > 0, f"{x.node.type} has no transform of length {length}")
-    wide = x.narrow(-2, 0, minimum(x.shape[-2], half if inverse and onesided else length)).double()
-    if inverse and onesided:  # Each frequency but the first and the middle one also stands for its conjugate.
+    wide = x.narrow(-2, 0, minimum(x.shape[-2], half if inverse else length)).double()
+    if inverse:  # Each frequency but the first and the middle one also stands for its conjugate.
         wide = wide * (1 + (2 * g.arange(wide.shape[-2]).unsqueeze(1) % length != 0))
     outputs = half if onesided and not inverse else length
     real, imag = fourier(wide[..., 0], wide[..., 1] if parts == 2 else None, -1, length, outputs, not inverse)
-    result = g.stack([real] if inverse and onesided else [real, imag], -1)
+    result = g.stack([real] if inverse else [real, imag], -1)
     return (result / length if inverse else result).to(x.dtype)
 
 
@@ -41,10 +42,12 @@ def dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Value:
+    if inverse and not onesided:
+        raise UnsupportedError("the inverse transform is supported only with onesided=1, to a real signal")
     axis = axis_of((1 if call.opset < 20 else -2) if axis is None else axis, x.ndim)
     require(axis < x.ndim - 1, "the last axis holds real and imaginary parts, and cannot be transformed")
     if length is None:
-        length = 2 * (exact(x.shape[axis]) - 1) if inverse and onesided else exact(x.shape[axis])
+        length = 2 * (exact(x.shape[axis]) - 1) if inverse else exact(x.shape[axis])
     return _transform(x.movedim(axis, -2), length, inverse, onesided).movedim(-2, axis)
 
 
