@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from tritonexec.ir.symbolic.expr import Dim, Symbol
@@ -71,6 +72,16 @@ class Pipeline:
     steps: tuple[Step, ...]
     results: tuple[int, ...]
     conditions: tuple[SizeRule, ...]  # Each is checked as soon as its sizes have values.
+
+    @cached_property
+    def waits(self) -> bool:
+        """Whether the host reads any value. A loop whose length is a size needs none."""
+        return any(
+            isinstance(step, Read)
+            or (isinstance(step, Repeat) and step.conditional)
+            or any(x.waits for x in _bodies(step).values())
+            for step in self.steps
+        )
 
     def stages(self) -> Iterator[Stage]:
         for step in self.steps:

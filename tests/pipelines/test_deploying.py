@@ -98,3 +98,16 @@ def test_the_json_fixture_still_opens(device):
     np.testing.assert_allclose(
         outputs(ex, *call)[0], judge(every_kind_of_step())(*call)[0], 1e-5, strict=True
     )
+
+
+def test_a_loop_over_a_size_needs_no_values_and_can_be_captured(gpu, unchecked):
+    body = "step (float[4] s, float[4] e) => (float[4] t, float[4] row) { t = Add(s, e) row = Neg(t) }"
+    source = model(f"last, y = Scan<num_scan_inputs=1, body={body}>(s0, x)", "float[n, 4] x, float[4] s0")
+    ex, x, start = tx.compile(source, device=gpu.device), gpu(torch.ones(3, 4)), gpu(torch.zeros(4))
+    assert ex.output_shapes((3, 4), (4,)) == [(3, 4)]
+    with gpu.capture() as replay:
+        y = ex(x, start)
+    x *= 2
+    replay()
+    gpu.machine.finish()
+    assert y[:, 0].tolist() == [-2, -4, -6]

@@ -25,7 +25,11 @@ from tritonexec.pipeline import Choose, Pipeline, Read, Repeat, Stage, Step
 
 def split(graph: Graph) -> Graph | Pipeline:
     """The graph itself if it needs no cut. Else a pipeline whose last stage takes its inputs first."""
-    if not graph.measures and not any(isinstance(node.op, Control) for node in graph.nodes):
+    if (
+        not graph.measures
+        and not graph.conditions
+        and not any(isinstance(node.op, Control) for node in graph.nodes)
+    ):
         return graph
     pipeline = _Splitter(graph, frozenset(each.name for each in graph.symbols), is_body=False).pipeline()
     if len(pipeline.steps) == 1 and not graph.conditions:  # Nothing uses the sizes that it measures.
@@ -58,7 +62,7 @@ class _Splitter:
         calls: dict[tuple[object, ...], list[Node]] = {}
         for node in graph.nodes:
             if isinstance(node.op, Control) and node in live:
-                calls.setdefault((dataclasses.replace(node.op, result=0), node.inputs), []).append(node)
+                calls.setdefault((node.op.call, node.inputs), []).append(node)
                 self.home[node] = -1
         last = max(
             [
@@ -228,11 +232,10 @@ def _sizes_needed(node: Node, measures: Sequence[Measure]) -> list[str]:
         inner = {name for each in body.nodes for name in _sizes_needed(each, body.measures)}
         inner.update(*(guards.names_in(rule.condition) for rule in body.conditions))
         names |= inner - {each.symbol.name for each in body.measures}
-    same_call = dataclasses.replace(node.op, result=0)
-    own = (m for m in measures if isinstance(m.node.op, Control) and m.axis is not None)
-    return sorted(
-        names - {m.symbol.name for m in own if dataclasses.replace(m.node.op, result=0) == same_call}
-    )  # type: ignore[call-arg]
+    own = (
+        each for each in measures if isinstance(each.node.op, Control) and each.node.op.call == node.op.call
+    )
+    return sorted(names - {each.symbol.name for each in own if each.axis is not None})
 
 
 def _vector(scalars: Sequence[Node]) -> list[Node]:

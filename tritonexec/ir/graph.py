@@ -145,7 +145,8 @@ class Graph:
     def nodes(self) -> tuple[Node, ...]:
         """The inputs, then all that the results depend on, each after its operands."""
         changes = [node for update in self.updates for node in (update.target, update.value)]
-        return topological([*self.inputs, *(each.node for each in (*self.measures, *self.outputs)), *changes])
+        measured, outputs = (each.node for each in self.measures), (each.node for each in self.outputs)
+        return topological([*self.inputs, *measured, *outputs, *changes])
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:

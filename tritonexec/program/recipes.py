@@ -131,7 +131,7 @@ def _evaluate(nodes: Sequence[Node]) -> dict[Node, torch.Tensor]:
 
 
 def _is_permuted(tensor: torch.Tensor) -> bool:
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
     return not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
 
 

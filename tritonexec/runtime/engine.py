@@ -77,9 +77,12 @@ class Engine:
             return self.size_of(program, shapes)
         sizes = solve_sizes(program.inputs, shapes)
         program.check_sizes(sizes)
-        tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
-        if len(tensors) < len(inputs):
+        if program.pipeline.waits and not all(isinstance(each, torch.Tensor) for each in inputs):
             raise BindingError("values decide this graph's sizes or branches: expected tensors, got a shape")
+        tensors = [
+            x if isinstance(x, torch.Tensor) else self._as_tensor(at, x).contiguous()
+            for at, x in enumerate(inputs)
+        ]
         stages = sum(1 for _ in program.pipeline.stages())
         self._plans.limit = max(self._plans.limit, PLANS_PER_STAGE * stages)
         self._instances.limit = max(self._instances.limit, 2 * PLANS_PER_STAGE * stages)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -33,14 +33,14 @@ class Prelude:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._storage = engine, engine.storage
         self._device = engine.program.options.device
-        self._ready: dict[Hashable, tuple[Instance, list[Callable[[], torch.Tensor]]]] = {}
+        self._ready: dict[object, tuple[Instance, list[Callable[[], torch.Tensor]]]] = {}
         self.stages: dict[Compiled, Tensors] = {}  # Those that have run, each with its first operands.
 
     def run(self, pipeline: Pipeline, inputs: Tensors, sizes: Sizes) -> tuple[Compiled, list[torch.Tensor]]:
         """The last stage, and the operands that it takes after `inputs`."""
-        if not self._storage.join():
+        if not self._storage.join() and pipeline.waits:
             raise UnsupportedError(
-                "a graph whose sizes, branches or loops the host decides cannot run in a CUDA graph capture"
+                "a graph that waits for a size or a condition cannot run in a CUDA graph capture"
             )
         *steps, last = pipeline.steps
         assert isinstance(last, Stage)
@@ -143,7 +143,8 @@ class Prelude:
         results = [allocate() for allocate in allocators]
         tensors = (*operands, *results, *self._storage.states.values())
         instance.bind_or_raise(tensors)
-        instance.launch(tensors)
+        if instance.launch(tensors):
+            self._storage.keep_alive(*instance.resources)
         return results
 
 

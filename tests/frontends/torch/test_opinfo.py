@@ -26,8 +26,9 @@ PARTS = 16
 REFUSED = Path(__file__).with_name("opinfo_refusals.txt").read_text().split()
 IS_LISTED = torch.__version__.startswith("2.13.") and (16, torch.float32) == (SAMPLES, DTYPE)
 
-# Their results are uninitialised memory, so only shapes and dtypes are compared.
-UNDEFINED = ("empty", "new_empty")
+# Their results are uninitialised memory or random, so only shapes and dtypes are compared.
+UNDEFINED = ("empty", "new_empty", "rand", "normal", "uniform", "bernoulli", "multinomial")
+UNDEFINED += ("cauchy", "exponential", "geometric", "log_normal")
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,7 @@ def find_tables(graph: Graph) -> list[Node]:
 
 
 def _broadcast_readers(graph: Graph, node: Node) -> int:
-    views, repeated = [node], set()
+    views, repeated = [node], set[Node]()
     for view in views:
         if isinstance(view.op, Expand) or not repeated.isdisjoint(view.inputs):
             repeated.add(view)

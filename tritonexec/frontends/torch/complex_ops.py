@@ -67,8 +67,9 @@ def definition_for(op: OpOverload, traced: Any) -> Definition | None:
         return functools.partial(_product, torch.mul if name == "mul" else op)
     if name in _ZEROS:
         return zeros
+    if name in ("to", "_to_copy", "type_as", "prims::convert_element_type"):
+        return converted
     typed: dict[str, Definition] = {
-        **dict.fromkeys(("to", "_to_copy", "type_as", "prims::convert_element_type"), converted),
         **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_, **__: filled(1)),
         **dict.fromkeys(("full", "full_like"), lambda _, value, **__: filled(value)),
         "scalar_tensor": lambda value, **_: filled(value),
@@ -88,13 +89,11 @@ def _linear(op: OpOverload, operands: Sequence[int], *args: Any, **kwargs: Any) 
     args = tuple(map_leaves(x, _lifted) if at in operands else x for at, x in enumerate(args))
     if dtype := kwargs.get("dtype"):
         kwargs["dtype"] = dtype.to_real()
-    real, imag = (
-        op(
-            *map_leaves(args, lambda x, part=part: getattr(x, part) if isinstance(x, Complex) else x),
-            **kwargs,
-        )  # type: ignore[misc]
-        for part in ("real", "imag")
-    )
+
+    def on(part: str) -> Any:
+        return op(*map_leaves(args, lambda x: getattr(x, part) if isinstance(x, Complex) else x), **kwargs)
+
+    real, imag = on("real"), on("imag")
     return Complex(real, imag) if torch.is_tensor(real) else list(map(Complex, real, imag))
 
 

@@ -132,7 +132,7 @@ class Sizes:
         """Reshapes `value` to torch's expressions for its sizes, which the ops that follow expect."""
         for mine, size in zip(value.shape, traced.shape):
             if self.is_new(size):
-                self.measured[size.node.expr.name] = mine
+                self.measured[_symbols(size)[0].name] = mine
             elif isinstance(mine, int) and isinstance(size, torch.SymInt) and mine == size.node.hint:
                 self._prefer(size.node.expr, mine)
         shape = self.shape(traced)

@@ -116,6 +116,11 @@ def _max_pool1d(*args: Any, return_indices: bool = False, **kwargs: Any) -> torc
     return max_pool1d(*args, **kwargs)
 
 
+def _masked_select(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Torch bounds the result by the input's elements, though the mask may broadcast it."""
+    return torch.masked_select(*torch.broadcast_tensors(input, mask))
+
+
 _FROM_DATA: dict[Any, Callable[..., Any]] = {
     torch.tensor: _tensor,
     torch.as_tensor: _tensor,
@@ -124,6 +129,8 @@ _FROM_DATA: dict[Any, Callable[..., Any]] = {
 }
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.lstm: lstm,
+    torch.masked_select: _masked_select,
+    torch.Tensor.masked_select: _masked_select,
     torch.istft: istft,
     torch.max_pool1d: max_pool1d,
     F.max_pool1d: _max_pool1d,

@@ -257,7 +257,9 @@ RULES: dict[str, Rule] = {
     "repeat_interleave.Tensor": lambda repeats, output_size=None: repeated_positions(repeats, output_size),
     **dict.fromkeys(("_unique", "_unique2"), lambda x, *_: _distinct(x, None, sort=True)),
     "unique_dim": lambda x, dim, *_: _distinct(x, dim, sort=True),
-    "unique_consecutive": lambda x, inverse=False, counts=False, dim=None: _distinct(x, dim, sort=False),
+    "unique_consecutive": lambda x, return_inverse=False, return_counts=False, dim=None: _distinct(
+        x, dim, sort=False
+    ),
     "unique_dim_consecutive": lambda x, dim, *_: _distinct(x, dim, sort=False),
     "torchvision::nms": _suppress,
     "tritonexec::fourier": fourier,

@@ -115,8 +115,8 @@ class Saved:
 
 
 def _tensors_of(program: Program) -> container.Tensors:
-    store, options, parts = TensorStore(), program.options, program.parts
-    record = write_program(program, store)
+    store, options, parts = TensorStore(), program.options, list[Program]()
+    record = write_program(program, store, parts)
     plans = [plans_to_json(part, store) for part in parts]
     manifest = record | {
         "precision": options.precision,

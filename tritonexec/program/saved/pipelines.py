@@ -54,7 +54,8 @@ def read_pipeline(record: dict[str, Any], read_stage: Callable[[Any], Any], scop
     def step(data: dict[str, Any]) -> Step:
         nonlocal count
         if data["kind"] == "read":
-            return Read(*written([data["tensor"]]), tuple(scope[each] for each in data["sizes"]))  # type: ignore[call-arg, misc]
+            symbols: Any = tuple(scope[each] for each in data["sizes"])
+            return Read(written([data["tensor"]])[0], symbols)
         reads, writes = written(data["reads"]), tuple(data["writes"])
         count += len(writes)
         if data["kind"] == "stage":

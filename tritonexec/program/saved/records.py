@@ -29,18 +29,30 @@ Record = dict[str, Any]
 Placer = Callable[[Options], Program]  # Makes the program, once the devices are known.
 
 
-def write_program(program: Program, store: TensorStore) -> Record:
+def write_program(program: Program, store: TensorStore, parts: list[Program]) -> Record:
+    """Adds to `parts` in the order that the loaded program will have, whatever other threads run."""
     record: Record = {"example": program.example}
+    if (cases := program.cases) and (program.family or cases.items()):
+        family, members = cases.family, [pair for pair in cases.items() if isinstance(pair[0], Member)]
+        record["family"] = {
+            "inputs": _graph(Graph(family.inputs, ()), store),
+            "outputs": family.output_names,
+            "value_inputs": family.value_inputs,
+            "members": [_write_member(*pair, store, parts) for pair in members],  # type: ignore[arg-type]
+        }
+        if program.family and family.derive and not cases.is_complete:
+            record["family"]["model"] = store.add_json("models", _write_model(family, store))
     if isinstance(program, StagedProgram):
         sizes = SizeWriter()
         record["pipeline"] = write_pipeline(
-            program.pipeline, lambda stage: write_program(stage, store), sizes
+            program.pipeline, lambda stage: write_program(stage, store, parts), sizes
         )
         record["bounds"] = [
             [sizes.write(s), b if b is None else sizes.write(b)] for s, b in program.bounds.items()
         ]
         record |= {"sizes": sizes.declarations, "calling": program.calling and program.calling.to_json()}
     elif not program.family:
+        parts.append(program)
         prepared = program.prepared
         record |= {
             "graph": _graph(prepared.optimised, store),
@@ -48,16 +60,6 @@ def write_program(program: Program, store: TensorStore) -> Record:
         }
         if prepared.recipe:
             record["recipe"] = store.add_json("recipes", _write_recipe(prepared.recipe(), store))
-    if (cases := program.cases) and (program.family or cases.items()):
-        family, members = cases.family, [pair for pair in cases.items() if isinstance(pair[0], Member)]
-        record["family"] = {
-            "inputs": _graph(Graph(family.inputs, ()), store),
-            "outputs": family.output_names,
-            "value_inputs": family.value_inputs,
-            "members": [_write_member(*pair, store) for pair in members],  # type: ignore[arg-type]
-        }
-        if program.family and family.derive and not cases.is_complete:
-            record["family"]["model"] = store.add_json("models", _write_model(family, store))
     return record
 
 
@@ -151,9 +153,9 @@ def _write_recipe(recipe: Recipe, store: TensorStore) -> Record:
     }
 
 
-def _write_member(member: Member, program: Program, store: TensorStore) -> Record:
+def _write_member(member: Member, program: Program, store: TensorStore, parts: list[Program]) -> Record:
     signature = {"inputs": _graph(Graph(member.inputs, ()), store), "premise": _graph(member.premise, store)}
-    return signature | write_program(program, store)
+    return signature | write_program(program, store, parts)
 
 
 def _write_model(family: GraphFamily, store: TensorStore) -> Any:

@@ -29,7 +29,7 @@ def value_of(executor: BaseExecutor, name: str) -> torch.Tensor:
 
 
 def _has(graph: Graph, name: str) -> bool:
-    return any(each.name == name for each in (*graph.outputs, *(node.origin for node in graph.nodes)))
+    return name in [*(each.name for each in graph.outputs), *(node.origin.name for node in graph.nodes)]
 
 
 def results_by_origin(graph: Graph) -> dict[Origin, list[Node]]:

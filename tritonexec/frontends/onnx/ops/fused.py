@@ -19,7 +19,7 @@ _MAX_FOLDS = 8
 
 def _sum(first: Value, *others: Value | None) -> Value:
     for each in others:
-        first = first if each is None else first.builder.add(*compatible(first, each))
+        first = first if each is None else first + compatible(first, each)[1]
     return first
 
 

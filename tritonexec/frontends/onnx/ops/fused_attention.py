@@ -70,7 +70,7 @@ def _attend(
     if mask is not None:
         fill = max(fill, torch.finfo(q.dtype).min)
         padding = g.full((), fill, q.dtype).where(_is_padding(mask, q.shape[0], keys), 0)
-        bias = padding if bias is None else g.add(*compatible(padding, bias))
+        bias = padding if bias is None else padding + compatible(padding, bias)[1]
     if causal:
         visible = g.arange(keys) <= g.arange(queries).unsqueeze(1) + (keys - queries)
         bias = visible if bias is None else bias.where(visible, -math.inf)
