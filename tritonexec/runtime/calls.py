@@ -80,7 +80,7 @@ class Calls:
         instance.bind_or_raise(tensors)
         borrowed = [each for each in (*inputs, *outputs) if each and each.is_borrowed]
         if instance.launch(tensors):
-            storage.keep_alive(*instance.resources, *borrowed)
+            storage.keep_alive(*instance.resources, *borrowed, *sized.extra_inputs)
         storage.retire(*borrowed)
 
         copied = [at for at, each in enumerate(inputs) if each.obstacle or placed[at] is not each.tensor]

@@ -144,7 +144,7 @@ class Prelude:
         tensors = (*operands, *results, *self._storage.states.values())
         instance.bind_or_raise(tensors)
         if instance.launch(tensors):
-            self._storage.keep_alive(*instance.resources)
+            self._storage.keep_alive(*instance.resources, *tensors)
         return results
 
 

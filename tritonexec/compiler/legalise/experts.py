@@ -73,7 +73,10 @@ def _route(ids: Value, experts: int, target: Target) -> Routing:
     own_tiles = (rank[:, -1] + (height - 1)) // height
     first_tile = (own_tiles * (g.arange(experts) < g.arange(experts).unsqueeze(1))).sum(1)
     slots = g.emit(Gather((None, 0)), first_tile.unsqueeze(1) * height + rank - 1, ids).clamp(min=0)
-    rows = g.emit(Scatter((None,)), g.zeros(tiles * height, dtype=torch.int32), g.arange(count).int(), slots)
+    # Rows whose expert is out of range all get slot 0, where a maximum keeps them from racing.
+    rows = g.emit(
+        Scatter((None,), "max"), g.zeros(tiles * height, dtype=torch.int32), g.arange(count).int(), slots
+    )
     return Routing(rows.reshape(tiles, height).node, slots.node)
 
 
