@@ -53,6 +53,12 @@ SIZES = {
         f"{COUNT} f = Reshape(x, flat) p = Slice(f, first, v) r = Range(none, n, one) "
         f"q = Cast<to=1>(r) y = Add(p, q)"
     ),
+    "a mask that is written": (
+        "m = Greater(x, zero) at = NonZero(m) p = Transpose(at) s = Shape<end=1>(p) "
+        "f = Reshape(x, flat) u = Slice(f, first, s) negative = Not(m) "
+        "l = Reshape(negative, flat) n = Compress(f, l) v = Concat<axis=0>(n, f) w = Slice(v, first, s) "
+        "t = Add(w, u) y = ScatterND(x, p, t)"
+    ),
     "a branch on a count": (
         "m = Greater(x, zero) l = Reshape(m, flat) f = Reshape(x, flat) p = Compress(f, l) "
         "n = Size(p) c = Equal(n, one) "

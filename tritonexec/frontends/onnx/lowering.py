@@ -12,12 +12,13 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.builder.measuring import measure
 from tritonexec.frontends.onnx.model import Body
-from tritonexec.frontends.onnx.open_sizes import broadcast_shape, exact
+from tritonexec.frontends.onnx.open_sizes import NeedsSizes, broadcast_shape, exact, fitted, measured
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.expr import Dim, Expr
 
@@ -140,7 +141,15 @@ def lower_all(table: Mapping[str, Any]) -> None:
 
 def compatible(*values: Value) -> tuple[Value, ...]:
     """The values, after requiring that their shapes broadcast."""
-    broadcast_shape(*(each.shape for each in values))
+    try:
+        broadcast_shape(*(each.shape for each in values))
+    except NeedsSizes as need:
+        if not measured(*need.args):
+            raise
+        columns = zip_longest(*(each.shape[::-1] for each in values), fillvalue=1)
+        common = [next((size for size in column if size != 1), 1) for column in columns]
+        shapes = ([1 if size == 1 else wanted for size, wanted in zip(x.shape[::-1], common)] for x in values)
+        return tuple(fitted(x, tuple(shape[::-1])) for x, shape in zip(values, shapes))
     return values
 
 

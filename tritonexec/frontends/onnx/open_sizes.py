@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from itertools import zip_longest
 
-from tritonexec.builder import GraphBuilder
+from tritonexec.builder import GraphBuilder, Value
 from tritonexec.builder.measuring import assume
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic import guards
@@ -90,6 +90,19 @@ def same_shape(a: Index, b: Index) -> Index:
     what = f"the shapes {list(a)} and {list(b)}"
     require(len(a) == len(b), f"{what} differ in rank")
     return a if a == b else tuple(same(x, y, f"the sizes in {what}") for x, y in zip(a, b))
+
+
+def fitted(x: Value, shape: Index) -> Value:
+    """`x`, which must have `shape`. Where no rewriting of measured sizes shows that, a run checks it."""
+    try:
+        same_shape(x.shape, shape)
+    except NeedsSizes as need:
+        if not measured(*need.args):
+            raise
+        for mine, wanted in zip(x.shape, shape):
+            if mine != wanted:
+                assume(x.builder, ("==", guards.of_dim(mine), guards.of_dim(wanted)))
+    return x.reshape(shape)
 
 
 def is_within(a: Dim, b: Dim) -> bool:

@@ -9,7 +9,7 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.builder.indexing import wrapped
 from tritonexec.frontends.onnx.lowering import along, axis_of, choice, lowers
-from tritonexec.frontends.onnx.open_sizes import exact, is_within, require_within, same_shape
+from tritonexec.frontends.onnx.open_sizes import exact, fitted, is_within, require_within, same_shape
 from tritonexec.ir.primitives import Full, Gather, Scatter
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.primitives.indexing import Axes
@@ -55,7 +55,7 @@ def _tuples(x: Value, indices: Value, batch: int) -> tuple[Axes, list[Value]]:
 
 
 def _scatter(x: Value, updates: Value, axes: Axes, indices: Sequence[Value], reduction: str) -> Value:
-    same_shape(updates.shape, indices[0].shape)
+    updates = fitted(updates, indices[0].shape)
     combine = _REDUCTIONS[choice("reduction", reduction, _REDUCTIONS)]
     if x.dtype == torch.bool and combine:
         combine = _ON_BOOLEANS.get(combine, combine)

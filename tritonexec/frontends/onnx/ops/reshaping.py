@@ -25,6 +25,7 @@ from tritonexec.frontends.onnx.open_sizes import (
     broadcast_shape,
     decide,
     divided,
+    measured,
     require_within,
     same,
     same_shape,
@@ -60,7 +61,7 @@ def reshape(x: Value, shape: list[Dim], *, allowzero: int = 0) -> Value:
     if -1 in shape:
         require(shape.count(-1) == 1, problem)
         shape[shape.index(-1)] = divided(x.numel(), known, problem)
-    else:
+    elif not measured(x.numel(), known):  # Else a run checks it.
         same(x.numel(), known, f"{problem}: the counts of elements")
     return x.reshape(tuple(shape))
 
