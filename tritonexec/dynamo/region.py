@@ -209,7 +209,13 @@ class Version:
         if self._written:
             self.writes.refuse_overlap(tensors)
         self.ex._draw_seed()  # So `torch.manual_seed` repeats a call, as it does in eager torch.
-        results = self.ex(*tensors)
+        try:
+            results = self.ex(*tensors)
+        except BindingError as error:
+            if self.ex.program.pipeline is None:
+                raise
+            # A measured size is not what the trace assumed. Nothing is written yet, so the graph can be cut.
+            raise Refused(str(error)) from error
         for at, order in self._orders.items():
             if results[at].ndim == len(order):
                 results[at] = results[at].permute(order)

@@ -33,8 +33,8 @@ class NeedsValues(Exception):
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
         self.wanted_by = ""
-        self.role = ""  # For a loop: "condition" or "trip count".
-        self.why = ""  # Why the loop has to be unrolled.
+        self.role = ""  # For control flow: "condition" or "trip count".
+        self.why = ""  # Why the host cannot drive it.
 
 
 COMPUTED = (

@@ -153,7 +153,7 @@ def _depends_on_data(need: NeedsValues, inputs: Sequence[str]) -> UnsupportedErr
     source = f"the data in {', '.join(map(repr, inputs))}" if inputs else "values that a run computes"
     if need.role:
         return UnsupportedError(
-            f"{need.wanted_by}: its {need.role} depends on {source}, but it must be unrolled: {need.why}"
+            f"{need.wanted_by}: its {need.role} depends on {source}, but must be known: {need.why}"
         )
     return UnsupportedError(f"{need.wanted_by}: it needs a number at compile time, which depends on {source}")
 

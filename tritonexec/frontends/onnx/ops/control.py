@@ -16,6 +16,7 @@ from tritonexec.frontends.onnx.folding import NeedsValues
 from tritonexec.frontends.onnx.lowering import MAX_STEPS, OperatorCall, axis_of, lowers
 from tritonexec.frontends.onnx.model import Body
 from tritonexec.frontends.onnx.open_sizes import Narrowing, NeedsSizes, exact, same, same_shape
+from tritonexec.ir.blame import reason
 from tritonexec.ir.primitives import Full
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic import guards
@@ -69,9 +70,14 @@ def branch(call: OperatorCall, condition: Value, *, then_branch: Body, else_bran
     bodies = then_branch, else_branch
     try:
         taken = bool(_known_number(call, condition, ""))
-    except (NeedsValues, NeedsSizes):
+    except (NeedsValues, NeedsSizes) as need:
         if not call.is_decidable(condition):
-            return _computed_branch(call, condition, bodies)
+            try:
+                return _computed_branch(call, condition, bodies)
+            except UnsupportedError as error:  # Each side may still have a graph of its own.
+                if isinstance(need, NeedsValues):
+                    need.role, need.why = "condition", reason(error)
+                raise need from None
         if sides := _cheap_sides(call, bodies):
             with _origin(call, "If"):
                 return tuple(control.select(condition, *sides))

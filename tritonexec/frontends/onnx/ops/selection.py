@@ -11,6 +11,7 @@ from tritonexec.frontends.onnx.lowering import OperatorCall, axis_of, lowers
 from tritonexec.frontends.onnx.open_sizes import NeedsSizes, exact, same, same_shape
 from tritonexec.ir.primitives import Full
 from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.indices import product
 
 
 def _known_mask(call: OperatorCall, x: Value) -> torch.Tensor | None:
@@ -41,6 +42,8 @@ def nonzero(call: OperatorCall, x: Value) -> Value:
 @lowers("Unique")
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
     axis = None if axis is None else axis_of(axis, x.ndim)
+    if axis is not None:
+        exact(product(x.shape[:axis] + x.shape[axis + 1 :]))  # Each element of a slice takes a sort.
     values, firsts, inverse, counts = distinct(x, axis, sort=True)
     if sorted or firsts.numel() == 0:
         return values, firsts, inverse.flatten(), counts
