@@ -89,3 +89,10 @@ def test_a_detector_is_built_and_loaded_without_its_custom_op(nms, device, tmp_p
     assert all(part.plans for part in program.parts)
     program.save(tmp_path / "detector.tx")
     check_calls(tx.load(tmp_path / "detector.tx", device), detector, [call], device)
+
+
+@pytest.mark.counts
+def test_suppression_is_one_kernel_that_spills_nothing():
+    plans = tx.build(suppression(), sizes={"b": 1, "c": 80, "n": 8400, "y_size": 100}).plans
+    (kernel,) = [each for plan in plans for each in plan.launches if "suppress" in each.name]
+    assert not kernel.binary.spilled_bytes
