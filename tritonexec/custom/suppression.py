@@ -77,7 +77,7 @@ suppress = custom_op(
     outputs=lambda boxes, *_: [(boxes.shape[:2], torch.int8), (boxes.shape[:2], torch.int32)],
     arguments=lambda boxes, *_: {"length": boxes.shape[1], "lists": boxes.shape[0]},
     grid=lambda args: (args["lists"],),
-    num_warps=8,
+    num_warps=16,  # With 8, Triton 3.6 spills a block's overlaps.
     num_stages=1,
 )
 
