@@ -173,6 +173,21 @@ def test_a_saved_generator_loads_with_its_defaults(device, tmp_path):
     ).shape == (1, 10)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_generator_takes_the_state_dict_of_a_fine_tune(is_tied, device, tmp_path):
+    model, inputs = make("llama", num_hidden_layers=1, tie_word_embeddings=is_tied), prompts(4)
+    live = tx.TextGenerator(model, 16, device=device)
+    old = assert_same_tokens(live, model, inputs, max_new_tokens=6)
+    live.save(tmp_path / "generator.tx")
+    loaded = tx.TextGenerator.load(tmp_path / "generator.tx", device)
+    for weight in model.parameters():
+        weight.data += torch.randn_like(weight) / 3
+    for generator in (live, loaded):
+        generator.load_params(model.state_dict())
+        assert not assert_same_tokens(generator, model, inputs, max_new_tokens=6).equal(old)
+
+
 def test_a_version_1_generator_still_opens(device):
     folder = Path(__file__).parents[1] / "fixtures"
     assert tx.TextGenerator.load(folder / "generator_v1.tx", device).generate([[3, 1, 4]]).tolist() == [

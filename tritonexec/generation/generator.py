@@ -14,9 +14,10 @@ import torch
 from tritonexec import api
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError, Error, GraphError
-from tritonexec.executor import Executor
+from tritonexec.executor import Executor, Params
 from tritonexec.generation import sampling
 from tritonexec.generation.request import Request, defaults_of, read_request
+from tritonexec.ir.graph import Graph
 from tritonexec.program.buckets import bucket_of
 from tritonexec.program.saved.contents import read_saved, save_program
 from tritonexec.runtime.tensors import duplicate
@@ -103,6 +104,11 @@ class TextGenerator:
                     streamer.end()
         return torch.cat(columns, 1).to(input_ids.device if torch.is_tensor(input_ids) else "cpu")
 
+    def load_params(self, params: Params) -> None:
+        """Replaces weights between requests, by their names in the model's state dict."""
+        with self._lock:
+            self.executor.load_params(params)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which `TextGenerator.load` opens without the model or `transformers`."""
         fields = {"max_length": self.max_length, "max_batch": self.max_batch, "defaults": self._defaults}
@@ -177,14 +183,14 @@ def require_transformers() -> None:
         raise Error("generating text needs transformers: run `pip install '.[transformers]'` in the checkout")
 
 
-def trace_step(model: Any, max_length: int, max_batch: int) -> Any:
+def trace_step(model: Any, max_length: int, max_batch: int) -> Graph:
     """The graph of one step, for any batch and chunk."""
     for name, value, most in (("max_length", max_length, 1 << 24), ("max_batch", max_batch, MAX_BATCH)):
         if type(value) is not int or not 1 <= value <= most:
             raise Error(f"{name} must be an integer from 1 to {most}, got {value!r}")
     require_transformers()
-    from tritonexec.frontends import to_graph
-    from tritonexec.generation.step import Step, for_tracing
+    from tritonexec.frontends.torch import from_torch
+    from tritonexec.generation.step import Step, for_tracing, with_model_names
 
     rows = min(max_batch, 2)
     batch = {0: torch.export.Dim("batch", min=1, max=max_batch)} if rows > 1 else {}
@@ -197,4 +203,5 @@ def trace_step(model: Any, max_length: int, max_batch: int) -> Any:
             torch.zeros(rows, step.vocabulary, dtype=torch.bool),
             torch.zeros(len(sampling.SETTINGS)),
         )
-        return to_graph(step, examples, (batch | {1: chunk}, batch, None, batch, None), ())
+        graph = from_torch(step, examples, (batch | {1: chunk}, batch, None, batch, None), ())
+    return with_model_names(graph)

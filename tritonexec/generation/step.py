@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from transformers import cache_utils
 
 from tritonexec.errors import Error, UnsupportedError
 from tritonexec.generation.sampling import next_tokens
+from tritonexec.ir.graph import Constant, Graph, Node, WeightNames
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
@@ -56,6 +58,23 @@ class Step(nn.Module):
         arguments = {name: each for name, each in optional.items() if name in self.parameter_names}
         arguments |= {self.cache_keyword: cache, "attention_mask": mask, "use_cache": True}
         return self.model(input_ids=tokens, return_dict=True, **arguments).logits[:, -1]
+
+
+def with_model_names(graph: Graph) -> Graph:
+    """A step's graph, with its weights named as in the model's own state dict."""
+
+    def own(name: str) -> str:
+        return name.removeprefix("model.")
+
+    def renamed(node: Node, operands: tuple[Node, ...]) -> Node:
+        op = (
+            dataclasses.replace(node.op, name=own(node.op.name)) if isinstance(node.op, Constant) else node.op
+        )
+        return dataclasses.replace(node, op=op, inputs=operands)
+
+    aliases = {own(alias): own(name) for alias, name in graph.weight_names.aliases.items()}
+    baked = {own(name): tensor for name, tensor in graph.weight_names.baked.items()}
+    return dataclasses.replace(graph.map(renamed), weight_names=WeightNames(aliases, baked))
 
 
 class _Probe(cache_utils.DynamicCache):
