@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import Error
 from tritonexec.ir.family import GraphFamily, Member, NarrowedGraph
 from tritonexec.ir.graph import Constant, Graph, Node, State
@@ -17,7 +18,6 @@ from tritonexec.program.devices import (
     Device,
     check_virtual,
     default_device,
-    gpu_count,
     interpreter_tiles,
     real_device,
     real_devices,
@@ -219,7 +219,7 @@ def _check_sharing_order(program: Program, earlier: Program) -> None:
 
 
 def _gpu_to_tune_on(target: Target) -> tuple[str, Target]:
-    for device, present in targets_of(f"cuda:{index}" for index in range(gpu_count())).items():
+    for device, present in targets_of(f"cuda:{index}" for index in range(cuda_torch.gpu_count())).items():
         if present.capability == target.capability:
             return device, present
     raise Error(f"tuning times kernels on a GPU, and this machine has no sm_{target.capability} GPU")

@@ -15,7 +15,6 @@ from tritonexec.backends.cuda import queue as cuda_queue
 from tritonexec.backends.triton import compilation
 from tritonexec.compiler.tuning import scheduling
 from tritonexec.plan import Binary
-from tritonexec.program import devices
 
 
 class FakeCuda:
@@ -61,7 +60,7 @@ class FakeCuda:
             monkeypatch.setattr(cuda_torch, name, replacement)
         for module in (cuda, cuda_graph, cuda_queue):
             monkeypatch.setattr(module, "driver", self.driver)
-        monkeypatch.setattr(devices, "gpu_count", lambda: gpus)
+
         monkeypatch.setattr(compilation, "target_of", lambda device: compilation.parse_target("sm_90"))
         self._really_compile = compilation.try_compile_all
         for module in (compilation, scheduling):

@@ -9,6 +9,7 @@ import torch
 
 from tritonexec.builder.arguments import to_sizes
 from tritonexec.builder.core import GraphBuilder, Value, broadcast, op
+from tritonexec.builder.operands import widened
 from tritonexec.builder.promotion import Operand
 from tritonexec.ir.primitives import Pointwise
 from tritonexec.ir.primitives.checks import require
@@ -95,11 +96,8 @@ def randperm(g: GraphBuilder, n: Dim, dtype: torch.dtype | None = None) -> Value
 @op
 def bernoulli(x: Value, p: Operand | None = None) -> Value:
     chance = x if p is None else p
-    return (rand(x.builder, x.shape, dtype=torch.float32) < _wide(chance)).to(x.dtype)
-
-
-def _wide(x: Operand) -> Operand:
-    return x.to(compute_dtype(x.dtype)) if isinstance(x, Value) else x
+    chance = widened(chance) if isinstance(chance, Value) else chance
+    return (rand(x.builder, x.shape, dtype=torch.float32) < chance).to(x.dtype)
 
 
 @op
@@ -115,7 +113,7 @@ def exponential(x: Value, lambd: float = 1.0) -> Value:
 def multinomial(x: Value, num_samples: Dim, replacement: bool = False) -> Value:
     """A race: each category finishes after an exponential time, at its own rate. Rates must be valid."""
     require(x.ndim in (1, 2) and x.dtype in FLOATS, f"expected probabilities with 1 or 2 axes, got {x}")
-    rates = x.to(compute_dtype(x.dtype))
+    rates = widened(x)
     if replacement or num_samples == 1:
         rates = rates.unsqueeze(-2).expand(*x.shape[:-1], num_samples, x.shape[-1])
     speeds = rates.log() - exponential(rates).log()

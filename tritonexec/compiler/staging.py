@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from tritonexec.compiler.rewriting import rewrite
 from tritonexec.ir.blame import node_label
 from tritonexec.ir.graph import Graph, Input, Measure, Node, Origin, Output, State, Update, topological
 from tritonexec.ir.primitives import Concat, Reshape, View
@@ -201,9 +202,7 @@ class _Splitter:
 
         def body(graph: Graph) -> Pipeline:
             moved = {x: call.inputs[at] for at, x in enumerate(graph.inputs) if self._moves_inside(call, at)}
-            whole = graph.map(
-                lambda node, inputs: moved.get(node) or dataclasses.replace(node, inputs=inputs)
-            )
+            whole = rewrite(graph, lambda node, _: moved.get(node))
             inputs = tuple(new for old, new in zip(graph.inputs, whole.inputs) if old not in moved)
             whole = dataclasses.replace(whole, inputs=inputs, weight_names=self.graph.weight_names)
             return _Splitter(whole, self.known, is_body=True).pipeline()

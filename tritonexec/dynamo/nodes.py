@@ -12,7 +12,7 @@ from torch import fx
 from tritonexec.frontends.torch.decomposition import leaves
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC
 from tritonexec.frontends.torch.tracing import OWN_FOLDERS
-from tritonexec.frontends.torch.walking import Problem, source_lines
+from tritonexec.frontends.torch.walking import Problem, source_lines, target_name
 from tritonexec.ir.types import DTYPES, dtype_name
 from tritonexec.utils.compat import FakeTensor, storage_id
 
@@ -51,10 +51,6 @@ def layout_symbols(graph: fx.Graph) -> set[Any]:
     return symbols([(*x.shape, x.storage_offset()) for x in tensors(*graph.nodes) if is_plain(x)])
 
 
-def name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target))
-
-
 def is_call(node: fx.Node) -> bool:
     return node.op.startswith("call_")
 
@@ -67,14 +63,14 @@ def is_mode_switch(node: fx.Node) -> bool:
 
 def nesting(node: fx.Node) -> int:
     """1 for a node that enters a transform such as `vmap`, and -1 for one that leaves it."""
-    return name(node).endswith("_increment_nesting") - name(node).endswith("_decrement_nesting")
+    return target_name(node).endswith("_increment_nesting") - target_name(node).endswith("_decrement_nesting")
 
 
 def obstacle(node: fx.Node) -> str | None:
     """What keeps `node` out of any executor, as far as that shows without tracing it."""
     if node.op == "call_module":
         return "Dynamo did not look inside this module"
-    if nesting(node) > 0 and "vmap" not in name(node):
+    if nesting(node) > 0 and "vmap" not in target_name(node):
         return "of the transforms in torch.func, only vmap is supported"
     for x in tensors(node, *node.all_input_nodes):
         if x.dtype not in DTYPES:
@@ -97,7 +93,7 @@ def place(node: fx.Node) -> str:
 
 
 def problem(node: fx.Node, reason: str) -> Problem:
-    return Problem(name(node), reason, place(node), node.name)
+    return Problem(target_name(node), reason, place(node), node.name)
 
 
 def extract(

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from torch import fx
 
 from tritonexec.dynamo import nodes
-from tritonexec.frontends.torch.walking import Problem, listing
+from tritonexec.frontends.torch.walking import Problem, listing, target_name
 from tritonexec.utils.reporting import warn
 
 _PROGRAMS_BEFORE_WARNING = 4
@@ -39,7 +39,7 @@ def warn_of_recompiles(gm: fx.GraphModule, static: Mapping[str, str]) -> None:
     """
     calls = list(filter(nodes.is_call, gm.graph.nodes))
     constants = {
-        f"an argument of {nodes.name(x)} at {nodes.place(x)}": repr((x.args, x.kwargs)) for x in calls
+        f"an argument of {target_name(x)} at {nodes.place(x)}": repr((x.args, x.kwargs)) for x in calls
     }
     history = _baked[tuple((node.name, nodes.place(node)) for node in calls)]
     history.append({**static, **constants})

@@ -20,9 +20,10 @@ from tritonexec.dynamo.context import Context, Refused
 from tritonexec.errors import BindingError, Error
 from tritonexec.executor import Executor
 from tritonexec.frontends.torch import from_torch
-from tritonexec.frontends.torch.walking import TAG, UnsupportedOpsError
+from tritonexec.frontends.torch.walking import TAG, UnsupportedOpsError, target_name
 from tritonexec.ir.graph import Graph
 from tritonexec.runtime.layouts import extent_of
+from tritonexec.runtime.overlap import overlapping_pairs
 from tritonexec.utils.reporting import only_our_errors
 
 _MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as", "to")
@@ -112,13 +113,13 @@ class _Replay(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         target = node.target
-        if nodes.name(node) == "tag_activation_checkpoint":  # It only matters to a backward pass.
+        if target_name(node) == "tag_activation_checkpoint":  # It only matters to a backward pass.
             target, args, kwargs = args[0].forward, args[1:], {}
         try:
             with fx_traceback.annotate({TAG: node.name}):
                 result = getattr(self, node.op)(target, args, kwargs)
                 # An input with gaps is traced as dense, which would make a view of what is really a copy.
-                if nodes.name(node) in _MAY_COPY and nodes.storages(node) and not nodes.is_view(node):
+                if target_name(node) in _MAY_COPY and nodes.storages(node) and not nodes.is_view(node):
                     return result.clone()
                 return result
         except Exception as error:
@@ -158,13 +159,10 @@ class _Writes:
         ]
 
     def refuse_overlap(self, tensors: Sequence[torch.Tensor]) -> None:
-        spans = [(tensors[at].data_ptr(), extent_of(tensors[at]), writes) for at, writes in self.checked]
-        end_of_any = end_of_written = 0
-        for start, extent, writes in sorted(span for span in spans if span[1]):
-            if start < (end_of_any if writes else end_of_written):
-                raise Refused("it writes to a tensor that overlaps another of its operands")
-            end_of_any = max(end_of_any, start + extent)
-            end_of_written = start + extent if writes else end_of_written
+        checked = [tensors[at] for at, _ in self.checked]
+        pointers, extents = [x.data_ptr() for x in checked], [*map(extent_of, checked)]
+        if any(overlapping_pairs(pointers, extents, [writes for _, writes in self.checked])):
+            raise Refused("it writes to a tensor that overlaps another of its operands")
 
 
 @dataclass(eq=False)

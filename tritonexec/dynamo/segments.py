@@ -17,6 +17,7 @@ from torch import fx
 from tritonexec.dynamo import nodes, notices, subclasses, views
 from tritonexec.dynamo.context import Context, Refused
 from tritonexec.dynamo.versions import Versions
+from tritonexec.frontends.torch.walking import target_name
 
 Unit = list[fx.Node]  # Consecutive nodes that no cut may separate.
 
@@ -31,7 +32,7 @@ def compile_graph(gm: fx.GraphModule, context: Context) -> Callable[..., Any]:
     hoisted = subclasses.unwrap(gm) | _hoist_numbers(gm.graph)
     views.mark_strided_reads(gm.graph)
     units, names = list(_units(gm.graph)), _ON_METADATA.split()
-    eager = {node for unit in units for node in unit if nodes.name(node) in names}
+    eager = {node for unit in units for node in unit if target_name(node) in names}
     if eager or _leaves_a_mode_on(gm.graph):
         eager |= _mode_switches(units)
     forward = _assemble(gm, _runs(units, eager | hoisted), context)
@@ -98,7 +99,7 @@ def _mode_switches(units: Sequence[Unit]) -> set[fx.Node]:
 
 def _leaves_a_mode_on(graph: fx.Graph) -> bool:
     """Whether the graph changes a mode other than by a whole `with` block, which a trace would lose."""
-    names = [nodes.name(node) for node in graph.nodes]
+    names = [target_name(node) for node in graph.nodes]
     entered, left = (sum(name.startswith(prefix) for name in names) for prefix in ("_enter_", "_exit_"))
     return entered != left or any(name.startswith("set_autocast") for name in names)
 

@@ -11,6 +11,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tritonexec.dynamo import nodes
+from tritonexec.frontends.torch.walking import target_name
 from tritonexec.utils.compat import inner_tensors, rewrapped
 
 
@@ -37,7 +38,7 @@ def unwrap(gm: fx.GraphModule) -> set[fx.Node]:
         if not wrappers or not all(each in views for each in wrappers):
             continue
         steps = [*dict.fromkeys(step for each in wrappers for step in views[each]), node]
-        if _is_wrapper(node) and node.all_input_nodes == wrappers and not nodes.name(node).endswith("_"):
+        if _is_wrapper(node) and node.all_input_nodes == wrappers and not target_name(node).endswith("_"):
             views[node] = steps
         elif all(map(nodes.is_plain, nodes.tensors(node))):
             with contextlib.suppress(Exception):  # What cannot be traced stays, and runs in eager torch.
@@ -72,5 +73,5 @@ def _replace(gm: fx.GraphModule, steps: list[fx.Node], parts: dict[fx.Node, list
     def unwrapped(*values: Any) -> Any:
         return traced.forward(*values)
 
-    unwrapped.__name__ = nodes.name(node)
+    unwrapped.__name__ = target_name(node)
     node.op, node.target, node.args, node.kwargs = "call_function", unwrapped, tuple(operands), {}

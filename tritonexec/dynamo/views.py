@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from tritonexec.dynamo import nodes
+from tritonexec.frontends.torch.walking import target_name
 
 
 def needs_a_kernel(node: fx.Node) -> bool:
@@ -22,7 +23,7 @@ def needs_a_kernel(node: fx.Node) -> bool:
 
 def mark_strided_reads(graph: fx.Graph) -> None:
     """`as_strided` and the like see where a view lies in its storage, so a copy of the view will not do."""
-    readers = [node for node in graph.nodes if re.search("stride|storage_offset", nodes.name(node))]
+    readers = [node for node in graph.nodes if re.search("stride|storage_offset", target_name(node))]
     operands = [each for node in filter(nodes.is_call, readers) for each in node.all_input_nodes[:1]]
     read = nodes.storages(*operands)
     for node in graph.nodes if read else ():
@@ -65,7 +66,7 @@ def with_views_outside(
     outer = fx.Graph()
     copies = {node: outer.placeholder(node.name) for node in inputs}
     copies |= zip(needed, nodes.call(outer, compiled(core), [copies[x] for x in arguments], len(needed)))
-    grad_modes = [node for node in gm.graph.nodes if nodes.name(node) == "_set_grad_enabled"]
+    grad_modes = [node for node in gm.graph.nodes if target_name(node) == "_set_grad_enabled"]
     for node in gm.graph.nodes:
         if node in repeated or node in grad_modes or node.op == "output":
             copies[node] = outer.node_copy(node, copies.__getitem__)
@@ -85,5 +86,5 @@ def _is_size(node: fx.Node) -> bool:
         return False
     if nodes.tensors(*node.all_input_nodes):
         is_of_argument = node.all_input_nodes[0].op == "placeholder"
-        return is_of_argument and nodes.name(node) in ("size", "numel", "sym_size.int")
+        return is_of_argument and target_name(node) in ("size", "numel", "sym_size.int")
     return all(map(_is_size, node.all_input_nodes))

@@ -203,5 +203,5 @@ def trace_step(model: Any, max_length: int, max_batch: int) -> Graph:
             torch.zeros(rows, step.vocabulary, dtype=torch.bool),
             torch.zeros(len(sampling.SETTINGS)),
         )
-        graph = from_torch(step, examples, (batch | {1: chunk}, batch, None, batch, None), ())
+        graph = from_torch(step, examples, (batch | {1: chunk}, batch, None, batch, None))
     return with_model_names(graph)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Set
 
 import torch
 
+from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import Error
 from tritonexec.options import Target
 from tritonexec.utils.host import is_host
@@ -43,7 +44,7 @@ def real_device(device: object, must_exist: bool = True) -> str:
     if kind == "cpu":
         return f"cpu:{index}" if index else "cpu"
     if must_exist and not exists(f"cuda:{index}"):
-        present = ", ".join(f"cuda:{each}" for each in range(gpu_count()))
+        present = ", ".join(f"cuda:{each}" for each in range(cuda_torch.gpu_count()))
         here = f"this machine has {present}" if present else 'torch finds no GPU here; "cpu" needs none'
         raise Error(f"the device {str(device)!r} does not exist: {here}")
     return f"cuda:{torch.cuda.current_device() if must_exist and match[2] is None else index}"
@@ -64,11 +65,7 @@ def check_virtual(named: Iterable[str], present: Set[str]) -> None:
 
 
 def exists(device: str) -> bool:
-    return is_host(device) or int(device.partition(":")[2]) < gpu_count()
-
-
-def gpu_count() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return is_host(device) or int(device.partition(":")[2]) < cuda_torch.gpu_count()
 
 
 def targets_of(devices: Iterable[str]) -> dict[str, Target]:

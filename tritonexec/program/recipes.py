@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from tritonexec.compiler.passes.constants import Ledger
-from tritonexec.compiler.rewriting import behind_views, replay
+from tritonexec.compiler.rewriting import behind_views, replay, rewrite
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Output, Stored, WeightNames, topological
 from tritonexec.ir.primitives.quantised import Quantised
 from tritonexec.ir.primitives.reference import walk_nodes
@@ -57,9 +57,7 @@ class Recipe:
             return place.derive(Constant(name, _laid_out(tensor, self.strides.get(name))))
 
         new = {place: weight(place, each.name, each.node) for place, each in zip(places, weights)}
-        graph = self.template.map(
-            lambda node, inputs: new.get(node) or dataclasses.replace(node, inputs=inputs)
-        )
+        graph = rewrite(self.template, lambda node, _: new.get(node))
         inputs = graph.inputs[: len(graph.inputs) - len(weights)]
         return dataclasses.replace(graph, inputs=inputs, weight_names=self.names), list(new.values())
 
@@ -75,7 +73,7 @@ def recipe_for(source: Graph, optimised: Graph, ledger: Ledger) -> Recipe:
     places = {
         node: node.derive(Input(f"tritonexec.weight{at}", node.type)) for at, node in enumerate(weights)
     }
-    template = source.map(lambda node, inputs: places.get(node) or dataclasses.replace(node, inputs=inputs))
+    template = rewrite(source, lambda node, _: places.get(node))
     template = Graph((*template.inputs, *places.values()), template.outputs, template.updates)
     strides = {op.name: op.tensor.stride() for op in weights.values() if _is_permuted(op.tensor)}
     baked = {name: tensor.detach().to("cpu", copy=True) for name, tensor in source.weight_names.baked.items()}

@@ -11,20 +11,12 @@ from collections.abc import Callable, Sequence
 
 from tritonexec.compiler.fusion.cost import Path, view_hash
 from tritonexec.compiler.fusion.roles import is_transparent
-from tritonexec.ir.graph import Node
+from tritonexec.ir.graph import Node, topological
 
 
 def lazy_behind(node: Node, is_lazy: Callable[[Node], bool]) -> list[Node]:
     """The nodes that computing `node` inline would take, each after its operands."""
-    order: dict[Node, None] = {}
-    stack = [(node, iter(node.inputs))]
-    while stack:
-        operand = next((each for each in stack[-1][1] if each not in order and is_lazy(each)), None)
-        if operand is None:
-            order[stack.pop()[0]] = None
-        else:
-            stack.append((operand, iter(operand.inputs)))
-    return list(order)[:-1]
+    return list(topological([node], lambda each: list(filter(is_lazy, each.inputs)))[:-1])
 
 
 def forks_among(behind: Sequence[Node], node: Node) -> list[Node]:

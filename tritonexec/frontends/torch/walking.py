@@ -115,7 +115,7 @@ class Walker:
             raise error
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        traced, name = node.meta.get("val"), _name(node)
+        traced, name = node.meta.get("val"), target_name(node)
         if name in _WRAPPERS:
             at = next(i for i, each in enumerate(args) if isinstance(each, fx.GraphModule))
             return self.run(args[at], args[at + 1 :])
@@ -153,7 +153,7 @@ class Walker:
         return self._stand_in(traced)
 
     def _note(self, node: fx.Node, reason: str) -> None:
-        op = str(node.target) if isinstance(node.target, OpOverload) else _name(node)
+        op = str(node.target) if isinstance(node.target, OpOverload) else target_name(node)
         self._problems.append(Problem(op, reason, self._place(node), self._tag))
 
     def _examine(self, node: fx.Node) -> None:
@@ -162,7 +162,7 @@ class Walker:
         It is lowered on zeros, with a number in place of every symbol.
         """
         if not isinstance(node.target, OpOverload):
-            if _name(node) not in ("cond", "while_loop"):
+            if target_name(node) not in ("cond", "while_loop"):
                 self._note(node, "")
             return
 
@@ -268,7 +268,7 @@ class Walker:
         return ", ".join([blame.node_label(node.name) + (f" in {module}" if module else ""), *lines[-1:]])
 
 
-def _name(node: fx.Node) -> str:
+def target_name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
 
 

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import Error, GraphError
 from tritonexec.ir.blame import as_graph_error
 from tritonexec.ir.family import Source
@@ -170,7 +171,7 @@ def _options_here(saved: Options, device: machine.Device | None, devices: Device
 def _unpickle(data: bytes, custom_ops: CustomOps) -> Program:
     saved = _saved_in(data, custom_ops)
     gpus = saved.options.targets.values()
-    if gpus and not any(gpu.model for gpu in gpus) and not machine.gpu_count():
+    if gpus and not any(gpu.model for gpu in gpus) and not cuda_torch.gpu_count():
         return saved.program(saved.options)  # `tx.build` made it for another machine's GPU.
     return saved.on(saved.options.device if machine.exists(saved.options.device) else None)
 

@@ -43,7 +43,7 @@ def attention(
     require((past_key is None) == (past_value is None), "it needs both past keys and past values, or neither")
     packed = q.ndim == 3
     if packed:
-        q, k, v = _heads(q, q_num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
+        q, k, v = split_heads(q, q_num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     offset: Value | Dim = 0  # The position of the first query among the keys.
     if past_key is not None and past_value is not None:
         offset, k, v = past_key.shape[2], concat(past_key, k, axis=2), concat(past_value, v, axis=2)
@@ -71,7 +71,7 @@ def attention(
     return result.transpose(1, 2).flatten(2) if packed else result, k, v
 
 
-def _heads(x: Value, count: int) -> Value:
+def split_heads(x: Value, count: int) -> Value:
     size = divided(x.shape[2], count, f"{x.shape[2]} features do not make {count} heads")
     return x.reshape(*x.shape[:2], count, size).transpose(1, 2)
 

@@ -13,7 +13,8 @@ from tritonexec.builder.measuring import check, measure
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import Number, OperatorCall, compatible, lowers
 from tritonexec.frontends.onnx.model import MICROSOFT
-from tritonexec.frontends.onnx.open_sizes import divided, exact, same, same_shape
+from tritonexec.frontends.onnx.open_sizes import exact, same, same_shape
+from tritonexec.frontends.onnx.ops.attention import split_heads
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.algebra import maximum
 from tritonexec.ir.symbolic.expr import Dim
@@ -23,11 +24,6 @@ def _refuse(**options: Any) -> None:
     for name, value in options.items():
         if isinstance(value, Value) or value:
             raise UnsupportedError(f"its {name} is not supported")
-
-
-def _split_heads(x: Value, heads: int) -> Value:
-    width = divided(x.shape[2], heads, f"{x.node.type} does not split into {heads} heads")
-    return x.unflatten(2, (heads, width)).transpose(1, 2)
 
 
 def _join_heads(x: Value) -> Value:
@@ -101,7 +97,7 @@ def attention(
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     same(x.shape[2], weights.shape[0], "the widths of the input and the weights")
     widths = list(qkv_hidden_sizes) or [exact(weights.shape[1]) // 3] * 3
-    q, k, v = (_split_heads(each, num_heads) for each in x.linear(weights.T, bias).split(widths, 2))
+    q, k, v = (split_heads(each, num_heads) for each in x.linear(weights.T, bias).split(widths, 2))
     if past is not None:
         k, v = _after(past[0], k), _after(past[1], v)
     present = x.builder.stack([k, v]) if k.shape == v.shape else None
@@ -137,7 +133,7 @@ def multi_head_attention(
     def heads(x: Value, start: Dim) -> Value:
         if x.ndim == 4:  # A cross-attention's keys, kept from an earlier step.
             return x
-        return _split_heads(x if bias is None else x + bias.narrow(0, start, x.shape[2]), num_heads)
+        return split_heads(x if bias is None else x + bias.narrow(0, start, x.shape[2]), num_heads)
 
     q, k, v = (
         heads(query, 0),
@@ -177,7 +173,7 @@ def rotary_embedding(
     _refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
     if rotary_embedding_dim:
         cos, sin = (each[:, : rotary_embedding_dim // 2] for each in (cos, sin))
-    heads = x if x.ndim == 4 else _split_heads(x, num_heads or exact(x.shape[2]) // (2 * exact(cos.shape[1])))
+    heads = x if x.ndim == 4 else split_heads(x, num_heads or exact(x.shape[2]) // (2 * exact(cos.shape[1])))
     batch, _, length, _ = heads.shape
     if positions.ndim < 2:  # The first token's position.
         positions = positions.reshape(1, 1) + x.builder.arange(length)
@@ -217,9 +213,9 @@ def group_query_attention(
     _refuse(qk_output=qk_output, thirteenth_input=len(further))
     g, (batch, length, _) = call.g, query.shape
     if key is None or value is None:
-        q, k, v = _split_heads(query, num_heads + 2 * kv_num_heads).split([num_heads, *[kv_num_heads] * 2], 1)
+        q, k, v = split_heads(query, num_heads + 2 * kv_num_heads).split([num_heads, *[kv_num_heads] * 2], 1)
     else:
-        q, k, v = _split_heads(query, num_heads), *(_split_heads(each, kv_num_heads) for each in (key, value))
+        q, k, v = split_heads(query, num_heads), *(split_heads(each, kv_num_heads) for each in (key, value))
         same_shape(k.shape, (batch, kv_num_heads, length, q.shape[3]))
         same_shape(v.shape, k.shape)
     same(last_positions.numel(), batch, "the count of lengths and the batch")
