@@ -83,6 +83,10 @@ class Pipeline:
             for step in self.steps
         )
 
+    @cached_property
+    def stage_count(self) -> int:
+        return sum(1 for _ in self.stages())
+
     def stages(self) -> Iterator[Stage]:
         for step in self.steps:
             if isinstance(step, Stage):

@@ -83,7 +83,7 @@ class Engine:
             x if isinstance(x, torch.Tensor) else self._as_tensor(at, x).contiguous()
             for at, x in enumerate(inputs)
         ]
-        stages = sum(1 for _ in program.pipeline.stages())
+        stages = program.pipeline.stage_count
         self._plans.limit = max(self._plans.limit, PLANS_PER_STAGE * stages)
         self._instances.limit = max(self._instances.limit, 2 * PLANS_PER_STAGE * stages)
         prelude = Prelude(self)
