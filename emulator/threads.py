@@ -61,9 +61,8 @@ class Threads:
         self.count = len(programs) * launch_shape.threads
         self.numbers = np.arange(self.count)
         self.lane = self.numbers % WARP_SIZE
-        self.program, thread = np.divmod(
-            self.numbers, launch_shape.threads
-        )  # The program's place in the batch.
+        # `program` is the place of the thread's program in the batch.
+        self.program, thread = np.divmod(self.numbers, launch_shape.threads)
         self.shared = np.full(
             (len(programs), -(-launch_shape.shared_bytes // 16) * 16), UNWRITTEN_BYTE, np.uint8
         )

@@ -50,9 +50,8 @@ class TextGenerator:
             raise Error(f"TextGenerator has no options {unknown}; it has {list(_OPTIONS)}")
         defaults = defaults_of(getattr(model, "generation_config", None))
         source = trace_step(model, max_length, max_batch)
-        limit = getattr(
-            model.config.get_text_config(), "n_positions", max_length
-        )  # A table of positions ends there.
+        # A model with a table of positions cannot go past its end.
+        limit = getattr(model.config.get_text_config(), "n_positions", max_length)
         self._start(
             api.compile(source, device=device, **options), min(max_length, limit), max_batch, defaults
         )

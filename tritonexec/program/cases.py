@@ -26,9 +26,8 @@ class Cases:
 
     def __init__(self, family: GraphFamily, options: Options) -> None:
         self.family, self._options = family, options
-        self.is_complete = (
-            False  # Whether all that a caller has asked for is built, so a file needs no model.
-        )
+        # Whether every case that was asked for is built, so that a saved file need not hold the model.
+        self.is_complete = False
         self._kept: dict[Graph, Program] = {}
         self._derived: LruCache[Graph, Program] = LruCache(MAX_DERIVED)
 

@@ -32,9 +32,8 @@ class Owner:
 
     def __init__(self, borrowed: Graph | None = None) -> None:
         self._callers = set(map(_storage, _tensors(borrowed) if borrowed else ()))
-        self._copies: dict[
-            Hashable, tuple[torch.Tensor, torch.Tensor]
-        ] = {}  # The original keeps its address.
+        # Each original is held beside its copy, so that no other tensor can get its address.
+        self._copies: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def own(self, graph: Graph) -> Graph:
         """The graph on dense host tensors that nothing else can change."""

@@ -29,9 +29,8 @@ class DryRun:
         tensors: Sequence[torch.Tensor],
         earlier_stages: Callable[[], object] | None = None,
     ) -> None:
-        self._earlier_stages = (
-            earlier_stages  # Runs them again. They change nothing, so only their time counts.
-        )
+        # Runs a pipeline's earlier stages again. They change nothing, so only their time counts.
+        self._earlier_stages = earlier_stages
         self.plan, self.sizes = instance.loaded.plan, instance.sizes
         self.gpus = {name: queue.gpu for name, queue in storage.queues.items()}
         self._instance, self._storage = instance, storage

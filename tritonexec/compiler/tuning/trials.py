@@ -89,9 +89,8 @@ def _sample(dtype: torch.dtype, count: int, is_index: bool) -> torch.Tensor:
     if dtype.is_floating_point or dtype == torch.bool:
         noise = torch.randn(length, generator=generator, device="cpu") / 2
         pattern = noise > -0.5 if dtype == torch.bool else noise.to(dtype)
-    elif (
-        is_index or dtype.itemsize == 8
-    ):  # Such wide integers are positions, which decide how much work is done.
+    elif is_index or dtype.itemsize == 8:
+        # Integers of 64 bits are positions, which decide how much work is done.
         return torch.zeros(count, dtype=dtype, device="cpu")
     else:
         pattern = torch.randint(256, (length * dtype.itemsize,), generator=generator, device="cpu")

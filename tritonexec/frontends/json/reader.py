@@ -112,9 +112,8 @@ class _GraphReader:
             SizeRule.from_json, expect(self.data.get("conditions", []), list, "'conditions'")
         )
         outputs = list(self._outputs())
-        is_signature = self.load_tensor and not (
-            outputs or self.data.get("updates")
-        )  # A saved program has some.
+        # A saved program records the inputs of a family as a graph with no results.
+        is_signature = self.load_tensor and not (outputs or self.data.get("updates"))
         graph = Graph((), (), calling=calling) if is_signature else self.builder.graph(outputs, calling)
         graph = dataclasses.replace(graph, inputs=inputs)
         fits = not calling or (calling.input_count, calling.output_count) == (len(inputs), len(graph.outputs))

@@ -37,9 +37,8 @@ class NeedsValues(Exception):
         self.why = ""  # Why the host cannot drive it.
 
 
-COMPUTED = (
-    "tritonexec.computed"  # Among the names of `NeedsValues`, it stands for what only a run can compute.
-)
+# Among the names of `NeedsValues`, this stands for what only a run can compute.
+COMPUTED = "tritonexec.computed"
 
 
 @dataclass(frozen=True)

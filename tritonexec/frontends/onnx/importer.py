@@ -41,15 +41,8 @@ from tritonexec.ir.types import dtype_name
 
 MAX_OPERATORS = 200_000  # Once functions are expanded and loops unrolled.
 
-_MOVES = (
-    "Flatten",
-    "Identity",
-    "Pad",
-    "Reshape",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)  # They take 4-bit types.
+# The ops that only move elements, and so take 4-bit types.
+_MOVES = ("Flatten", "Identity", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def import_graph(model: Model, case: Case, assumptions: Assumptions) -> Member:

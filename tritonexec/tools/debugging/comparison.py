@@ -27,11 +27,8 @@ MARGIN = 2  # A value may differ this many times as much as the worst trial.
 MIN_TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 # The relative error that a trial gives one op. Wide types allow for libdevice, and for long sums.
 OP_ERRORS = {torch.float64: 2**-48, torch.float32: 2**-20, torch.float16: 2**-11, torch.bfloat16: 2**-8}
-PRECISIONS = {
-    "tf32": torch.float16,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-}  # By mantissa bits.
+# For each precision, a dtype with as many bits of mantissa.
+PRECISIONS = {"tf32": torch.float16, "float16": torch.float16, "bfloat16": torch.bfloat16}
 EXACT = {"where", "neg", "abs", "maximum", "minimum", "copysign", "floor", "ceil", "trunc", "round"}
 
 
@@ -160,10 +157,8 @@ class _Perturbed(Op):
 
     def evaluate(self, *operands: torch.Tensor) -> torch.Tensor:
         if not isinstance(self.op, Pointwise | Cast):
-            operands = (
-                *map(self._perturb, operands[:3]),
-                *operands[3:],
-            )  # A fourth operand is attention's mask.
+            # A fourth operand is attention's mask, which stays exact.
+            operands = (*map(self._perturb, operands[:3]), *operands[3:])
         return self._perturb(self.op.evaluate(*operands))
 
     def _perturb(self, x: torch.Tensor) -> torch.Tensor:

@@ -35,9 +35,8 @@ def _over_rows(formula: Callable[[Value, int], Value]) -> Callable[..., Value]:
     def lowering(call: OperatorCall, x: Value, *, axis: int | None = None) -> Value:
         if call.opset >= 13:
             return formula(x, axis_of(-1 if axis is None else axis, x.ndim))
-        axis = axis_of(
-            1 if axis is None else axis, x.ndim
-        )  # Before opset 13, a row is all axes from this one.
+        # Before opset 13, a row is all axes from this one.
+        axis = axis_of(1 if axis is None else axis, x.ndim)
         return formula(x.flatten(axis), axis).reshape(x.shape)
 
     return lowering
