@@ -6,8 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 import pytest
@@ -33,7 +32,8 @@ def pip(*arguments):
 @pytest.fixture
 def checkout(tmp_path):
     """A copy, since building leaves files behind."""
-    if find_spec("pip") is None or int(version("setuptools").partition(".")[0]) <= 70:
+    # `find_spec("pip")` would make a later `import setuptools` in this process fail.
+    if not any(distributions(name="pip")) or int(version("setuptools").partition(".")[0]) <= 70:
         pytest.skip("needs pip, and a setuptools that builds wheels by itself")
     unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "venv")
     return shutil.copytree(ROOT, tmp_path / "checkout", ignore=unwanted)
