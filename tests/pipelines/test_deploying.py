@@ -76,6 +76,17 @@ def test_the_sizes_that_the_structure_depends_on(loaded):
     agree(loaded(source, sizes={"n": [1, 3], "m": [1, 4]}), source, (X,), (X[:1],), (X[:, :1].copy(),))
 
 
+@pytest.mark.parametrize("wanted", [[], [1, "two", 3], [1, -2, 3], None, 1.5, range(1 << 64)], ids=str)
+@pytest.mark.parametrize(
+    "nodes",
+    ["y = Neg(x)", "y = Squeeze(x)", "at = NonZero(x) y = Cast<to=1>(at)"],
+    ids=["one graph", "a family", "stages"],
+)
+def test_every_kind_of_program_refuses_the_same_sizes(nodes, wanted):
+    with pytest.raises(tx.Error, match="the size n takes integers from"):
+        tx.build(parse(f"(float[n, 2] x) => (float[] y) {{ {nodes} }}"), sizes={"n": wanted})
+
+
 def test_loops_and_branches(loaded):
     sizes = {"shape": [2, 6], "last_size": range(1, 9), "y_size": range(13)}
     calls = ((x, np.array(n), np.array([2, 6])) for x, n in [(np.abs(X), 3), (-np.abs(X), 8)])

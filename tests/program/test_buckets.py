@@ -38,9 +38,19 @@ def test_a_bucket_is_clipped_to_the_range_and_becomes_an_integer_if_it_can():
 def test_a_range_gives_one_size_for_each_of_its_buckets():
     assert [bucket_of(size) for size in buckets_among(N, range(10, 101))] == [(2, 16), (17, 64), (65, 128)]
     assert len(buckets_among(B, range(1, 1 << 40))) == 37
+    assert len(buckets_among(B, range(1 << 40, 0, -2))) == 36
     for wanted in (301, [], [1.5], "12", range(5, 1000)):
         with pytest.raises(tx.Error, match="from 0 to 300"):
             buckets_among(N, wanted)
+
+
+@given(
+    st.builds(range, st.integers(0, 300), st.integers(0, 300), st.integers(-40, 40).filter(bool)).filter(bool)
+)
+def test_a_range_a_list_and_a_tensor_name_the_same_buckets(sizes):
+    largest = sorted({bucket_of(size): size for size in sorted(sizes)}.values())
+    for wanted in (sizes, list(sizes), iter(sizes), torch.tensor(sizes)):
+        assert buckets_among(N, wanted) == largest
 
 
 def variant_of(tensor, keep_gaps=False):

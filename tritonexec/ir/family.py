@@ -6,7 +6,6 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from tritonexec.errors import BindingError, Error, UnsupportedError
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import reference
 from tritonexec.ir.primitives.control import all_measures
+from tritonexec.ir.size_choices import size_choices, within
 from tritonexec.ir.symbolic.algebra import evaluate
 from tritonexec.ir.symbolic.expr import Dim, Symbol, lower, upper
 from tritonexec.ir.types import TensorType, dtype_name
@@ -122,7 +122,9 @@ class GraphFamily:
             for name, each in sizes.items()
             if name in deciding
         }
-        choices = {name: _size_choices(name, each) for name, each in sizes.items() if name not in deciding}
+        choices = {
+            name: size_choices(Symbol(name), each) for name, each in sizes.items() if name not in deciding
+        }
         members, missing = self.derive.members(choices, values)
         measured = {each.symbol.name for member in members for each in all_measures(member)}
         if not set(sizes) <= {*names, *measured}:
@@ -135,7 +137,7 @@ class GraphFamily:
         axes = (pair for a, b in zip(self.inputs, member.inputs) for pair in zip(a.type.shape, b.type.shape))
         pairs = [*axes, *((each.symbol, each.symbol) for each in all_measures(member))]
         return {
-            new.name: _within(new, choices[str(old)])
+            new.name: within(new, choices[str(old)])
             for old, new in pairs
             if isinstance(new, Symbol) and str(old) in choices
         }
@@ -191,15 +193,6 @@ def sizes_of(types: Iterable[TensorType], shapes: Shapes) -> dict[str, int]:
     return {size.name: given for size, given in pairs if isinstance(size, Symbol) and given is not None}
 
 
-def _size_choices(name: str, given: Any) -> Sequence[Any]:
-    choices = given if isinstance(given, range) else list(given) if isinstance(given, Iterable) else [given]
-    if not choices or not all(
-        isinstance(each, Integral) and int(each) >= 0 for each in (choices[0], choices[-1])
-    ):
-        raise Error(f"the size {name} takes integers from 0 up, got {given!r}")
-    return choices
-
-
 def _value_choices(name: str, given: Any, kind: TensorType) -> list[torch.Tensor]:
     """`given` is one value of an input, or a list of them."""
     try:
@@ -213,12 +206,6 @@ def _value_choices(name: str, given: Any, kind: TensorType) -> list[torch.Tensor
         ]
     except (RuntimeError, TypeError, ValueError):
         raise Error(f"the input {name!r} takes values of {kind}, got {given!r}") from None
-
-
-def _within(symbol: Symbol, sizes: Sequence[int]) -> Sequence[int]:
-    if isinstance(sizes, range) and sizes.step == 1:
-        return range(max(sizes.start, symbol.lo), min(sizes.stop, symbol.hi + 1))
-    return [each for each in sizes if symbol.lo <= each <= symbol.hi]
 
 
 def _takes(graph: Graph, shapes: Shapes) -> bool:

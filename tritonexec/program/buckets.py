@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 
-from tritonexec.errors import Error
+from tritonexec.ir.size_choices import size_choices
 from tritonexec.ir.symbolic.algebra import evaluate, substitute
 from tritonexec.ir.symbolic.expr import Dim, Index, Symbol, lower, upper, variables_of
 from tritonexec.ir.symbolic.indices import dense_strides
@@ -42,16 +42,13 @@ def narrow(symbol: Symbol, size: int) -> Dim:
 
 
 def buckets_among(symbol: Symbol, wanted: int | Iterable[int]) -> list[int]:
-    """One size for each bucket that the `wanted` sizes touch."""
-    if isinstance(wanted, range) and wanted.step == 1 and wanted:
-        sizes = [wanted.start]
-        while sizes[-1] < wanted[-1]:
-            sizes.append(min(bucket_of(sizes[-1])[1] + 1, wanted[-1]))
-    else:
-        sizes = list(wanted) if isinstance(wanted, Iterable) else [wanted]
-    if not sizes or not all(isinstance(size, Integral) and symbol.lo <= size <= symbol.hi for size in sizes):
-        raise Error(f"the size {symbol} takes integers from {symbol.lo} to {symbol.hi}, got {wanted!r}")
-    return list({bucket_of(size): size for size in map(int, sizes)}.values())
+    """The largest of the `wanted` sizes in each bucket that they touch."""
+    sizes, largest = size_choices(symbol, wanted), []
+    while sizes:
+        count = bisect_right(sizes, bucket_of(sizes[0])[1])
+        largest.append(sizes[count - 1])
+        sizes = sizes[count:]
+    return largest
 
 
 def samples_around(symbols: Sequence[Symbol], sizes: Mapping[str, int]) -> Iterator[Mapping[str, int]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tritonexec.compiler.staging import split
@@ -13,6 +13,7 @@ from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.primitives.control import all_measures
 from tritonexec.ir.signature import CallSignature
+from tritonexec.ir.size_choices import size_choices
 from tritonexec.ir.symbolic.algebra import substitute
 from tritonexec.ir.symbolic.expr import Dim, Symbol, upper, variables_of
 from tritonexec.options import Options
@@ -95,22 +96,15 @@ class StagedProgram(Program):
         """A measured size that is left out gets every bucket up to its bound, where that takes few plans."""
         self._check_names(sizes)
         named: dict[str, Sequence[int]] = {name: [size] for name, size in self.usual_sizes().items()}
-        for name, each in sizes.items():
-            named[name] = (
-                each if isinstance(each, range) else list(each) if isinstance(each, Iterable) else [each]
-            )
+        named |= {name: size_choices(Symbol(name), each) for name, each in sizes.items()}
         whole = dict(named)
         for symbol, bound in self.bounds.items():
             if symbol.name not in named and bound is not None:
                 known = (each for each in variables_of(Symbol, bound) if each.name in whole)
-                most = upper(substitute(bound, {each: _largest(whole[each.name]) for each in known}))
+                most = upper(substitute(bound, {each: whole[each.name][-1] for each in known}))
                 whole |= {symbol.name: range(symbol.lo, max(most, symbol.lo) + 1)} if most < math.inf else {}
         for stage in self._own_parts():
             few, every = ({s.name: x[s.name] for s in stage.symbols if s.name in x} for x in (named, whole))
             stage.prebuild(
                 every if stage.count_plans(every) <= max(MAX_DEFAULT_PLANS, stage.count_plans(few)) else few
             )
-
-
-def _largest(sizes: Sequence[int]) -> int:
-    return max(sizes[0], sizes[-1]) if isinstance(sizes, range) else max(sizes)
