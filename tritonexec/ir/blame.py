@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tritonexec.errors import Error, GraphError
 
 _NODE_PREFIX = re.compile(r"""node (['"]).*?\1( \(.*?\))?: """, re.DOTALL)
-_PLACES_SHOWN = 3
 
 # What Python and torch raise on data of a kind that the code never expected.
 _UNEXPECTED = (
@@ -47,11 +46,6 @@ def as_graph_error(problem: str) -> Iterator[None]:
         yield
     except _UNEXPECTED as error:
         raise GraphError(f"{problem} ({type(error).__name__}: {error!s:.300})") from error
-
-
-def first_few(places: Sequence[str]) -> str:
-    hidden = len(places) - _PLACES_SHOWN
-    return ", ".join(places[:_PLACES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def reason(error: Error) -> str:

@@ -6,20 +6,22 @@ import contextlib
 import inspect
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from tritonexec.errors import Error
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NAMES_SHOWN = 5
+
+
+def first_few(items: Sequence[str], shown: int = 3) -> str:
+    hidden = len(items) - shown
+    return ", ".join(items[:shown]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def listed(names: Iterable[str]) -> str:
-    quoted = list(map(repr, dict.fromkeys(names)))
-    rest = len(quoted) - _NAMES_SHOWN
-    return ", ".join(quoted[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+    return first_few([*map(repr, dict.fromkeys(names))], shown=5)
 
 
 def warn(message: str) -> None:

@@ -14,7 +14,7 @@ from tritonexec.builder import OPS, GraphBuilder, Value
 from tritonexec.custom import built_in
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.json import calls
-from tritonexec.ir.blame import as_graph_error, blame, first_few, node_label
+from tritonexec.ir.blame import as_graph_error, blame, node_label
 from tritonexec.ir.graph import Constant, Graph, Input, Measure, Node, Op, Origin, State, Stored
 from tritonexec.ir.json import primitives, schema
 from tritonexec.ir.json.control import BRANCH, LOOP, read_control
@@ -30,6 +30,7 @@ from tritonexec.ir.specialise import map_expressions
 from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
 from tritonexec.ir.symbolic.guards import SizeRule
 from tritonexec.ir.types import TensorType
+from tritonexec.utils.reporting import first_few
 
 Entry = dict[str, Any]
 

@@ -24,9 +24,10 @@ from tritonexec.frontends.onnx.files import read_model
 from tritonexec.frontends.onnx.model import MICROSOFT, Body, Model, Operator, Reference
 from tritonexec.frontends.onnx.ops import LOWERINGS
 from tritonexec.frontends.onnx.tensors import dtype_of, read_sparse_tensor, read_tensor
-from tritonexec.ir.blame import blame, first_few, node_label
+from tritonexec.ir.blame import blame, node_label
 from tritonexec.ir.symbolic.expr import Dim, Symbol
 from tritonexec.ir.types import INT4, TensorType
+from tritonexec.utils.reporting import first_few
 
 MAX_NESTING = 32
 

@@ -12,12 +12,12 @@ from tritonexec.custom.op import CustomOp
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
 from tritonexec.frontends.torch import from_torch
 from tritonexec.frontends.tvm.graph_json import Entry, FunctionCall, TvmGraph
-from tritonexec.ir.blame import first_few
 from tritonexec.ir.graph import Constant, Graph, Node
 from tritonexec.ir.json.schema import hint
 from tritonexec.ir.primitives import Reshape
 from tritonexec.ir.primitives.checks import require, static
 from tritonexec.ir.types import TensorType
+from tritonexec.utils.reporting import first_few
 
 Table = Mapping[str, Callable[..., Any]]
 
