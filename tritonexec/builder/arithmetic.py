@@ -20,9 +20,9 @@ from tritonexec.builder.promotion import (
     unify,
     widen,
 )
-from tritonexec.ir.primitives.bits import INTEGER_OF_WIDTH
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.expr import Expr
+from tritonexec.ir.types import INTEGER_OF_WIDTH
 
 
 @op

@@ -228,7 +228,7 @@ def _closed(body: Body, carried: Sequence[Node], captured: Sequence[Node]) -> Gr
     }
     inputs = tuple(new.values())
     for node in body.walk()[0]:
-        new[node] = dataclasses.replace(node, inputs=tuple(new[each] for each in node.inputs))
+        new[node] = node.rewired(new)
     return Graph(
         inputs,
         tuple(Output(f"output_{at}", new[node]) for at, node in enumerate(body.results)),

@@ -13,12 +13,12 @@ from tritonexec.builder.arguments import listed, to_axes, to_axis, to_sizes
 from tritonexec.builder.core import Value, alias, broadcast_to, op
 from tritonexec.builder.selection import repeated_positions
 from tritonexec.ir.primitives import Bitcast, Permute, Remap, Reshape, Slice
-from tritonexec.ir.primitives.bits import INTEGER_OF_WIDTH
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.primitives.views import replaced
 from tritonexec.ir.symbolic.algebra import below, maximum, minimum
 from tritonexec.ir.symbolic.expr import Dim, Index
 from tritonexec.ir.symbolic.indices import loop_index, product
+from tritonexec.ir.types import INTEGER_OF_WIDTH
 
 ShapeOrDtype: TypeAlias = Dim | Sequence[Dim] | torch.dtype  # `x.view(dtype)` reinterprets the bits.
 

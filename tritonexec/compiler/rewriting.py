@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from tritonexec.builder import GraphBuilder, Value
 from tritonexec.ir.graph import Graph, Node, Op
-from tritonexec.ir.primitives import Full, Pointwise, View
+from tritonexec.ir.primitives import Full, Pointwise, Remap, View
 from tritonexec.ir.symbolic.expr import Dim, Expr
 from tritonexec.ir.types import TensorType
 
@@ -50,6 +50,13 @@ def values_for(like: Node, *nodes: Node) -> list[Value]:
     return [Value(g, node) for node in nodes]
 
 
+def with_bias(total: Value, bias: Sequence[Value]) -> Value:
+    """Adds a matmul's bias, if it has one, to each row of its sums."""
+    for each in bias:
+        total = total + each.to(total.dtype).unsqueeze(-2)
+    return total
+
+
 def replay(steps: Sequence[Node], operand: Node) -> Node:
     """Applies the ops of a chain of nodes, first to last, to another operand."""
     for step in steps:
@@ -64,6 +71,11 @@ def behind_views(node: Node, device: str | None) -> tuple[Node, list[Node]]:
         views.append(node)
         (node,) = node.inputs
     return node, views[::-1]
+
+
+def is_remapped(node: Node, device: str | None) -> bool:
+    """Whether a `Remap` is among the views behind `node`, as it is for a convolution's sliding windows."""
+    return any(isinstance(view.op, Remap) for view in behind_views(node, device)[1])
 
 
 def operand_op(node: Node, position: int = 0) -> Op | None:

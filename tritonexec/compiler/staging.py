@@ -18,7 +18,7 @@ from tritonexec.ir.graph import Graph, Input, Measure, Node, Origin, Output, Sta
 from tritonexec.ir.primitives import Concat, Reshape, View
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.primitives.control import Branch, Control, Loop
-from tritonexec.ir.specialise import symbols_in
+from tritonexec.ir.specialise import symbols_in, symbols_of_nodes
 from tritonexec.ir.symbolic import guards
 from tritonexec.ir.types import TensorType
 from tritonexec.pipeline import Choose, Pipeline, Read, Repeat, Stage, Step
@@ -172,10 +172,10 @@ class _Splitter:
             )
         inputs, reads = list(new.values()), tuple(self.numbers[node] for node in new)
         for node in inside:
-            new[node] = dataclasses.replace(node, inputs=tuple(new[each] for each in node.inputs))
+            new[node] = node.rewired(new)
 
         shown = {size for node in inputs for size in node.type.shape}
-        used = symbols_in(tuple((node.op, node.type) for node in new.values()))
+        used = symbols_of_nodes(new.values())
         hidden = [symbol for symbol in used if symbol not in shown]
         for symbol in hidden:
             name = f"tritonexec.{symbol.name}"

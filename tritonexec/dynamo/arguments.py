@@ -12,6 +12,7 @@ from torch.export import Dim
 
 from tritonexec.dynamo import nodes
 from tritonexec.dynamo.context import Refused
+from tritonexec.ir.symbolic.indices import inverse_order
 
 Slot = tuple[int, int | None]  # An argument's position, with an axis if it is a tensor.
 
@@ -100,7 +101,7 @@ class Arguments:
     def unpack(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         given = iter(tensors)
         values: dict[int, Any] = {at: next(given) for at in self.tensors} | self.static
-        values |= {at: values[at].permute(inverse(order)) for at, order in self.orders.items()}
+        values |= {at: values[at].permute(inverse_order(order)) for at, order in self.orders.items()}
         values |= {at: values[tensor].shape[axis] for at, (tensor, axis) in self.read.items()}
         values |= {at: sign * next(given).shape[1] for at, sign in self.sizes.items()}
         values |= {at: next(given).item() for at in self.data}
@@ -120,7 +121,3 @@ def memory_order(x: Any) -> list[int] | None:
     moved = dict(zip(movable, sorted(movable, key=lambda axis: -strides[axis])))
     order = [moved.get(axis, axis) for axis in range(x.ndim)]
     return None if order == sorted(order) else order
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)

@@ -15,13 +15,14 @@ from torch.fx import traceback as fx_traceback
 
 from tritonexec import api
 from tritonexec.dynamo import gradients, nodes
-from tritonexec.dynamo.arguments import Arguments, Form, Slot, inverse, memory_order
+from tritonexec.dynamo.arguments import Arguments, Form, Slot, memory_order
 from tritonexec.dynamo.context import Context, Refused
 from tritonexec.errors import BindingError, Error
 from tritonexec.executor import Executor
 from tritonexec.frontends.torch import from_torch
 from tritonexec.frontends.torch.walking import TAG, UnsupportedOpsError, target_name
 from tritonexec.ir.graph import Graph
+from tritonexec.ir.symbolic.indices import inverse_order
 from tritonexec.runtime.layouts import extent_of
 from tritonexec.runtime.overlap import overlapping_pairs
 from tritonexec.utils.reporting import only_our_errors
@@ -175,7 +176,7 @@ class Version:
     writes: _Writes
 
     def __post_init__(self) -> None:
-        self._orders = {at: inverse(order) for at, order in self.region.result_orders.items()}
+        self._orders = {at: inverse_order(order) for at, order in self.region.result_orders.items()}
         self._written = [self.arguments.tensors[at] for at in self.writes.written]
         self._needs_grad = any(x.requires_grad for x in nodes.tensors(*self.region.results))
 

@@ -95,6 +95,10 @@ class Node:
         """A new node that stands for the same source op, on the same device."""
         return Node.make(op, inputs, self.origin, self.device)
 
+    def rewired(self, new: Mapping[Node, Node]) -> Node:
+        """A copy that reads `new[operand]` in place of each operand."""
+        return dataclasses.replace(self, inputs=tuple(new[each] for each in self.inputs))
+
     def __repr__(self) -> str:
         return f"<{self.origin.name}: {self.type} = {self.op}>"
 

@@ -65,7 +65,7 @@ class CallSignature:
         """Refuses sizes that are in range, but at which the source would have given another trace."""
         for guard in self.guards:
             if not guards.holds(guard, sizes):
-                found = ", ".join(f"{name} = {sizes.get(name)}" for name in sorted(guards.names_in(guard)))
+                found = guards.spell_sizes(guard, sizes)
                 raise BindingError(f"the traced graph holds only where {guards.spell(guard)}, got {found}")
 
     def to_json(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from tritonexec.ir.graph import Graph, Node, Stored
@@ -38,6 +38,10 @@ def symbols_in(value: object) -> list[Symbol]:
 
     map_expressions(value, note)
     return variables_of(Symbol, *found)
+
+
+def symbols_of_nodes(nodes: Iterable[Node]) -> list[Symbol]:
+    return symbols_in(tuple((node.op, node.type) for node in nodes))
 
 
 def has_symbols(value: object) -> bool:

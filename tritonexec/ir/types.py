@@ -13,8 +13,10 @@ from tritonexec.ir.symbolic.indices import product
 MAX_RANK = 32
 
 HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (*HALVES, torch.float32, torch.float64)
+FLOATS_UP_TO_32 = (*HALVES, torch.float32)
+FLOATS = (*FLOATS_UP_TO_32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By bytes.
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # ONNX has them; torch can only store them.
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # They can be moved, cast and multiplied as matrices.
 # Only constants have these. Each element is a byte of a tensor, and its value in a graph has the wider type.

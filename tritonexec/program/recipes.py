@@ -117,9 +117,7 @@ def _recovered(roots: Sequence[Node], optimised: Graph, successors: Mapping[Op, 
     new: dict[Node, Node] = {}
     for node in topological(roots, lambda node: [later] if (later := successor(node)) else node.inputs):
         later = successor(node)
-        new[node] = (
-            new[later] if later else dataclasses.replace(node, inputs=tuple(new[x] for x in node.inputs))
-        )
+        new[node] = new[later] if later else node.rewired(new)
     return [new[each] for each in roots]
 
 

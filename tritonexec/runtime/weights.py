@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from tritonexec.backends.cuda import cuda_torch
+from tritonexec.ir.types import INTEGER_OF_WIDTH
 from tritonexec.plan import ALIGNMENT
 
 
@@ -48,5 +49,5 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if (a.device, a.data_ptr(), a.stride()) == (b.device, b.data_ptr(), b.stride()):
         return True
     # As integers, which tell -0.0 from 0.0 and find a NaN equal to itself.
-    integers = cuda_torch.INTEGERS_BY_SIZE[a.itemsize]
+    integers = INTEGER_OF_WIDTH[a.itemsize]
     return torch.equal(a.view(integers), b.view(integers).to(a.device))

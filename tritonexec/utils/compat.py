@@ -376,7 +376,7 @@ def capture_stock_modules(backend: Callable[..., Any]) -> None:
         return wrap_module(builder, module)
 
     def is_known_causal(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
-        """Torch's branches on the mask's values, for a mere hint, and Dynamo then skips the whole model."""
+        """Torch's version branches on the mask's values, which makes Dynamo skip the whole model."""
         if torch.compiler.is_dynamo_compiling() and is_tracing_for_backend():
             return is_causal is True
         return detect_causal_mask(mask, is_causal, size)

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tritonexec.errors import BindingError
+from tritonexec.ir.types import INTEGER_OF_WIDTH
 from tritonexec.utils import compat
+from tritonexec.utils.host import is_host
 
 # torch never returns pinned memory to the system, so larger uploads wait for the stream instead.
 STAGING_LIMIT = 64 << 20
-
-INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def gpu_count() -> int:
@@ -42,7 +42,7 @@ def stall(index: int, cycles: int) -> None:
 
 def torch_name(device: str) -> str:
     """torch's name for a plan's device: `cpu:1` and the like are all `cpu`."""
-    return "cpu" if device.startswith("cpu") else device
+    return "cpu" if is_host(device) else device
 
 
 def device_of(tensor: torch.Tensor) -> str:
@@ -74,7 +74,7 @@ def fill_bytes(tensor: torch.Tensor, ones: bool) -> None:
         if tensor.dtype == torch.bool:
             tensor.fill_(ones)
         else:
-            tensor.detach().view(INTEGERS_BY_SIZE[tensor.itemsize]).fill_(-ones)
+            tensor.detach().view(INTEGER_OF_WIDTH[tensor.itemsize]).fill_(-ones)
 
 
 def copy(target: torch.Tensor, source: torch.Tensor, wait: bool = True) -> None:

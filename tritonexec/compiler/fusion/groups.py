@@ -17,7 +17,6 @@ in the order they were opened, so a node never joins one that comes before a gro
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -284,7 +283,8 @@ class Grouping:
         """The results of one call share a group."""
 
         def call(each: Node) -> object:
-            return dataclasses.replace(each.op, result=0), each.inputs, each.device  # type: ignore[call-arg]
+            assert isinstance(each.op, Opaque)
+            return each.op.call, each.inputs, each.device
 
         users = self.graph.users[node.inputs[0]] if node.inputs else []
         placed = (each for each in users if isinstance(each.op, Opaque) and each in self.home)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from tritonexec.builder import Value
+from tritonexec.compiler.codegen.settings import block_count
 from tritonexec.compiler.legalise.axes import in_chunks, positions, repeated
 from tritonexec.compiler.legalise.matmuls import matmul
 from tritonexec.compiler.legalise.reductions import reduce_rows
@@ -35,7 +36,7 @@ def attention(op: Attention, operands: Sequence[Value], target: Target) -> Value
         return _unfused(op, operands, target).to(result.dtype)
     if not op.causal and op.part not in ROW_PARTS and (group := _group_size(*operands[:3])) > 1:
         return attention(op, _grouped(operands, group), target).reshape(result.shape)
-    programs = upper(product(q.shape[:-2])) * -(-upper(q.shape[-2]) // 16)
+    programs = upper(product(q.shape[:-2])) * block_count(q.shape[-2], 16)
     parts = min(2 * target.sm_count // programs, upper(keys) // _MIN_KEYS_PER_PART, _MAX_PARTS)
     # Under a mask, as in a cache that is still filling, a call typically reads half of the keys or fewer.
     is_short = upper(keys) <= 2 * _MIN_SPLIT_KEYS if len(operands) > 3 else upper(keys) < _MIN_SPLIT_KEYS

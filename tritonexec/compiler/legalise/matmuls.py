@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import torch
 
 from tritonexec.builder import Value
+from tritonexec.compiler.codegen.settings import block_count
 from tritonexec.compiler.fusion.operands import is_decoded
 from tritonexec.compiler.kernel import FEW_ROWS
 from tritonexec.compiler.legalise import float8
 from tritonexec.compiler.legalise.axes import padded
 from tritonexec.compiler.legalise.reductions import is_window, reduce_rows
-from tritonexec.compiler.rewriting import MAX_VIEWS, behind_views
+from tritonexec.compiler.rewriting import MAX_VIEWS, behind_views, with_bias
 from tritonexec.ir.graph import Constant, Input, Node, Stored
 from tritonexec.ir.primitives import Cast, Gather, Matmul, Remap, Reshape, View
 from tritonexec.ir.primitives.views import Packed
@@ -40,9 +41,7 @@ def matmul(op: Matmul, operands: Sequence[Value], target: Target, feeds_reductio
         total = _split_k(op, a, b, parts)
     else:
         return a.builder.emit(op, *(_with_fourth_channel(a, b) or (a, b)), *bias)
-    for each in bias:
-        total = total + each.to(total.dtype).unsqueeze(-2)
-    return total.to(op.dtype)
+    return with_bias(total, bias).to(op.dtype)
 
 
 def _is_gemv(a: Value, b: Value) -> bool:
@@ -82,7 +81,7 @@ def _split_k_parts(a: Value, b: Value, target: Target, feeds_reduction: bool) ->
     depth = a.shape[-1]
     if a.ndim != 2 or not isinstance(depth, int):
         return 1
-    tiles = -(-upper(a.shape[0]) // 64) * -(-upper(b.shape[1]) // 64)
+    tiles = block_count(a.shape[0], 64) * block_count(b.shape[1], 64)
     has_norm_kernel = feeds_reduction and upper(a.shape[0]) > FEW_ROWS
     if not has_norm_kernel and (16 * tiles > target.sm_count or depth < 8192):
         return 1

@@ -18,10 +18,10 @@ from tritonexec.builder import Value
 from tritonexec.compiler.legalise.axes import in_chunks, positions, taken
 from tritonexec.compiler.legalise.reductions import reduce_rows
 from tritonexec.ir.primitives import TopK
-from tritonexec.ir.primitives.bits import INTEGER_OF_WIDTH
 from tritonexec.ir.primitives.reductions import Sort
 from tritonexec.ir.symbolic.algebra import ceil_div, minimum
 from tritonexec.ir.symbolic.expr import Dim, upper
+from tritonexec.ir.types import INTEGER_OF_WIDTH
 from tritonexec.options import Target
 
 _MIN_BLOCK, _MAX_BLOCK = 1024, 4096  # How many keys of a long row one program sorts.

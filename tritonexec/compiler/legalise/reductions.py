@@ -7,8 +7,8 @@ import math
 
 from tritonexec.builder import OPS, Value
 from tritonexec.compiler.legalise.axes import in_chunks, taken
-from tritonexec.compiler.rewriting import behind_views, function_of
-from tritonexec.ir.primitives import Expand, Reduce, Remap
+from tritonexec.compiler.rewriting import function_of, is_remapped
+from tritonexec.ir.primitives import Expand, Reduce
 from tritonexec.ir.primitives.reductions import COMBINERS, POSITIONAL, identity
 from tritonexec.ir.symbolic.algebra import ceil_div
 from tritonexec.ir.symbolic.expr import Dim, upper
@@ -26,7 +26,7 @@ def is_window(x: Value, length: Dim) -> bool:
     """Whether the rows of `x` are a sliding window's few taps. Unrolled, they vectorise across channels."""
     if not isinstance(length, int) or length > MAX_UNROLLED:
         return False
-    return any(isinstance(view.op, Remap) for view in behind_views(x.node, x.node.device)[1])
+    return is_remapped(x.node, x.node.device)
 
 
 def reduce(op: Reduce, x: Value, target: Target, split_length: int = SPLIT_LENGTH) -> Value:

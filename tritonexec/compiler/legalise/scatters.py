@@ -11,9 +11,8 @@ from tritonexec.compiler.legalise.axes import positions, repeated
 from tritonexec.compiler.legalise.reductions import reduce_rows
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir.primitives import Gather, Scatter
-from tritonexec.ir.primitives.bits import INTEGER_OF_WIDTH
 from tritonexec.ir.symbolic.expr import upper
-from tritonexec.ir.types import compute_dtype
+from tritonexec.ir.types import INTEGER_OF_WIDTH, compute_dtype
 from tritonexec.options import Target
 
 MAX_PRODUCT_PAIRS = 1 << 34

@@ -22,7 +22,7 @@ from tritonexec.ir.primitives.checks import static
 from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.symbolic.algebra import evaluate
 from tritonexec.ir.symbolic.expr import Index, Symbol, Var, variables_of
-from tritonexec.ir.symbolic.indices import loop_index
+from tritonexec.ir.symbolic.indices import inverse_order, loop_index
 from tritonexec.ir.types import TensorType
 
 _names: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
@@ -74,7 +74,7 @@ def gather_constants(graph: Graph) -> Graph:
             name = node.op.name if is_same else derived_name(f"{order}{list(dense.shape)}", [node])
             held[place] = Constant(name, dense.cpu().contiguous())
         stored = _stored_or_formula(node, held[place])
-        permuted = node.derive(Permute(tuple(map(order.index, range(tensor.ndim)))), stored)
+        permuted = node.derive(Permute(inverse_order(order)), stored)
         return supersede(node, node.derive(Expand(node.type.shape), permuted))
 
     return rewrite(graph, rule)
@@ -113,7 +113,7 @@ def supersede(old: Node, new: Node) -> Node:
         if isinstance(op, Reshape | Expand) and source.type.numel == node.type.numel:
             op = Reshape(source.type.shape)
         elif isinstance(op, Permute):
-            op = Permute(tuple(map(op.order.index, range(len(op.order)))))
+            op = Permute(inverse_order(op.order))
         elif isinstance(op, Bitcast) or (isinstance(op, Cast) and is_widening(source.type.dtype, op.dtype)):
             op = type(op)(source.type.dtype)
         elif op != Pointwise("bitwise_xor") or number(others[0]) is None:

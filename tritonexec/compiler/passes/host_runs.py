@@ -44,7 +44,7 @@ def outline_host_runs(graph: Graph) -> Graph:
     sizes, serial = tuple((symbol.name, symbol) for symbol in graph.symbols), 0
     for node in sorted(graph.nodes, key=lambda node: (levels[node], node in regions)):
         if node not in regions:
-            new[node] = dataclasses.replace(node, inputs=tuple(new[each] for each in node.inputs))
+            new[node] = node.rewired(new)
         elif outputs := results.pop(regions[node], None):
             piece, operands = _subgraph(outputs, partial(is_inside, region=regions[node]))
             function = HostProgram(piece, serial)
@@ -90,6 +90,6 @@ def _subgraph(results: list[Node], is_inside: Callable[[Node], bool]) -> tuple[G
         elif missing := [each for each in node.inputs if each not in new]:
             pending += [node, *missing]
         else:
-            new[node] = dataclasses.replace(node, inputs=tuple(new[each] for each in node.inputs))
+            new[node] = node.rewired(new)
     outputs = tuple(Output(node.origin.name, new[node]) for node in results)
     return Graph(tuple(new[node] for node in operands), outputs), operands

@@ -23,12 +23,13 @@ from tritonexec.compiler.rewriting import (
     Replacements,
     behind_views,
     function_of,
+    is_remapped,
     rewrite,
     sole_user,
     values_for,
 )
 from tritonexec.ir.graph import Constant, Graph, Node
-from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Pointwise, Reduce, Remap, Reshape, Slice
+from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Pointwise, Reduce, Reshape, Slice
 from tritonexec.ir.symbolic.expr import upper
 from tritonexec.ir.symbolic.indices import flatten, loop_index
 from tritonexec.ir.types import FLOATS, TensorType
@@ -179,8 +180,7 @@ def lay_out_weights(graph: Graph) -> Graph:
 
 
 def _is_depthwise(matmul: Node) -> bool:
-    views = behind_views(matmul.inputs[0], matmul.device)[1]
-    return matmul.type.shape[2:] == (1,) and any(isinstance(view.op, Remap) for view in views)
+    return matmul.type.shape[2:] == (1,) and is_remapped(matmul.inputs[0], matmul.device)
 
 
 def _needs_layout(graph: Graph, node: Node) -> bool:

@@ -34,7 +34,7 @@ from tritonexec.ir.graph import Graph, Input, Node, Output, topological
 from tritonexec.ir.primitives import Reduce, Reshape, Scan, TopK
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.primitives.reference import evaluate
-from tritonexec.ir.specialise import symbols_in
+from tritonexec.ir.specialise import symbols_in, symbols_of_nodes
 from tritonexec.ir.symbolic.algebra import substitute
 from tritonexec.ir.symbolic.expr import Dim, Symbol, upper
 from tritonexec.ir.types import dtype_name
@@ -219,7 +219,7 @@ class _CallInFrame:
         if number not in importer.outcomes:
             graph, key = _graph_of([condition]), f"{self.frame.prefix}{self.outputs}{len(importer.outcomes)}"
             inputs = run_time_sources(graph.inputs)
-            sizes = [each.name for each in symbols_in(tuple((node.op, node.type) for node in graph.nodes))]
+            sizes = [each.name for each in symbols_of_nodes(graph.nodes)]
             if set(inputs) <= case.values.keys() and set(sizes) <= case.sizes.keys():
                 outcome = bool(evaluate(graph, [case.values[name] for name in inputs], sizes=case.sizes)[0])
             elif (outcome := case.outcomes.get(key)) is None:  # type: ignore[assignment]
@@ -253,7 +253,7 @@ def _is_shape_arithmetic(node: Node) -> bool:
 
 
 def _measured_in(nodes: Sequence[Node]) -> list[Symbol]:
-    return measured(*symbols_in(tuple((node.op, node.type) for node in nodes)))
+    return measured(*symbols_of_nodes(nodes))
 
 
 def _definition(operator: Operator, operands: Sequence[Any], attributes: Mapping[str, Any]) -> Body:

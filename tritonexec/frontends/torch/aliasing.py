@@ -15,7 +15,7 @@ from tritonexec.ir.graph import Input, Node
 from tritonexec.ir.primitives import Permute, Reshape, Scatter, Slice, View
 from tritonexec.ir.symbolic import algebra
 from tritonexec.ir.symbolic.expr import Index, Symbol, variables_of
-from tritonexec.ir.symbolic.indices import loop_index
+from tritonexec.ir.symbolic.indices import inverse_order, loop_index
 
 
 @dataclass(eq=False)
@@ -93,7 +93,7 @@ def _written_back(base: Value, views: Sequence[Node], value: Value) -> Value:
     for view, parent in zip(reversed(views), reversed(parents)):
         match view.op:
             case Permute(order):
-                value = value.permute([order.index(axis) for axis in range(len(order))])
+                value = value.permute(inverse_order(order))
             case Slice(axis, start, length, step):
                 value = parent.slice_scatter(value, axis, start, start + length * step, step)
             case _:

@@ -10,8 +10,6 @@ from tritonexec.ir.graph import Op
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import TensorType, dtype_name
 
-INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By bytes.
-
 
 @dataclass(frozen=True)
 class Bitcast(Op):

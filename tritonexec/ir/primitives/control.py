@@ -6,7 +6,7 @@ A body holds no weights and no state: all that it reads is an operand. It sees t
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tritonexec.ir.graph import Graph, Measure
 from tritonexec.ir.primitives.checks import require
@@ -18,11 +18,6 @@ from tritonexec.ir.types import TensorType
 @dataclass(frozen=True)
 class Control(Opaque):
     results: tuple[TensorType, ...] = field(repr=False)
-
-    @property
-    def call(self) -> Control:
-        """Equal for all the results of one call."""
-        return replace(self, result=0)
 
     @property
     def bodies(self) -> list[Graph]:

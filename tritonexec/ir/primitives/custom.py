@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -45,7 +44,7 @@ def custom_calls(*graphs: Graph) -> dict[str, RecordedOp]:
     calls: dict[str, dict[Custom, None]] = {}
     for node in (node for graph in graphs for node in graph.nodes):
         if isinstance(node.op, Custom):
-            calls.setdefault(node.op.name, {})[dataclasses.replace(node.op, result=0)] = None
+            calls.setdefault(node.op.name, {})[node.op.call] = None
     for name, each in calls.items():
         is_one_op = len({call.definition for call in each}) == 1
         require(is_one_op, f"two custom ops are named {name!r}: to save the graph, give each its own `name`")

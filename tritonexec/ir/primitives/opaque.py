@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 from tritonexec.ir.graph import Op, Origin
 from tritonexec.ir.types import TensorType
@@ -21,6 +21,11 @@ class Opaque(Op):
 
     # Whether the step sees only addresses, so that a reshaped buffer can stand in for an operand or a result.
     takes_pointers: ClassVar[bool] = False
+
+    @property
+    def call(self) -> Self:
+        """Equal for all the results of one call."""
+        return replace(self, result=0)
 
     def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         raise NotImplementedError

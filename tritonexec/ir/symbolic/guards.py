@@ -68,7 +68,7 @@ class SizeRule:
 
     def check(self, sizes: Mapping[str, int]) -> None:
         if not holds(self.condition, sizes):
-            found = ", ".join(f"{name} = {sizes.get(name)}" for name in sorted(names_in(self.condition)))
+            found = spell_sizes(self.condition, sizes)
             raise BindingError(f"{self.node} needs {spell(self.condition)}, got {found}")
 
     def to_json(self) -> list[Any]:
@@ -110,6 +110,11 @@ def names_in(formula: Formula) -> set[str]:
     if isinstance(formula, tuple):
         return set().union(*map(names_in, formula[1:]))
     return {formula} if isinstance(formula, str) else set()
+
+
+def spell_sizes(formula: Formula, sizes: Mapping[str, int]) -> str:
+    """The values of the sizes that `formula` names, for a message."""
+    return ", ".join(f"{name} = {sizes.get(name)}" for name in sorted(names_in(formula)))
 
 
 def spell(formula: Formula, nested: bool = False) -> str:

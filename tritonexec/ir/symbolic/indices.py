@@ -47,6 +47,11 @@ def product(dims: Sequence[Dim]) -> Dim:
     return math.prod(dims)  # type: ignore[type-var, return-value]
 
 
+def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
+    """The permutation of axes that undoes `order`."""
+    return tuple(map(order.index, range(len(order))))
+
+
 def dense_strides(shape: Sequence[Dim], order: Sequence[int] | None = None) -> Index:
     """Strides with no gaps. `order` lists the axes from the slowest to the fastest."""
     strides: list[Dim] = [0] * len(shape)

@@ -14,7 +14,7 @@ from tritonexec.ir.primitives import Cast, Gather, Pad, Pointwise, View
 from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.symbolic.expr import Index, Var, variables_of
 from tritonexec.ir.symbolic.indices import loop_index
-from tritonexec.ir.types import FLOAT8, FLOATS, INTEGERS
+from tritonexec.ir.types import FLOAT8, FLOATS_UP_TO_32, INTEGERS
 
 _MAX_DEPTH = 24
 
@@ -60,12 +60,14 @@ def _through(node: Node, depth: int) -> Affine | None:
     if isinstance(op, Pad):
         return (found := inner(first)) and _padded(found, op, others[0])
     if isinstance(op, Cast):
-        keeps_values = dtype in FLOATS[:3] or (dtype in INTEGERS and is_widening(first.type.dtype, dtype))
+        keeps_values = dtype in FLOATS_UP_TO_32 or (
+            dtype in INTEGERS and is_widening(first.type.dtype, dtype)
+        )
         return inner(first) if keeps_values else None
     if function_of(node) == "sub" and (found := inner(first)) and found.scale is None:
         zero = others[0].float() if found.zero is None else found.zero + others[0].float()
         return replace(found, zero=zero) if _cannot_wrap(found.codes.node, node.inputs[1], dtype) else None
-    if function_of(node) == "mul" and dtype in FLOATS[:3]:
+    if function_of(node) == "mul" and dtype in FLOATS_UP_TO_32:
         # A scale may itself be made of codes, so the operand that repeats less is the one to follow.
         for codes, factor in sorted([values, values[::-1]], key=lambda pair: _is_repeated(pair[0].node)):
             if found := inner(codes.node, cost=_MAX_DEPTH // 4):

@@ -10,7 +10,7 @@ import torch
 from tritonexec.builder import Value
 from tritonexec.compiler.kernel import FEW_ROWS
 from tritonexec.compiler.passes.constants import store, supersede, weight_of
-from tritonexec.compiler.rewriting import MAX_VIEWS, Replacements, rewrite, values_for
+from tritonexec.compiler.rewriting import MAX_VIEWS, Replacements, rewrite, values_for, with_bias
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Cast, Gather, Matmul, Permute, Reshape
 from tritonexec.ir.primitives.quantised import Quantised
@@ -59,9 +59,7 @@ def pack_weights(graph: Graph) -> Graph:
                     codes, scale = (left.builder.emit(step.op, part, *indices) for part in (codes, scale))
             product = dataclasses.replace(node.op, dtype=torch.float32)
             total = left.builder.emit(product, left, codes.to(left.dtype)) * scale.narrow(-2, 0, 1)
-            for each in bias:
-                total = total + each.float().unsqueeze(-2)
-            return total.to(node.type.dtype).node
+            return with_bias(total, bias).to(node.type.dtype).node
         return None
 
     return rewrite(graph, rule)

@@ -8,19 +8,20 @@ from tritonexec.builder import Value
 from tritonexec.compiler.passes.constants import uniform_value
 from tritonexec.compiler.passes.folding import static_value
 from tritonexec.compiler.passes.quantisation.affine import Affine, as_affine, fits, integer_range
-from tritonexec.compiler.rewriting import Replacements, rewrite, values_for
+from tritonexec.compiler.rewriting import Replacements, rewrite, values_for, with_bias
 from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import Matmul
 from tritonexec.ir.symbolic.expr import Var, upper
 from tritonexec.ir.symbolic.indices import loop_index
-from tritonexec.ir.types import FLOAT8, FLOATS
+from tritonexec.ir.types import FLOAT8, FLOATS_UP_TO_32
 
 _MAX_EXACT_DEPTH = 2**31 // 255**2  # A longer sum of centred codes could overflow int32.
+_OPERAND_DTYPES = (*FLOATS_UP_TO_32, torch.int32)
 
 
 def multiply_codes(graph: Graph) -> Graph:
     def rule(node: Node, new: Replacements) -> Node | None:
-        if not isinstance(node.op, Matmul) or node.inputs[0].type.dtype not in (*FLOATS[:3], torch.int32):
+        if not isinstance(node.op, Matmul) or node.inputs[0].type.dtype not in _OPERAND_DTYPES:
             return None
         left, right, *bias = values_for(node, *new[node].inputs)
         if right.shape[-1] == 1 or right.shape[-2] in (0, 1):  # No tensor core would be used.
@@ -32,9 +33,7 @@ def multiply_codes(graph: Graph) -> Graph:
             return None
         for scale in (None if a.scale is None else a.scale.mT, b.scale):
             total = total if scale is None else total * scale
-        for each in bias:
-            total = total + each.to(total.dtype).unsqueeze(-2)
-        return total.to(node.type.dtype).node
+        return with_bias(total, bias).to(node.type.dtype).node
 
     return rewrite(graph, rule)
 

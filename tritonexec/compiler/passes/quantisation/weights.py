@@ -14,18 +14,18 @@ from tritonexec.compiler.passes.quantisation.affine import as_affine
 from tritonexec.compiler.rewriting import (
     MAX_VIEWS,
     Replacements,
-    behind_views,
+    is_remapped,
     operand_op,
     rewrite,
     values_for,
 )
 from tritonexec.ir.graph import Constant, Graph, Node
-from tritonexec.ir.primitives import Cast, Expand, Gather, Matmul, Permute, Remap, View
+from tritonexec.ir.primitives import Cast, Expand, Gather, Matmul, Permute, View
 from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.primitives.quantised import Quantised
 from tritonexec.ir.symbolic.expr import Var, upper, variables
 from tritonexec.ir.symbolic.indices import loop_index
-from tritonexec.ir.types import FLOAT8, FLOATS
+from tritonexec.ir.types import FLOAT8, FLOATS, FLOATS_UP_TO_32
 
 MIN_DEPTH, MIN_COLUMNS = 32, 16  # A smaller weight, such as a router's, saves little and matters much.
 INT4_GROUP = 64
@@ -139,10 +139,10 @@ def _rounded(rows: torch.Tensor, kind: str) -> tuple[int, torch.Tensor, torch.Te
 def _weights(graph: Graph, with_convolutions: bool = True) -> Iterator[tuple[Node, int]]:
     """The float values that products sum over, behind lookups and repeats, each with that axis."""
     for matmul in graph.nodes:
-        if not isinstance(matmul.op, Matmul) or matmul.inputs[1].type.dtype not in FLOATS[:3]:
+        if not isinstance(matmul.op, Matmul) or matmul.inputs[1].type.dtype not in FLOATS_UP_TO_32:
             continue
         left, node = matmul.inputs[:2]
-        if not with_convolutions and any(isinstance(x.op, Remap) for x in behind_views(left, left.device)[1]):
+        if not with_convolutions and is_remapped(left, left.device):
             continue
         index = loop_index(node.type.shape)
         k, depth, found = index[-2], node.type.shape[-2], (node, len(index) - 2)

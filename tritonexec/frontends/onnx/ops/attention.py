@@ -68,7 +68,11 @@ def attention(
         same_shape(broadcast_shape(mask.shape, scores), scores)
     scale = 1 / math.sqrt(exact(q.shape[3]) or 1) if scale is None else scale
     result = q.scaled_dot_product_attention(k, v, mask, is_causal=is_top_left, scale=scale, enable_gqa=True)
-    return result.transpose(1, 2).flatten(2) if packed else result, k, v
+    return join_heads(result) if packed else result, k, v
+
+
+def join_heads(x: Value) -> Value:
+    return x.transpose(1, 2).flatten(2)
 
 
 def split_heads(x: Value, count: int) -> Value:

@@ -14,7 +14,7 @@ from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import Number, OperatorCall, compatible, lowers
 from tritonexec.frontends.onnx.model import MICROSOFT
 from tritonexec.frontends.onnx.open_sizes import exact, same, same_shape
-from tritonexec.frontends.onnx.ops.attention import split_heads
+from tritonexec.frontends.onnx.ops.attention import join_heads, split_heads
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.algebra import maximum
 from tritonexec.ir.symbolic.expr import Dim
@@ -24,10 +24,6 @@ def _refuse(**options: Any) -> None:
     for name, value in options.items():
         if isinstance(value, Value) or value:
             raise UnsupportedError(f"its {name} is not supported")
-
-
-def _join_heads(x: Value) -> Value:
-    return x.transpose(1, 2).flatten(2)
 
 
 def _after(past: Value | None, new: Value) -> Value:
@@ -72,7 +68,7 @@ def _attend(
         bias = visible if bias is None else bias.where(visible, -math.inf)
     if bias is not None:
         compatible(bias, g.zeros(*q.shape[:3], keys))
-    return _join_heads(q.scaled_dot_product_attention(k, v, bias, scale=scale or None))
+    return join_heads(q.scaled_dot_product_attention(k, v, bias, scale=scale or None))
 
 
 @lowers(f"{MICROSOFT}.Attention")
@@ -180,7 +176,7 @@ def rotary_embedding(
     else:
         same_shape(positions.shape, (batch, length))
     turned = _rotated(heads, positions, cos, sin, interleaved)
-    return turned if x.ndim == 4 else _join_heads(turned)
+    return turned if x.ndim == 4 else join_heads(turned)
 
 
 @lowers(f"{MICROSOFT}.GroupQueryAttention")
@@ -240,8 +236,8 @@ def group_query_attention(
         mask = bias.reshape(*bias.shape[:3], room).where(mask, -math.inf)
     if softcap or smooth_softmax > 0 or head_sink is not None:
         sink = g.zeros(num_heads) if smooth_softmax > 0 and head_sink is None else head_sink
-        return _join_heads(_attend_in_steps(q, k, v, mask, scale, softcap, sink)), k, v
-    return _join_heads(q.scaled_dot_product_attention(k, v, mask, scale=scale or None, enable_gqa=True)), k, v
+        return join_heads(_attend_in_steps(q, k, v, mask, scale, softcap, sink)), k, v
+    return join_heads(q.scaled_dot_product_attention(k, v, mask, scale=scale or None, enable_gqa=True)), k, v
 
 
 def _cache(past: Value | None, new: Value, starts: Value, room: Dim) -> Value:
