@@ -15,6 +15,7 @@ from tritonexec.ir.graph import Graph, Node
 from tritonexec.ir.primitives import reference
 from tritonexec.ir.primitives.control import all_measures
 from tritonexec.ir.size_choices import size_choices, within
+from tritonexec.ir.specialise import sizes_of
 from tritonexec.ir.symbolic.algebra import evaluate
 from tritonexec.ir.symbolic.expr import Dim, Symbol, lower, upper
 from tritonexec.ir.types import TensorType, dtype_name
@@ -185,12 +186,6 @@ def fallback_member(graph: Graph, fallback: GraphFamily, tensors: Sequence[torch
         with contextlib.suppress(BindingError):  # The runtime's own check of `graph` explains it better.
             return fallback.specialise(tensors)
     return None
-
-
-def sizes_of(types: Iterable[TensorType], shapes: Shapes) -> dict[str, int]:
-    """The value of each symbol that is, by itself, a size in `types`."""
-    pairs = (pair for each, shape in zip(types, shapes) for pair in zip(each.shape, shape))
-    return {size.name: given for size, given in pairs if isinstance(size, Symbol) and given is not None}
 
 
 def _value_choices(name: str, given: Any, kind: TensorType) -> list[torch.Tensor]:

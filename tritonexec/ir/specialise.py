@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from tritonexec.ir.graph import Graph, Node, Stored
 from tritonexec.ir.symbolic.algebra import substitute
 from tritonexec.ir.symbolic.expr import Dim, Expr, Symbol, Var, variables_of
+from tritonexec.ir.types import TensorType
 
 T = TypeVar("T")
 
@@ -46,6 +47,12 @@ def symbols_of_nodes(nodes: Iterable[Node]) -> list[Symbol]:
 
 def has_symbols(value: object) -> bool:
     return bool(symbols_in(value))
+
+
+def sizes_of(types: Iterable[TensorType], shapes: Iterable[Iterable[int | None]]) -> dict[str, int]:
+    """The value of each symbol that is, by itself, a size in `types`."""
+    pairs = (pair for each, shape in zip(types, shapes) for pair in zip(each.shape, shape))
+    return {size.name: given for size, given in pairs if isinstance(size, Symbol) and given is not None}
 
 
 def with_sizes(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:

@@ -17,6 +17,7 @@ from tritonexec.compiler.rewriting import behind_views, replay, rewrite
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Output, Stored, WeightNames, topological
 from tritonexec.ir.primitives.quantised import Quantised
 from tritonexec.ir.primitives.reference import walk_nodes
+from tritonexec.ir.symbolic.indices import stride_order
 from tritonexec.ir.types import TensorType
 
 Weights = Mapping[str, torch.Tensor]
@@ -127,8 +128,7 @@ def _evaluate(nodes: Sequence[Node]) -> dict[Node, torch.Tensor]:
 
 
 def _is_permuted(tensor: torch.Tensor) -> bool:
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
-    return not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
+    return not tensor.is_contiguous() and tensor.permute(stride_order(tensor.stride())).is_contiguous()
 
 
 def _laid_out(tensor: torch.Tensor, strides: Sequence[int] | None) -> torch.Tensor:

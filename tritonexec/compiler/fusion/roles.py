@@ -60,12 +60,6 @@ def is_history(graph: Graph, node: Node) -> bool:
     return isinstance(node.op, Concat) and len(users) > 1 and is_linked
 
 
-def under_reshapes(node: Node) -> Node:
-    while isinstance(node.op, Reshape):
-        (node,) = node.inputs
-    return node
-
-
 def under_reshapes_and_permutes(node: Node) -> Node:
     while isinstance(node.op, Reshape | Permute):
         (node,) = node.inputs

@@ -22,7 +22,7 @@ from tritonexec.ir.primitives.checks import static
 from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.symbolic.algebra import evaluate
 from tritonexec.ir.symbolic.expr import Index, Symbol, Var, variables_of
-from tritonexec.ir.symbolic.indices import inverse_order, loop_index
+from tritonexec.ir.symbolic.indices import inverse_order, loop_index, stride_order
 from tritonexec.ir.types import TensorType
 
 _names: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
@@ -64,7 +64,7 @@ def gather_constants(graph: Graph) -> Graph:
             return None
         whole = node.op.tensor.detach()
         tensor = whole[tuple(slice(None if stride else 1) for stride in whole.stride())]  # Undoes broadcasts.
-        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+        order = stride_order(tensor.stride())
         if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
             order = list(range(tensor.ndim))
         dense = tensor.permute(order)

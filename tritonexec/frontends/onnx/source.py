@@ -14,7 +14,8 @@ from tritonexec.frontends.onnx import records, require_onnx
 from tritonexec.frontends.onnx.cases import Case, Undetermined
 from tritonexec.frontends.onnx.model import Body, Model
 from tritonexec.ir.blame import as_graph_error
-from tritonexec.ir.family import MAX_VALUE_ELEMENTS, Member, Shapes, Source, sizes_of
+from tritonexec.ir.family import MAX_VALUE_ELEMENTS, Member, Shapes, Source
+from tritonexec.ir.specialise import sizes_of
 
 MAX_CASES = 64
 

@@ -19,10 +19,11 @@ from tritonexec.frontends.onnx.lowering import LOWERINGS
 from tritonexec.frontends.onnx.model import Body, Model, Operator
 from tritonexec.frontends.onnx.open_sizes import Narrowing, NeedsSizes
 from tritonexec.frontends.onnx.source import OnnxSource
-from tritonexec.ir.family import GraphFamily, Member, NarrowedGraph, Shapes, sizes_of
+from tritonexec.ir.family import GraphFamily, Member, NarrowedGraph, Shapes
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.primitives.control import Loop
+from tritonexec.ir.specialise import sizes_of
 from tritonexec.ir.symbolic.algebra import substitute
 from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
 from tritonexec.ir.types import TensorType

@@ -31,7 +31,7 @@ from tritonexec.frontends.torch.table import Refusal, Rule
 from tritonexec.ir.symbolic import guards
 from tritonexec.ir.symbolic.algebra import at_most, below
 from tritonexec.ir.symbolic.expr import Dim
-from tritonexec.ir.symbolic.indices import dense_strides, offset_of
+from tritonexec.ir.symbolic.indices import dense_strides, offset_of, stride_order
 from tritonexec.ir.types import TensorType
 from tritonexec.utils.compat import FakeTensor, OpOverload, schema_of, storage_id
 
@@ -279,7 +279,7 @@ class AtenLowering:
             return x
         if source.follows_input and not self._decomposing:
             raise Refusal("its result depends on the strides of the inputs; use unfold, diagonal or a slice")
-        order = sorted(range(x.ndim), key=lambda axis: -_hint(fake.stride(axis)))
+        order = stride_order([_hint(fake.stride(axis)) for axis in range(x.ndim)])
         dense = dense_strides(x.shape, order)
         is_dense = all(n == 1 or a == b for n, a, b in zip(x.shape, own, dense))
         last = start + offset_of([n - 1 for n in shape], strides)

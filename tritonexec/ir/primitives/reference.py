@@ -9,8 +9,7 @@ from typing import TypeVar
 import torch
 
 from tritonexec.ir.graph import Graph, Node, State
-from tritonexec.ir.specialise import with_sizes
-from tritonexec.ir.symbolic.expr import Symbol
+from tritonexec.ir.specialise import sizes_of, with_sizes
 from tritonexec.utils.host import on_host
 
 Tensors = Mapping[str, torch.Tensor]
@@ -46,8 +45,7 @@ def walk(
 ) -> Iterator[tuple[Node, torch.Tensor]]:
     """Yields each node of `graph` with its value on the CPU."""
     if sizes is None:
-        pairs = (pair for node, x in zip(graph.inputs, inputs) for pair in zip(node.type.shape, x.shape))
-        sizes = {size.name: value for size, value in pairs if isinstance(size, Symbol)}
+        sizes = sizes_of((node.type for node in graph.inputs), (x.shape for x in inputs))
     sized = with_sizes(graph, sizes)
     given = dict(zip(sized.inputs, inputs, strict=True))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tritonexec.ir.graph import Op
+from tritonexec.ir.graph import Node, Op
 from tritonexec.ir.primitives.checks import require, require_axes, static
 from tritonexec.ir.symbolic.algebra import at_most, below, evaluate, substitute
 from tritonexec.ir.symbolic.expr import Dim, Expr, Index, Var, variables_of
@@ -230,6 +230,12 @@ class Concat(Op):
             if end != start and False not in inside:
                 yield which, replaced(index, self.axis, position - start), inside
             start = end
+
+
+def under_reshapes(node: Node) -> Node:
+    while isinstance(node.op, Reshape):
+        (node,) = node.inputs
+    return node
 
 
 def replaced(values: Index, axis: int, value: Dim) -> Index:

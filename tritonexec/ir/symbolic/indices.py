@@ -47,6 +47,11 @@ def product(dims: Sequence[Dim]) -> Dim:
     return math.prod(dims)  # type: ignore[type-var, return-value]
 
 
+def stride_order(strides: Sequence[int]) -> list[int]:
+    """The axes from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
 def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
     """The permutation of axes that undoes `order`."""
     return tuple(map(order.index, range(len(order))))

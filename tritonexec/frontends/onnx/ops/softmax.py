@@ -10,7 +10,8 @@ from tritonexec.builder import Value
 from tritonexec.builder.operands import floating
 from tritonexec.frontends.onnx.lowering import OperatorCall, along, axis_of, lower_all, lowers
 from tritonexec.ir.graph import Node
-from tritonexec.ir.primitives import Cast, Pointwise, Reduce, Reshape
+from tritonexec.ir.primitives import Cast, Pointwise, Reduce
+from tritonexec.ir.primitives.views import under_reshapes
 from tritonexec.ir.types import compute_dtype
 
 
@@ -55,19 +56,13 @@ lower_all(
 def log(x: Value) -> Value:
     """The logarithm of a sum of exponentials is a log-softmax spelled out, and is made as precise."""
     # A sum of a half type is taken in float32, so it stands between two casts.
-    total = _before_reshapes(_before_cast(_before_reshapes(x.node), compute_dtype(x.dtype)))
+    total = under_reshapes(_before_cast(under_reshapes(x.node), compute_dtype(x.dtype)))
     if isinstance(total.op, Reduce) and total.op.kind == "sum":
         (terms,) = total.inputs
         powers = _before_cast(terms, x.dtype)
         if powers.op == Pointwise("exp") and powers.type.dtype == x.dtype:
             return _log_of_total(Value(x.builder, terms), total.op.axes).to(x.dtype).reshape(x.shape)
     return x.log()
-
-
-def _before_reshapes(node: Node) -> Node:
-    while isinstance(node.op, Reshape):
-        node = node.inputs[0]
-    return node
 
 
 def _before_cast(node: Node, source: torch.dtype) -> Node:
