@@ -15,22 +15,14 @@ import torch
 
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
-from tritonexec.compiler.codegen.settings import (
-    Pointer,
-    Tiles,
-    block_count,
-    divides,
-    interpreter_block,
-    next_power_of_2,
-)
+from tritonexec.compiler.codegen.settings import Tiles, divides
 from tritonexec.compiler.codegen.visibility import FEW_QUERIES, MaskScan, Span
 from tritonexec.compiler.codegen.writer import Term
-from tritonexec.compiler.kernel import Attend, Kernel
+from tritonexec.compiler.kernel import Attend
 from tritonexec.ir.primitives.contractions import ROW_PARTS
 from tritonexec.ir.symbolic.algebra import ceil_div, minimum
 from tritonexec.ir.symbolic.expr import Dim, upper
 from tritonexec.ir.symbolic.indices import product, unflatten
-from tritonexec.options import Target
 
 _SCORES = ("M", "S")
 _MINUS_INFINITY = 'float("-inf")'
@@ -40,48 +32,6 @@ _UNDERFLOW = 104  # In float32, `exp` of minus this is zero.
 _LOG2_E = math.log2(math.e)
 _MIN_DEFERRED_SCALE = 1e-30  # Triton makes a smaller number a float64.
 _MAX_KEYS_IN_ONE_LOOP = 256  # With so few, a loop for the unmasked blocks is not worth compiling.
-
-
-def interpreter_tiles(kernel: Kernel) -> Tiles:
-    (*_, m, n), (s, k) = kernel.axes, kernel.inner
-    return Tiles(
-        (
-            interpreter_block(m.extent, 16, 512),
-            interpreter_block(s.extent, 16, 1024),
-            *(next_power_of_2(v.extent, 16, 512) for v in (k, n)),
-        )
-    )
-
-
-def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
-    (*batch, m, n), (s, k) = kernel.axes, kernel.inner
-    step = next(each for each in kernel.body if isinstance(each, Attend))
-    itemsize = kernel.body[step.operands[0]].dtype.itemsize
-    most = 512 // itemsize
-    depth = next_power_of_2(k.extent, 16, most if upper(k.extent) <= most else 64)
-    # Triton 3.6's `ptxas` leaves a `wgmma` descriptor unwritten if the second product is the narrower one.
-    width = next_power_of_2(n.extent, min(depth, 64), most)
-    heads = upper(product([var.extent for var in batch]))
-    rows = 64 if 2 * heads * block_count(m.extent, 64) >= target.sm_count else 16
-    keys = 16384 // max(depth, width, 64) // itemsize // (itemsize // 2)
-    keys = min(keys, 64) if rows == 64 and upper(s.extent) > keys else keys
-    is_decoding = upper(m.extent) <= FEW_QUERIES and upper(s.extent) > 2 * keys
-    options = [
-        (rows, keys, 4, 3 if is_decoding else 2),  # Few queries do too little work to hide one load.
-        (rows, keys, 4, 2),
-        (80 - rows, keys, 4, 2),
-        (128, min(keys, 64), 8, 3),
-        (rows, keys // 2, 4, 3),
-        (16, 16, 4, 1),
-    ]
-    return [
-        Tiles(
-            (next_power_of_2(m.extent, 16, rows), next_power_of_2(s.extent, 16, keys), depth, width),
-            warps,
-            stages,
-        )
-        for rows, keys, warps, stages in options
-    ]
 
 
 class AttentionEmitter(ContractionEmitter):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tritonexec.compiler.codegen import attention, matmul, matmul_tiles, pointwise, reduction
+from tritonexec.compiler.codegen import attention, attention_tiles, matmul, matmul_tiles, pointwise, reduction
 from tritonexec.compiler.codegen.emitter import Emitter
 from tritonexec.compiler.codegen.formulas import with_cheaper_formulas
 from tritonexec.compiler.codegen.helpers import helpers_for
@@ -22,7 +22,7 @@ _TEMPLATES: dict[Template, tuple[Any, Any]] = {
     Template.POINTWISE: (pointwise, pointwise.PointwiseEmitter),
     Template.REDUCTION: (reduction, reduction.ReductionEmitter),
     Template.MATMUL: (matmul_tiles, matmul.MatmulEmitter),
-    Template.ATTENTION: (attention, attention.AttentionEmitter),
+    Template.ATTENTION: (attention_tiles, attention.AttentionEmitter),
 }
 _IMPORTS = {
     "libdevice.": "from triton.language.extra import libdevice",
