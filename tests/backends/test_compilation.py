@@ -210,7 +210,7 @@ def test_processes_share_a_cache_and_one_is_killed(compiled):
 
 @pytest.mark.parametrize("name", ["sm_70", "sm_91", "hopper", ""])
 def test_unknown_targets_are_refused(name):
-    with pytest.raises(UnsupportedError, match="sm_80, sm_86"):
+    with pytest.raises(UnsupportedError, match="sm_75, sm_80, sm_86"):
         parse_target(name)
 
 

@@ -15,13 +15,17 @@ KIB = 1024
 
 # Each with the SM count of a typical GPU, and the shared memory that one program may ask for.
 _ARCHITECTURES = {
+    75: Target(75, 40, 64 * KIB),  # T4
     80: Target(80, 108, 163 * KIB),  # A100
     86: Target(86, 72, 99 * KIB),  # A10
     87: Target(87, 16, 163 * KIB),  # Jetson Orin
+    88: Target(88, 72, 99 * KIB),  # As sm_86.
     89: Target(89, 142, 99 * KIB),  # L40S
     90: Target(90, 132, 227 * KIB),  # H100
     100: Target(100, 148, 227 * KIB),  # B200
     103: Target(103, 148, 227 * KIB),  # B300
+    107: Target(107, 148, 227 * KIB),  # As sm_100.
+    110: Target(110, 20, 227 * KIB),  # Jetson Thor
     120: Target(120, 188, 99 * KIB),  # RTX PRO 6000
     121: Target(121, 48, 99 * KIB),  # GB10
 }
@@ -44,12 +48,12 @@ PEAK_RATES = {
 
 def blocks_per_sm(target: Target, registers: int, warps: int, shared_bytes: int) -> int:
     """How many programs of a kernel one SM holds at once."""
-    is_data_centre = target.capability in (80, 90, 100, 103)
-    most_warps, most_blocks = (64, 32) if is_data_centre else (48, 16)
+    features = target.features
     # Each quarter of an SM has 512 registers per lane, allocated in multiples of 8.
     by_registers = 4 * (512 // (-(-max(registers, 1) // 8) * 8)) // warps
-    by_shared = (target.shared_bytes + KIB) // (shared_bytes + KIB)  # CUDA reserves 1 KiB per program.
-    return min(most_blocks, most_warps // warps, by_registers, by_shared)
+    reserved = features.reserved_shared_bytes
+    by_shared = (target.shared_bytes + reserved) // max(shared_bytes + reserved, 1)
+    return min(features.max_blocks, features.max_warps // warps, by_registers, by_shared)
 
 
 def parse_target(name: str) -> Target:
@@ -65,6 +69,8 @@ def target_of(device: str) -> Target:
     """The architecture and figures of a GPU that is present."""
     gpu: Any = torch.cuda.get_device_properties(device)
     capability = 10 * gpu.major + gpu.minor
-    if capability < min(_ARCHITECTURES):
-        raise UnsupportedError(f"{device} ({gpu.name}) is sm_{capability}, but sm_80 or later is needed")
+    if capability < (oldest := min(_ARCHITECTURES)):
+        raise UnsupportedError(
+            f"{device} ({gpu.name}) is sm_{capability}, but sm_{oldest} or later is needed"
+        )
     return Target(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.name)

@@ -28,7 +28,7 @@ from tritonexec.compiler.memory import make_plan
 from tritonexec.compiler.passes import placement
 from tritonexec.compiler.steps import make_steps
 from tritonexec.ir.graph import Constant, Graph
-from tritonexec.options import Options, Target
+from tritonexec.options import Options
 from tritonexec.plan import Layout, Plan
 
 
@@ -50,20 +50,20 @@ def place(optimised: Graph, options: Options) -> Graph:
 
 def plan_constants(graph: Graph, options: Options) -> dict[int | str, torch.Tensor]:
     """The constants that `compile_plan` would give its plan, by name."""
-    legalised = legalise(passes.simplify(graph), _target(options))
+    legalised = _legalised(graph, options)
     return {node.op.name: node.op.tensor for node in legalised.nodes if isinstance(node.op, Constant)}
 
 
-def _target(options: Options) -> Target:
+def _legalised(graph: Graph, options: Options) -> Graph:
     """The interpreter gets an H100's kernels, so that tests on a CPU say something about a GPU."""
-    return next(iter(options.targets.values()), None) or options.tiles_for or parse_target("sm_90")
+    return legalise(passes.simplify(graph), options.tiles_for or parse_target("sm_90"), options.targets)
 
 
 def compile_plan(graph: Graph, options: Options, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Plan:
     """`graph` is optimised and placed, and its symbols are narrowed to one bucket."""
     bucket = "".join(f"_{each.name}_to_{each.hi}" for each in graph.symbols)[:50]
 
-    legalised = legalise(passes.simplify(graph), _target(options))
+    legalised = _legalised(graph, options)
     dump(legalised, f"plan{bucket}_1_legalised", options)
     fused = fuse(legalised, inputs, outputs)
     dump(fused, f"plan{bucket}_2_fused", options)

@@ -48,7 +48,7 @@ def _problem(task: KernelTask, options: Options, in_chain: bool) -> Problem:
     pointers = tuple(
         Pointer(each.type.dtype, each.aligned, each.role is Role.CONSTANT) for each in task.buffers
     )
-    dependent = in_chain and target is not None and target.has_dependent_launch
+    dependent = in_chain and target is not None and target.features.has_dependent_launch
     return Problem(task.kernel, pointers, target or options.tiles_for, dependent)
 
 

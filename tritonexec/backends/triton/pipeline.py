@@ -29,7 +29,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from tritonexec.backends.triton import sass
+from tritonexec.backends.triton import ptxas, sass
 from tritonexec.backends.triton.language_lock import LANGUAGE_LOCK, finish_restoring
 
 WARP_SIZE = 32
@@ -55,6 +55,8 @@ Outcomes = Generator[tuple[int, Outcome], None, None]
 
 def compile_requests(requests: Sequence[Request]) -> Outcomes:
     """Yields each request's position and outcome, as they finish. Close it to stop early."""
+    for capability in {request["capability"] for request in requests}:
+        ptxas.choose(capability)  # If there is none, that is no one kernel's failure.
     is_off = triton.knobs.runtime.interpret or not isinstance(triton.language.sum, triton.JITFunction)
     return _in_worker(requests) if is_off else _in_threads(requests)
 
@@ -108,7 +110,8 @@ def _attempt(request: Request) -> Outcome:
 def _compile(request: Request) -> Outcome:
     target = GPUTarget("cuda", request["capability"], WARP_SIZE)
     backend = make_backend(target)
-    options = backend.parse_options(dict(request["options"]))
+    assembler = ptxas.choose(target.arch)
+    options = backend.parse_options({**request["options"], "ptx_version": ptxas.ptx_version(assembler)})
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
@@ -118,6 +121,7 @@ def _compile(request: Request) -> Outcome:
         module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
+    stages["cubin"] = lambda ptx, _: ptxas.assemble(assembler, ptx, target.arch, options)
     metadata = {"target": target, **vars(options)}
     results: dict[str, Any] = {}
     for name, stage in stages.items():

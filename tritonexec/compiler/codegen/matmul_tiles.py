@@ -17,7 +17,7 @@ from tritonexec.compiler.kernel import FEW_ROWS, Apply, Kernel
 from tritonexec.ir.primitives import FUNCTIONS
 from tritonexec.ir.symbolic.expr import upper, variables
 from tritonexec.ir.symbolic.indices import product
-from tritonexec.options import Target
+from tritonexec.options import Target, TensorCores
 
 _SHAPES = [(128, 128), (128, 64), (64, 64), (64, 32), (64, 16), (16, 32)]  # The largest first.
 _FEW_ROWS_SHAPES = [(FEW_ROWS, columns) for columns in (128, 64, 32, 16)]
@@ -113,7 +113,9 @@ class _Product:
             depth = 32 if self.itemsize == 4 else (128 if crowded or rows == 128 else 256) // self.itemsize
             if self.has_few_rows and not crowded:  # One program must keep its SM's share of loads in flight.
                 depth = max(depth, _FEW_ROWS_STEP_BYTES // (columns * len(self.dots) * self.itemsize))
-            if self.target.has_dependent_launch:  # Leave half an SM, where the next kernel can start early.
+            if (
+                self.target.features.has_dependent_launch
+            ):  # Leave half an SM, where the next kernel can start early.
                 room = room // 2 - 1024
                 while depth > 32 and _MIN_STAGES * bytes_per_k * depth > room:
                     depth //= 2
@@ -130,7 +132,8 @@ class _Product:
         operands = (pair for each in self.dots for pair in zip(each.operands, (self.m, self.n)))
         plain = all(as_matrix(self.kernel, pointers, ref, outer) for ref, outer in operands)
         if (
-            self.target.capability != 90
+            not self.target.features.has_tma
+            or self.target.features.tensor_cores is not TensorCores.WARPGROUP
             or self.batch
             or self.itemsize != 2
             or len(self.dots) > 1

@@ -6,6 +6,8 @@ need no kernels of their own, and they fuse with their neighbours like anything 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tritonexec.builder import Value
 from tritonexec.compiler.legalise import experts, float8, reductions
 from tritonexec.compiler.legalise.attention import attention
@@ -39,7 +41,8 @@ _MAX_CONCATENATED = 64
 _LOOKAHEAD = 32  # How many nodes to search for a consumer.
 
 
-def legalise(graph: Graph, target: Target) -> Graph:
+def legalise(graph: Graph, default: Target, targets: Mapping[str, Target] | None = None) -> Graph:
+    """Each node is legalised for its device's entry in `targets`, and else for `default`."""
     routings: dict[experts.Choice, experts.Routing] = {}
 
     def rule(node: Node, new: Replacements) -> Node | None:
@@ -54,6 +57,7 @@ def legalise(graph: Graph, target: Target) -> Graph:
             node.op, Matmul | Attention | Reduce | Scan | TopK | Scatter | Gather | Concat
         ):
             return None
+        target = (targets or {}).get(node.device or "", default)
         with blame(node_label(node.origin.name, node.origin.op)):
             operands = values_for(node, *new[node].inputs)
             legal = (

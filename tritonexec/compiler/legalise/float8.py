@@ -16,7 +16,7 @@ _E5M2_INFINITY = 0x7C
 
 def cast(x: Value, dtype: torch.dtype, target: Target) -> Value:
     if x.dtype in FLOAT8:
-        x = x.to(torch.float16) if target.has_float8 else _decoded(x)
+        x = x.to(torch.float16) if target.features.has_float8 else _decoded(x)
     # The hardware's rounding turns an infinity into the largest number, so no target uses it.
     return _encoded(x.float(), dtype) if dtype in FLOAT8 else x.to(dtype)
 

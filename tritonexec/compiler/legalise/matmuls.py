@@ -33,7 +33,7 @@ def matmul(op: Matmul, operands: Sequence[Value], target: Target, feeds_reductio
     depth, columns = b.shape[-2:]
     on_tensor_cores = a.dtype in (*HALVES, *FLOAT8, torch.float32, torch.int8)
     on_tensor_cores = on_tensor_cores and not _is_gemv(a, b) and columns != 1 and depth not in (0, 1)
-    if a.dtype in FLOAT8 and not (on_tensor_cores and target.has_float8):
+    if a.dtype in FLOAT8 and not (on_tensor_cores and target.features.has_float8):
         a, b = (float8.cast(each, torch.float16, target) for each in (a, b))
     if not on_tensor_cores:
         total = _as_sums(a, b, target)

@@ -1,0 +1,84 @@
+"""Chooses one of the two `ptxas` that Triton ships, and runs it.
+
+Triton would take a CUDA 13 one where it can, whose cubins no CUDA 12 driver loads, and would print the whole
+PTX on a failure.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version, sm_arch_from_capability
+from triton.knobs import NvidiaTool
+
+from tritonexec.errors import UnsupportedError
+
+_FIRST_TRITON = {88: "3.7", 107: "3.9", 110: "3.7"}  # For the targets that the oldest supported one lacks.
+_MAX_MESSAGES = 5
+
+
+def choose(capability: int) -> NvidiaTool:
+    """The `ptxas` of the oldest major version that knows the target, unless the user has named one.
+
+    The driver plays no part, so a file that is built on one machine loads on every other with that GPU.
+    """
+    usual, knobs = get_ptxas(capability), triton.knobs.nvidia
+    able = [each for each in (usual, knobs.ptxas, knobs.ptxas_blackwell) if capability in _targets(each.path)]
+    if not able:
+        raise UnsupportedError(_missing(capability))
+    is_users_own = not Path(usual.path).is_relative_to(Path(triton.__file__).parent)
+    return usual if is_users_own and usual in able else min(able, key=_major)
+
+
+def ptx_version(tool: NvidiaTool) -> int:
+    """The newest version of the PTX language that `tool` reads."""
+    return int(ptx_get_version(tool.version))
+
+
+def assemble(tool: NvidiaTool, ptx: str, capability: int, options: Any) -> bytes:
+    """Takes Triton's options for the kernel, and follows its settings for `ptxas`."""
+    flags = ["-lineinfo", f"--gpu-name={sm_arch_from_capability(capability)}"]
+    if triton.knobs.compilation.disable_line_info:
+        flags.append("-suppress-debug-info")
+    if triton.knobs.nvidia.disable_ptxas_opt:
+        flags.append("--opt-level=0")
+    if not options.enable_fp_fusion:
+        flags.append("--fmad=false")
+    if _major(tool) >= 13:
+        flags.append("--regAllocOptLevel=2")  # Triton's way round a fault in these versions.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        files = [f"{folder}/kernel.ptx", "-o", f"{folder}/kernel.cubin"]
+        command = [tool.path, *flags, *(options.ptx_options or "").split(), *files]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(f"ptxas {tool.version} ended with {result.returncode}: {_gist(result.stderr)}")
+        return Path(folder, "kernel.cubin").read_bytes()
+
+
+def _gist(log: str) -> str:
+    """`ptxas` repeats a complaint for each line of the PTX that has the fault."""
+    messages = dict.fromkeys(re.sub(r"^ptxas (.*, line \d+; )?", "", line) for line in log.splitlines())
+    return "; ".join([*messages][:_MAX_MESSAGES])
+
+
+def _major(tool: NvidiaTool) -> int:
+    return int(tool.version.partition(".")[0])
+
+
+@functools.cache
+def _targets(path: str) -> frozenset[int]:
+    usage = subprocess.run([path, "--help"], capture_output=True, text=True).stdout
+    return frozenset(map(int, re.findall(r"sm_(\d+)", usage)))
+
+
+def _missing(capability: int) -> str:
+    first = _FIRST_TRITON.get(capability)
+    remedy = f"Triton {first} or later" if first else "a newer Triton, and a tritonexec that supports it"
+    return f"Triton {triton.__version__} has no ptxas for sm_{capability}; install {remedy}"
