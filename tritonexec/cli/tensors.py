@@ -6,6 +6,7 @@ import zipfile
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import safetensors.torch
@@ -17,6 +18,7 @@ from tritonexec.ir.symbolic.expr import lower, upper
 from tritonexec.ir.types import DTYPES, dtype_name
 from tritonexec.plan import Port
 from tritonexec.program.program import Program
+from tritonexec.utils.atomic import write_atomically
 
 FORMATS = (".npy", ".npz", ".safetensors")
 
@@ -46,15 +48,20 @@ def check_output_path(path: str, count: int) -> None:
 
 
 def save_outputs(path: str, outputs: Mapping[str, torch.Tensor]) -> None:
-    if path.endswith(".safetensors"):
-        Path(path).write_bytes(safetensors.torch.save(dict(outputs)))
-        return
+    with write_atomically(path) as file:
+        if path.endswith(".safetensors"):
+            file.write(safetensors.torch.save(dict(outputs)))
+        else:
+            _write_arrays(file, outputs, is_archive=not path.endswith(".npy"))
+
+
+def _write_arrays(file: IO[bytes], outputs: Mapping[str, torch.Tensor], is_archive: bool) -> None:
     # NumPy has no bfloat16, and float32 holds every value of it.
     arrays = {name: (x.float() if x.dtype == torch.bfloat16 else x).numpy() for name, x in outputs.items()}
-    if path.endswith(".npy"):
-        np.save(path, next(iter(arrays.values())))
+    if not is_archive:
+        np.save(file, next(iter(arrays.values())))
         return
-    with zipfile.ZipFile(path, "w") as archive:  # `np.savez` cannot take an output named "file".
+    with zipfile.ZipFile(file, "w") as archive:  # `np.savez` cannot take an output named "file".
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array)

@@ -1,19 +1,14 @@
-"""Reads JSON however an editor saved it (UTF-8, 16 or 32, a BOM, CRLF), and writes files whole."""
+"""Reads JSON however an editor saved it (UTF-8, 16 or 32, a BOM, CRLF)."""
 
 from __future__ import annotations
 
 import json
 import os
-import reprlib
-import secrets
 import stat
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from tritonexec.errors import Error, GraphError
+from tritonexec.errors import GraphError
 
 MAX_BYTES = 1 << 30
 MAX_DEPTH = 200
@@ -32,28 +27,6 @@ def read_bytes(path: str | os.PathLike[str], count: int | None = None) -> bytes:
             return file.read(count)
     except (OSError, ValueError) as error:
         raise GraphError(f"cannot read {str(path)[:300]}: {getattr(error, 'strerror', error)}") from None
-
-
-@contextmanager
-def write_atomically(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete. A failure leaves what was there."""
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise Error(f"expected the path of a file to write, got {reprlib.repr(path)}")
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise Error(f"cannot write {path}: it is a folder or a device")
-    draft = target.parent / f".{target.name[:100]}.{secrets.token_hex(6)}"
-    try:
-        with open(draft, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def looks_like_json(head: bytes) -> bool:

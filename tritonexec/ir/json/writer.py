@@ -23,7 +23,8 @@ from tritonexec.ir.primitives.control import Control
 from tritonexec.ir.primitives.custom import Custom, custom_calls
 from tritonexec.ir.printer import node_names
 from tritonexec.ir.types import FLOAT8
-from tritonexec.utils.files import MAX_BYTES, write_atomically
+from tritonexec.utils.atomic import write_atomically
+from tritonexec.utils.files import MAX_BYTES
 from tritonexec.utils.host import on_host
 
 _INT8_PRODUCT = torch.int8, torch.int32

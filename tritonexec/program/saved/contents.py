@@ -26,7 +26,7 @@ from tritonexec.program.saved.plans import fingerprint, plans_from_json, plans_t
 from tritonexec.program.saved.records import Placer, Reader, write_program
 from tritonexec.program.saved.tensor_store import TensorStore
 from tritonexec.utils import container
-from tritonexec.utils.files import write_atomically
+from tritonexec.utils.atomic import write_atomically
 from tritonexec.utils.host import is_host, on_host
 
 CustomOps = Mapping[str, Any] | Iterable[Any] | None
