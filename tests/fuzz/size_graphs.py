@@ -84,7 +84,7 @@ REDUCTIONS = {
     "argmax": lambda x: (x.float() + positions(x)[:, None] // 7).argmax(1),
     "argmin": lambda x: x.argmin(1),
     "logsumexp": lambda x: x.logsumexp(1),
-    "softmax": lambda x: x.float().softmax(1) * length(x),
+    "softmax": lambda x: x.softmax(1, torch.promote_types(x.dtype, torch.float32)),
     "variance": lambda x: x.var(1, correction=0),
     "centre": lambda x: x - x.mean(1, keepdim=True),
     "over channels": lambda x: x.log_softmax(2),

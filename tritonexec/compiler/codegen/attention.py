@@ -13,20 +13,20 @@ from contextlib import contextmanager
 
 import torch
 
+from tritonexec.compiler.codegen import language as tl
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
 from tritonexec.compiler.codegen.settings import Tiles, divides
+from tritonexec.compiler.codegen.terms import Term, as_term, name
 from tritonexec.compiler.codegen.visibility import FEW_QUERIES, MaskScan, Span
-from tritonexec.compiler.codegen.writer import Term
 from tritonexec.compiler.kernel import Attend
 from tritonexec.ir.primitives.contractions import ROW_PARTS
 from tritonexec.ir.symbolic.algebra import ceil_div, minimum
 from tritonexec.ir.symbolic.expr import Dim, upper
 from tritonexec.ir.symbolic.indices import product, unflatten
 
-_SCORES = ("M", "S")
-_MINUS_INFINITY = 'float("-inf")'
-_INFINITY = 'float("inf")'
+_S, _ZERO = name("S"), as_term(0)
+_exp2 = name("tx_exp2")
 _MAX_ROUNDED_SCORE = 2.0**24  # Below this, rounding the maximum changes a weight by less than twice.
 _UNDERFLOW = 104  # In float32, `exp` of minus this is zero.
 _LOG2_E = math.log2(math.e)
@@ -56,8 +56,8 @@ class AttentionEmitter(ContractionEmitter):
         self._walk_keys()
         self._count_work(product(counts))
         for ref, step in parts.items():
-            result = {"max": self.row_max, "sum": self.row_sum}.get(step.op.part) or self._normalised()
-            self.define(ref, result.text, result.shape)
+            totals = {"max": self.row_max, "sum": self.row_sum}
+            self.define(ref, totals[step.op.part] if step.op.part in totals else self._normalised())
         for store in self.kernel.stores:
             self.store(store)
         return product(counts)
@@ -65,9 +65,8 @@ class AttentionEmitter(ContractionEmitter):
     def _normalised(self) -> Term:
         op, row_sum = self.step.op, self.row_sum
         if op.clears_nan:
-            return Term(f"tl.where({row_sum} > 0, {self.acc} / {row_sum}, 0.0)", self.acc.shape)
-        divisor = f"tl.where({row_sum} == 0, 1.0, {row_sum})" if op.safe else row_sum
-        return Term(f"{self.acc} / {divisor}", self.acc.shape)
+            return tl.where(row_sum > 0, self.acc / row_sum, 0.0)
+        return self.acc / (tl.where(row_sum == 0, 1.0, row_sum) if op.safe else row_sum)
 
     def _count_work(self, programs: Dim) -> None:
         """A mask that is known only at run time counts as hiding nothing."""
@@ -86,40 +85,39 @@ class AttentionEmitter(ContractionEmitter):
         self.scan = scan = scan if scan and scan.is_worthwhile else None
         end = self.bound(self.s.extent)
         if op.causal:
-            end = self.let(
-                "end", f"tl.minimum({end}, {self.index(self.first_query + self.constants['M'])})"
-            ).text
-        self.reachable = Span("0", end if op.hidden_score == -math.inf else self.bound(self.s.extent))
+            end = self.let("end", tl.minimum(end, self.index(self.first_query + self.constants["M"])))
+        self.reachable = Span(_ZERO, end if op.hidden_score == -math.inf else self.bound(self.s.extent))
         is_long = upper(m.extent) > FEW_QUERIES and upper(self.s.extent) > _MAX_KEYS_IN_ONE_LOOP
-        self.walked, self.clear = Span("0", end), Span("0", end) if is_long and not has_bias else None
+        self.walked = Span(_ZERO, end)
+        self.clear = self.walked if is_long and not has_bias else None
         self.is_outweighed = None
         if scan:
             visible, self.clear = scan.spans(end, is_long)
             # One block is walked even if all are hidden, so that a query's NaN reaches its result.
-            least = f"({self.index(batch[-1])} == 0).to(tl.int32)" if self.is_split else "1"
-            end = self.let("end", f"tl.maximum({visible.end}, {least})").text
-            self.walked = Span(self.let("first", f"tl.minimum({visible.first}, {end}) // S * S").text, end)
+            least = (self.index(batch[-1]) == 0).to(tl.int32) if self.is_split else 1
+            end = self.let("end", tl.maximum(visible.end, least))
+            self.walked = Span(self.let("first", _rounded_down(tl.minimum(visible.first, end))), end)
             if self.is_split and op.hidden_score == -math.inf and not scan.hides_outright:
                 self.is_outweighed = scan.other_part_is_visible(batch[-1])
         if self.clear and (has_bias or op.causal or not divides(self.constants["S"], self.s.extent)):
             end = self.clear.end
-            end = f"tl.minimum({end}, {self.index(self.first_query + 1)})" if op.causal else end
-            first = self.let("clear_first", f"({self.clear.first} + S - 1) // S * S").text if scan else "0"
-            self.clear = Span(first, self.let("clear_end", f"tl.maximum({end} // S * S, {first})").text)
+            end = tl.minimum(end, self.index(self.first_query + 1)) if op.causal else end
+            first = self.let("clear_first", _rounded_up(self.clear.first)) if scan else _ZERO
+            self.clear = Span(first, self.let("clear_end", tl.maximum(_rounded_down(end), first)))
 
     def _walk_keys(self) -> None:
         op, has_bias = self.step.op, len(self.step.operands) > 3
         self.hoist(self.step.operands, self.kernel.inner)
-        self.query = self._query(0) if upper(self.k.extent) <= self.constants["K"] else None
-        self.row_max = self.let("row_max", f"tl.full((M, 1), {_MINUS_INFINITY}, tl.float32)", ("M", "1"))
-        self.row_sum = self.let("row_sum", "tl.zeros((M, 1), tl.float32)", ("M", "1"))
-        self.acc = self.let("acc", "tl.zeros((M, N), tl.float32)", ("M", "N"))
+        self.query = self._query(_ZERO) if upper(self.k.extent) <= self.constants["K"] else None
+        self.row_max = self.let("row_max", tl.full(("M", "1"), -math.inf, tl.float32))
+        self.row_sum = self.let("row_sum", tl.zeros(("M", "1"), tl.float32))
+        self.acc = self.let("acc", tl.zeros(("M", "N"), tl.float32))
         can_defer_scale = op.cap is None and _MIN_DEFERRED_SCALE < op.scale <= 1
-        if self.clear and self.clear != self.walked and can_defer_scale:
+        if self.clear and self.clear is not self.walked and can_defer_scale:
             self._walk(self.walked, self._walk_quickly(self.clear))
         elif self.clear:
             self._walk(self.clear, None, is_masked=False, defers_scale=can_defer_scale)
-            if self.clear != self.walked:
+            if self.clear is not self.walked:
                 self._walk(self.walked, self.clear)
         else:
             is_plain = not has_bias and op.hidden_score == -math.inf
@@ -133,29 +131,30 @@ class AttentionEmitter(ContractionEmitter):
     def _walk_skipped_keys(self, hidden_score: float) -> None:
         """Keys with a finite score have weight in a row whose other scores are as low. That is rare."""
         score = spelling.literal(repr(hidden_score), torch.float32)
-        is_low = self.let("is_low", f"{self.row_max} - {score} < {_UNDERFLOW}", ("M", "1"))
-        has_weight = f"tl.max({self.mask(is_low.shape, [is_low])}.to(tl.int32))"
-        if self.is_outweighed:
-            has_weight += f" * (1 - {self.is_outweighed})"
-        end = self.let("end", f"{has_weight} * ({self.reachable.end})")
-        done = Span(self.walked.first, self.let("walked_end", f"({self.walked.end} + S - 1) // S * S").text)
-        self._walk(Span("0", end.text), done, is_rare=True)
+        is_low = self.let("is_low", self.row_max - score < _UNDERFLOW)
+        is_low_query = self.mask(is_low.shape, [is_low])
+        assert is_low_query is not None
+        has_weight = tl.max(is_low_query.to(tl.int32))
+        if self.is_outweighed is not None:
+            has_weight *= 1 - self.is_outweighed
+        end = self.let("end", has_weight * self.reachable.end)
+        done = Span(self.walked.first, self.let("walked_end", _rounded_up(self.walked.end)))
+        self._walk(Span(_ZERO, end), done, is_rare=True)
 
     @contextmanager
-    def _each_block(self, span: Span, gap: Span | None, is_rare: bool = False) -> Iterator[str]:
+    def _each_block(self, span: Span, gap: Span | None, is_rare: bool = False) -> Iterator[Term]:
         """A loop over the blocks of `span` that are not in `gap`. It gives each one's first key."""
-        start, end = self.name("start"), span.end
+        end = span.end
         if gap:
-            width = self.let("gap", f"{gap.end} - {gap.first}")
-            end = f"tl.maximum({end} - {width}, tl.minimum({end}, {gap.first}))"
+            width = self.let("gap", gap.end - gap.first)
+            end = tl.maximum(end - width, tl.minimum(end, gap.first))
         # Triton 3.9 neither vectorises nor pipelines the loads of a loop that starts at a computed value.
-        bounds = f"0, {end}{f' - {span.first}' * (span.first != '0')}, S"
-        loop = f"tl.range({bounds}, num_stages=1)" if is_rare else f"range({bounds})"
-        with self.scope(f"for {start} in {loop}:"):
-            if span.first != "0":
-                start = self.let("start", f"{span.first} + {start}").text
+        length = end if span.first.is_zero else end - span.first
+        with self.loop("start", tl.range(0, length, _S, num_stages=1 if is_rare else None)) as start:
+            if not span.first.is_zero:
+                start = self.let("start", span.first + start)
             if gap:
-                start = self.let("start", f"{start} + tl.where({start} < {gap.first}, 0, {width})").text
+                start = self.let("start", start + tl.where(start < gap.first, 0, width))
             yield start
 
     def _walk(
@@ -182,12 +181,12 @@ class AttentionEmitter(ContractionEmitter):
                 if is_masked:
                     self._apply_masks(scores, keys)
             new_max = self._new_max(scores)
-            shift = self.let("shift", f"tl.where({new_max} == {_MINUS_INFINITY}, 0.0, {new_max})")
+            shift = self.let("shift", tl.where(new_max == -math.inf, 0.0, new_max))
             self.tile(self.s, start, ("S", "1"), is_masked)
-            weights, rescale = (f"({each} - {shift}) * {rate!r}" for each in (scores, row_max))
+            weights, rescale = ((each - shift) * rate for each in (scores, row_max))
             self._accumulate(weights, rescale, new_max, may_be_few=is_masked)
         if defers_scale:
-            self.line(f"{row_max} *= {scale!r}")
+            self.assign(row_max, row_max * scale)
 
     def _walk_quickly(self, clear: Span) -> Span:
         """Walks blocks that need no mask with one multiply-add a score, and returns the span that is done.
@@ -196,47 +195,47 @@ class AttentionEmitter(ContractionEmitter):
         starts again, and leaves every block to the exact loop.
         """
         row_max, row_sum, acc, scale = self.row_max, self.row_sum, self.acc, float(self.step.op.scale)
-        rate = repr(scale * _LOG2_E)
+        rate = scale * _LOG2_E
         with self._each_block(clear, None) as start:
             with self.scope():
                 self.tile(self.s, start, ("1", "S"), masked=False)
                 scores = self._bare_scores()
             new_max = self._new_max(scores)
-            shift = self.let("shift", f"{new_max} * -{rate}")
+            shift = self.let("shift", new_max * -rate)
             self.tile(self.s, start, ("S", "1"), masked=False)
-            self._accumulate(f"tl.fma({scores}, {rate}, {shift})", f"{row_max} * {rate} + {shift}", new_max)
-        is_sound = f"(tl.abs({row_max} * {rate}) < {_MAX_ROUNDED_SCORE}) & (tl.abs({acc}) < {_INFINITY})"
-        keeps = self.let("keeps", f"tl.min(({is_sound}).to(tl.int32)) != 0")
-        unround = self.let("unround", f"tx_exp2(tl.fma({row_max}, -{rate}, {row_max} * {rate}))")
+            self._accumulate(tl.fma(scores, rate, shift), row_max * rate + shift, new_max)
+        is_sound = (tl.abs(row_max * rate) < _MAX_ROUNDED_SCORE) & (tl.abs(acc) < math.inf)
+        keeps = self.let("keeps", tl.min(is_sound.to(tl.int32)) != 0)
+        unround = self.let("unround", _exp2(tl.fma(row_max, -rate, row_max * rate)))
         for total in (row_sum, acc):
-            self.line(f"{total} = tl.where({keeps}, {total} * {unround}, 0.0)")
-        self.line(f"{row_max} = tl.where({keeps}, {row_max} * {scale!r}, {_MINUS_INFINITY})")
-        return Span(clear.first, self.let("done", f"tl.where({keeps}, {clear.end}, {clear.first})").text)
+            self.assign(total, tl.where(keeps, total * unround, 0.0))
+        self.assign(row_max, tl.where(keeps, row_max * scale, -math.inf))
+        return Span(clear.first, self.let("done", tl.where(keeps, clear.end, clear.first)))
 
     def _new_max(self, scores: Term) -> Term:
-        return self.let("new_max", f"tl.maximum({self.row_max}, tl.max({scores}, 1, keep_dims=True))")
+        return self.let("new_max", tl.maximum(self.row_max, tl.max(scores, 1, keep_dims=True)))
 
     def _accumulate(
-        self, log2_weights: str, log2_rescale: str, new_max: Term, may_be_few: bool = False
+        self, log2_weights: Term, log2_rescale: Term, new_max: Term, may_be_few: bool = False
     ) -> None:
         row_sum, acc = self.row_sum, self.acc
-        weights = self.let("weights", f"tx_exp2({log2_weights})")
-        rescale = self.let("rescale", f"tx_exp2({log2_rescale})")
-        rounded = spelling.cast(weights.text, self.step.dtype, self.dtype)
+        weights = self.let("weights", _exp2(log2_weights))
+        rescale = self.let("rescale", _exp2(log2_rescale))
+        rounded = spelling.cast(weights, self.step.dtype, self.dtype)
         # The rounding errors of a few weights do not average out, unless their sum has the same ones.
         summed = spelling.cast(rounded, self.dtype, self.step.dtype) if may_be_few else weights
-        self.line(f"{row_sum} = {row_sum} * {rescale} + tl.sum({summed}, 1, keep_dims=True)")
+        self.assign(row_sum, row_sum * rescale + tl.sum(summed, 1, keep_dims=True))
         values = self.dot_operand(self.step.operands[2], ("S", "N"), ("S", "1"))
-        self.line(f"{acc} = {dot(rounded, values, f'{acc} * {rescale}', self.dtype, self.step.op.tf32)}")
-        self.line(f"{self.row_max} = {new_max}")
+        self.assign(acc, dot(rounded, values, acc * rescale, self.dtype, self.step.op.tf32))
+        self.assign(self.row_max, new_max)
 
-    def _query(self, start: int | str) -> Term:
+    def _query(self, start: Term) -> Term:
         with self.scope():
             self.tile(self.k, start, ("1", "K"))
             query = self.dot_operand(self.step.operands[0], ("M", "K"), ("1", "K"))
-            return query if query.text.isidentifier() else self.let("query", query.text, query.shape)
+            return query if query.is_name else self.let("query", query)
 
-    def _product(self, query: Term, start: int | str, acc: Term | None) -> str:
+    def _product(self, query: Term, start: Term, acc: Term | None) -> Term:
         with self.scope():
             self.tile(self.k, start, ("K", "1"))
             keys = self.dot_operand(self.step.operands[1], ("K", "S"), ("K", "1"))
@@ -244,34 +243,39 @@ class AttentionEmitter(ContractionEmitter):
 
     def _bare_scores(self) -> Term:
         if self.query is not None:
-            return self.let("scores", self._product(self.query, 0, None), _SCORES)
+            return self.let("scores", self._product(self.query, _ZERO, None))
         # The head is too wide for shared memory, so it takes a loop of its own.
-        scores = self.let("scores", "tl.zeros((M, S), tl.float32)", _SCORES)
-        with self.scope(f"for channel in range(0, {self.index(self.k.extent)}, K):"):
-            self.line(f"{scores} = {self._product(self._query('channel'), 'channel', scores)}")
+        scores = self.let("scores", tl.zeros(("M", "S"), tl.float32))
+        with self.loop("channel", tl.range(0, self.index(self.k.extent), name("K"))) as start:
+            self.assign(scores, self._product(self._query(start), start, scores))
         return scores
 
     def _scale(self, scores: Term) -> None:
         op = self.step.op
-        self.line(f"{scores} *= {spelling.number(repr(float(op.scale)))}")
+        self.assign(scores, scores * float(op.scale))
         if op.cap is not None:
-            self.line(f"{scores} = libdevice.tanh({scores}) * {spelling.number(repr(float(op.cap)))}")
+            self.assign(scores, name("libdevice.tanh")(scores) * float(op.cap))
 
     def _apply_masks(self, scores: Term, keys: Term) -> None:
         op, (_, _, _, *bias) = self.step.op, self.step.operands
         for ref in bias:
-            added = spelling.cast(self.value(ref).text, self.body[ref].dtype, self.step.dtype)
-            biased = f"{scores} + {added}"
-            self.line(
-                f"{scores} = "
-                + (f"tl.where({added} <= {op.fill!r}, {added}, {biased})" if op.fills else biased)
-            )
-        is_past = Term(f"({keys} <= {self.queries})", _SCORES) if op.causal else None
+            added = spelling.cast(self.value(ref), self.body[ref].dtype, self.step.dtype)
+            biased = scores + added
+            self.assign(scores, tl.where(added <= op.fill, added, biased) if op.fills else biased)
+        is_past = keys <= self.queries if op.causal else None
         if op.hidden_score > -math.inf:
             self._hide(scores, [is_past], op.hidden_score)
             is_past = None
         self._hide(scores, [self.mask(("1", "S")), is_past], -math.inf)
 
     def _hide(self, scores: Term, conditions: Sequence[Term | None], fill: float) -> None:
-        if (seen := self.conjunction([each for each in conditions if each])) is not None:
-            self.line(f"{scores} = tl.where({seen}, {scores}, {spelling.number(repr(fill))})")
+        if (seen := self.conjunction([each for each in conditions if each is not None])) is not None:
+            self.assign(scores, tl.where(seen, scores, fill))
+
+
+def _rounded_down(key: Term) -> Term:
+    return key // _S * _S
+
+
+def _rounded_up(key: Term) -> Term:
+    return _rounded_down(key + _S - 1)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
+from tritonexec.compiler.codegen import language as tl
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.emitter import Emitter
-from tritonexec.compiler.codegen.writer import Shape, Term, arguments, broadcast
+from tritonexec.compiler.codegen.terms import Shape, Term, name
 from tritonexec.compiler.kernel import Load, Ref
 from tritonexec.ir.symbolic.expr import Dim, Var
 from tritonexec.ir.symbolic.indices import unflatten
@@ -31,14 +32,17 @@ class ContractionEmitter(Emitter):
         loads_zeros = isinstance(self.body[ref], Load) and set(summed) - {"1"} <= set(value.shape)
         if inside is not None and not loads_zeros:
             zero = spelling.literal("0", self.body[ref].dtype)
-            value = Term(f"tl.where({inside}, {broadcast(value, shape)}, {zero})", shape)
-        return broadcast(value, shape)
+            return tl.where(inside, tl.broadcast_to(value, shape), zero)
+        return tl.broadcast_to(value, shape)
 
 
-def dot(a: object, b: object, total: object | None, dtype: torch.dtype, tf32: bool) -> str:
-    # Three TF32 products on tensor cores keep float32's accuracy.
-    precision = f', input_precision="{"tf32" if tf32 else "tf32x3"}"' if dtype == torch.float32 else ""
-    if dtype in FLOAT8:  # sm_90 adds these with 14 bits, so each step's sum is moved to a true float32.
-        a, b, precision = *(spelling.as_number(str(x), dtype) for x in (a, b)), ", max_num_imprecise_acc=32"
-    precision = ", out_dtype=tl.int32" if dtype == torch.int8 else precision
-    return f"tl.dot({arguments(a, b, total)}{precision})"
+def dot(a: Term, b: Term, total: Term | None, dtype: torch.dtype, tf32: bool) -> Term:
+    options: dict[str, Term | int | str] = {}
+    if dtype == torch.float32:  # Three TF32 products on tensor cores keep float32's accuracy.
+        options["input_precision"] = "tf32" if tf32 else "tf32x3"
+    elif dtype in FLOAT8:  # sm_90 adds these with 14 bits, so each step's sum is moved to a true float32.
+        options["max_num_imprecise_acc"] = 32
+    elif dtype == torch.int8:
+        options["out_dtype"] = tl.int32
+    product = name("tl.dot")(spelling.as_number(a, dtype), spelling.as_number(b, dtype), total, **options)
+    return product.shaped((a.shape[0], b.shape[1]))

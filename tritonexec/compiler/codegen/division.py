@@ -12,11 +12,13 @@ from fractions import Fraction
 
 import numpy as np
 
+from tritonexec.compiler.codegen.terms import Term, name
+
 MIN_SHARERS = 8
 _SAFE_MAGNITUDE = 2.0**64  # Up to here and down to its inverse, both parts are normal floats.
 
 
-def by_constant(dividend: str, divisor: float) -> str | None:
+def by_constant(dividend: Term, divisor: float) -> Term | None:
     """The quotient in Triton, or None for a divisor that needs a real division."""
     if not 1 / _SAFE_MAGNITUDE <= abs(divisor) <= _SAFE_MAGNITUDE:
         return None
@@ -24,5 +26,5 @@ def by_constant(dividend: str, divisor: float) -> str | None:
     mantissa, exponent = math.frexp(exact)
     high = math.ldexp(math.trunc(math.ldexp(mantissa, 24)), exponent - 24)
     if high == exact:
-        return f"{dividend} * {high!r}"
-    return f"tx_times_reciprocal({dividend}, {high!r}, {float(np.float32(exact - Fraction(high)))!r})"
+        return dividend * high
+    return name("tx_times_reciprocal")(dividend, high, float(np.float32(exact - Fraction(high))))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,23 +11,17 @@ import torch
 
 from tritonexec.compiler import kernel as ir
 from tritonexec.compiler.codegen import division, formulas, names, spelling
+from tritonexec.compiler.codegen import language as tl
 from tritonexec.compiler.codegen.domain import run_length
 from tritonexec.compiler.codegen.settings import Pointer
-from tritonexec.compiler.codegen.writer import (
-    Shape,
-    Term,
-    Writer,
-    arguments,
-    broadcast,
-    common_shape,
-)
+from tritonexec.compiler.codegen.terms import Operand, Shape, Term, as_term, common_shape, formula, name, plus
+from tritonexec.compiler.codegen.writer import Writer
 from tritonexec.compiler.kernel import Guards, Kernel, Ref, Store
 from tritonexec.ir.primitives import FUNCTIONS
 from tritonexec.ir.symbolic.algebra import ceil_div, minimum, substitute
 from tritonexec.ir.symbolic.expr import Dim, Var, variables, variables_of
 
-_CALL = re.compile(r"[\w.]+\([^()]*\)")  # Such an expression needs no parentheses before a cast.
-_ATOMICS = {"sum": "tl.atomic_add", "max": "tl.atomic_max", "min": "tl.atomic_min"}
+_ATOMICS = {"sum": name("tl.atomic_add"), "max": name("tl.atomic_max"), "min": name("tl.atomic_min")}
 
 
 class Emitter(Writer):
@@ -62,11 +55,9 @@ class Emitter(Writer):
         self._emit_all(self.missing([ref]))
         return self._operand(ref)
 
-    def define(self, ref: Ref, text: str, shape: Shape) -> Term:
-        """Makes `text` the value of the instruction, under that one's name."""
-        self.known[ref] = (
-            Term(text, shape) if text.isidentifier() else self.let(self.value_names[ref], text, shape)
-        )
+    def define(self, ref: Ref, value: Term) -> Term:
+        """Makes this the value of the instruction, under that one's name."""
+        self.known[ref] = value if value.is_name else self.let(self.value_names[ref], value)
         return self.known[ref]
 
     def missing(self, refs: Iterable[Ref]) -> list[Ref]:
@@ -89,21 +80,20 @@ class Emitter(Writer):
                     used = variables_of(Var, *map(self.resolve, load.expressions))
                     if all(var in self.known for var in used):
                         self.value(ref)
-            self.line("gdc_wait()")
-            self.line("gdc_launch_dependents()")
+            self.run(name("gdc_wait")())
+            self.run(name("gdc_launch_dependents")())
             self._may_touch_memory = True
 
     @contextmanager
-    def each_tile(self, total: Dim, persistent_programs: int, hints: str = "") -> Iterator[Var]:
+    def each_tile(self, total: Dim, persistent_programs: int, **hints: Operand) -> Iterator[Var]:
         """The number of a program's one tile, or for persistent programs a loop over their shares of all."""
         if not persistent_programs:
             yield self.program(total)
             return
         self.wait_for_previous_kernel()
-        bounds = arguments("tl.program_id(0)", self.index(total), persistent_programs, hints or None)
-        with self.scope(f"for tile in tl.range({bounds}):"):
-            tile = Var("tile", total)
-            self.known[tile] = Term(f"tl.cast(tile, {self.index_type})" if self.wide else "tile")
+        bounds = tl.program_id(0), self.index(total), persistent_programs
+        with self.loop("tile", tl.range(*bounds, **hints)) as number:
+            self.known[tile := Var("tile", total)] = self.as_index(number)
             yield tile
         self.trips *= ceil_div(total, persistent_programs)
 
@@ -116,24 +106,24 @@ class Emitter(Writer):
         own = self.known[ref].shape
         return math.prod(self.constants[block] for block in shape if block != "1" and block not in own)
 
-    def pointer(self, slot: int) -> str:
+    def pointer(self, slot: int) -> Term:
         """The one way to name a buffer, so nothing but a constant can be touched before the wait."""
         assert self._may_touch_memory or self.pointers[slot].constant, "memory is used before the wait"
-        return self.pointer_names[slot]
+        return name(self.pointer_names[slot])
 
     def store(self, store: Store, everywhere: Shape = ()) -> None:
         """`everywhere` is the whole tile, which a scatter covers even if its address does not."""
         value = self.value(store.value)
         checks = [self.value(ref) for ref in store.lookups]
-        extent = Term("", everywhere if store.lookups else ())
+        extent = everywhere if store.lookups else ()
         self.write(store, value, [*self.conditions(store.guards), *checks], extent)
 
-    def write(self, store: Store, value: Term, conditions: Sequence[Term], extent: Term) -> None:
-        address, mask = self.address(store.slot, store.offset, conditions, value, extent)
+    def write(self, store: Store, value: Term, conditions: Sequence[Term], extent: Shape) -> None:
+        address, mask = self.address(store.slot, store.offset, conditions, value.shape, extent)
         if store.combine:
-            self.line(f'{_ATOMICS[store.combine]}({arguments(address, value, mask)}, sem="relaxed")')
+            self.run(_ATOMICS[store.combine](address, value, mask, sem="relaxed"))
         else:
-            self.line(f"tl.store({arguments(address, value, mask)})")
+            self.run(tl.store(address, value, mask))
 
     def read(self, load: ir.Load) -> Term:
         """An expression that loads the tile."""
@@ -143,11 +133,10 @@ class Emitter(Writer):
             return self._read_each(load)
         shape = self.known[var].shape
         with self.once_a_run(var, repeats):
-            once = self._read_each(load)
-            once = self.let("shared", once.text, once.shape)
+            once = self.let("shared", self._read_each(load))
         whole = tuple(own if own != "1" else other for own, other in zip(shape, once.shape))
-        flip = ".T" * (shape[-1] == "1")
-        return Term(f"tx_repeat({once}{flip}, {repeats}){flip}", whole)
+        repeat = name("tx_repeat")  # It repeats along rows.
+        return (repeat(once.T, repeats).T if shape[-1] == "1" else repeat(once, repeats)).shaped(whole)
 
     def inner_tile(self) -> Var | None:
         """The variable whose tile runs along the kernel's one inner loop, while that loop is open."""
@@ -165,7 +154,7 @@ class Emitter(Writer):
         self.constants[runs := f"{block}_BY_{length}"] = self.constants[block] // length
         run = Var(f"{var.name}_run", ceil_div(var.extent, length))
         with self.scope():
-            first = "0" if start.text == "0" else f"{start.operand} // {length}"
+            first = start if start.is_zero else start // length
             self.tile(run, first, tuple(runs if each == block else each for each in shape))
             firsts = {var: run * length}
             self.replace(
@@ -175,20 +164,18 @@ class Emitter(Writer):
 
     def _read_each(self, load: ir.Load) -> Term:
         address, mask = self.address(load.slot, load.offset, self.conditions(load.guards))
-        hint = f'eviction_policy="{policy}"' if (policy := self.eviction_policy(load)) else None
-        return Term(f"tl.load({arguments(address, mask, mask and 0, hint)})", address.shape)
+        return tl.load(address, mask, self.eviction_policy(load))
 
     def eviction_policy(self, load: ir.Load) -> str | None:
         """Tells the caches whether the data will be read again."""
         return None
 
     def address(
-        self, slot: int, offset: Dim, conditions: Sequence[Term], *more: Term
+        self, slot: int, offset: Dim, conditions: Sequence[Term], *more: Shape
     ) -> tuple[Term, Term | None]:
         position = self.index(offset)
-        shape = common_shape(position, *conditions, *more)
-        text = self.pointer(slot) + f" + {position.operand}" * (position.text != "0")
-        return broadcast(Term(text, position.shape), shape), self.mask(shape, conditions)
+        shape = common_shape(position.shape, *(each.shape for each in conditions), *more)
+        return tl.broadcast_to(plus(self.pointer(slot), position), shape), self.mask(shape, conditions)
 
     def _emit_all(self, refs: Sequence[Ref]) -> None:
         wanted = set(refs)
@@ -197,17 +184,15 @@ class Emitter(Writer):
             if isinstance(instruction, ir.Literal):  # Those are spelled where they are used.
                 continue
             term = self._expression(instruction)
-            if self._sole_casts.get(ref) not in wanted:
-                self.define(ref, term.text, term.shape)
-            elif isinstance(instruction, ir.Apply) and not _CALL.fullmatch(term.text):
-                self.known[ref] = Term(f"({term})", term.shape)
-            else:
+            if self._sole_casts.get(ref) in wanted:
                 self.known[ref] = term
+            else:
+                self.define(ref, term)
 
     def _operand(self, ref: Ref) -> Term:
         instruction = self.body[ref]
         if isinstance(instruction, ir.Literal):
-            return Term(spelling.literal(instruction.spelling, instruction.dtype))
+            return spelling.literal(instruction.spelling, instruction.dtype)
         return self.known[ref]
 
     def _expression(self, instruction: ir.Instruction) -> Term:
@@ -216,20 +201,17 @@ class Emitter(Writer):
             case ir.Load():
                 return self.read(instruction)
             case ir.Position(value=value):
-                position = self.index(value)
-                return Term(f"tl.cast({position}, tl.int64)", position.shape)
+                return tl.cast(self.index(value), tl.int64)
             case ir.Apply():
                 return self._apply(instruction, operands)
             case ir.Convert(bitwise=True, dtype=dtype):
-                return Term(f"{operands[0]}.to({spelling.type_name(dtype)}, bitcast=True)", operands[0].shape)
+                return operands[0].to(spelling.type_name(dtype), bitcast=True)
             case ir.Convert(dtype=dtype):
-                source = self.body[instruction.operands[0]].dtype
-                return Term(spelling.cast(operands[0].text, source, dtype), operands[0].shape)
+                return spelling.cast(operands[0], self.body[instruction.operands[0]].dtype, dtype)
             case ir.Choose(guards=guards):
                 if (test := self.conjunction(self.conditions(guards))) is None:
                     return operands[0]
-                a, b, *_ = operands
-                return Term(f"tl.where({test}, {a}, {b})", common_shape(test, a, b))
+                return tl.where(test, *operands[:2])
             case ir.Lookup():
                 return self._look_up(instruction, operands[0], instruction.guards)
             case ir.Checked():
@@ -244,13 +226,10 @@ class Emitter(Writer):
         return template
 
     def _apply(self, apply: ir.Apply, operands: list[Term]) -> Term:
-        if (
-            apply.function == "div"
-            and apply.dtype == torch.float32
-            and (quotient := self._shared_division(apply))
-        ):
-            return Term(quotient, common_shape(*operands))
-        template, texts = self.template(apply), [each.text for each in operands]
+        is_division = apply.function == "div" and apply.dtype == torch.float32
+        if is_division and (quotient := self._shared_division(apply)) is not None:
+            return quotient
+        template = self.template(apply)
         literals = {
             i: x for i, ref in enumerate(apply.operands) if isinstance(x := self.body[ref], ir.Literal)
         }
@@ -258,39 +237,36 @@ class Emitter(Writer):
             ((position, literal),) = literals.items()
             # Beside an operator, a bare number takes the other operand's type.
             if f"{{{position}}}" in template.split() and spelling.is_plain(literal.spelling, literal.dtype):
-                texts[position] = literal.spelling
-        return Term(template.format(*texts), common_shape(*operands))
+                operands[position] = spelling.number(literal.spelling)
+        return formula(template, *operands)
 
-    def _shared_division(self, apply: ir.Apply) -> str | None:
+    def _shared_division(self, apply: ir.Apply) -> Term | None:
         """The quotient by way of a reciprocal, if the divisor is a number or many elements share it."""
         (dividend, divisor), source = map(self._operand, apply.operands), self.body[apply.operands[1]]
         if isinstance(source, ir.Literal):
-            return division.by_constant(dividend.text, float(source.spelling))
-        if self.sharers(apply.operands[1], common_shape(dividend, divisor)) < division.MIN_SHARERS:
+            return division.by_constant(dividend, float(source.spelling))
+        shape = common_shape(dividend.shape, divisor.shape)
+        if self.sharers(apply.operands[1], shape) < division.MIN_SHARERS:
             return None
-        if (key := ("reciprocal", apply.operands[1])) not in self.known:
-            parts = ", ".join(map(self.name, ("scale", "high", "low")))
-            self.line(f"{parts} = tx_reciprocal({divisor})")
-            self.known[key] = Term(parts)
-        return f"tx_scaled_times_reciprocal({dividend}, {self.known[key]})"
+        parts = ("scale", "high", "low")
+        keys = [(part, apply.operands[1]) for part in parts]
+        if keys[0] not in self.known:
+            self.known.update(zip(keys, self.unpack(parts, name("tx_reciprocal")(divisor))))
+        return name("tx_scaled_times_reciprocal")(dividend, *(self.known[key] for key in keys))
 
     def _look_up(self, lookup: ir.Lookup, value: Term, guards: Guards) -> Term:
         dtype = self.body[lookup.operands[0]].dtype
         if dtype.itemsize < 4:
-            value = self.let("index", spelling.cast(value.text, dtype, torch.int32), value.shape)
+            value = self.let("index", spelling.cast(value, dtype, torch.int32))
         self.note_range(lookup.var)
         if lookup.slot is None:
-            self.known[lookup.var] = self.let("j", f"{value}.to({self.index_type})", value.shape)
-            return Term("True")
-        valid = self.let(
-            "valid", f"({value} >= 0) & ({value} < {self.index(lookup.var.extent)})", value.shape
-        )
-        self.known[lookup.var] = self.let(
-            "j", f"tl.where({valid}, {value}, 0).to({self.index_type})", value.shape
-        )
+            self.known[lookup.var] = self.let("j", value.to(self.index_type))
+            return as_term(True)
+        valid = self.let("valid", (value >= 0) & (value < self.index(lookup.var.extent)))
+        self.known[lookup.var] = self.let("j", tl.where(valid, value, 0).to(self.index_type))
         wanted = self.mask(valid.shape, self.conditions(guards))
-        failed = Term(f"({valid} == 0)" + f" & {wanted}" * bool(wanted), common_shape(valid, wanted))
-        self.line(f"tl.store({broadcast(Term(self.pointer(lookup.slot)), failed.shape)}, 1, {failed})")
+        failed = valid == 0 if wanted is None else (valid == 0) & wanted
+        self.run(tl.store(tl.broadcast_to(self.pointer(lookup.slot), failed.shape), 1, failed))
         return valid
 
 

@@ -8,28 +8,30 @@ and inf, or bounds that are NaN.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import operator
+from typing import NamedTuple
 
 import torch
 
 from tritonexec.compiler import kernel as ir
+from tritonexec.compiler.codegen import language as tl
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.emitter import Emitter
+from tritonexec.compiler.codegen.terms import Term, name
 from tritonexec.compiler.kernel import Kernel, Ref
 from tritonexec.ir.primitives.pointwise import is_widening
 from tritonexec.ir.symbolic.expr import Var, variables_of
 from tritonexec.ir.types import compute_dtype
 
 _INDICES = (torch.int32, torch.int64)
-_ORDERS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_ORDERS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 
 
-@dataclass(frozen=True)
-class Interval:
-    """Two Triton expressions. Those of a half type are float32."""
+class Interval(NamedTuple):
+    """The bounds of a half type are float32."""
 
-    low: str
-    high: str
+    low: Term
+    high: Term
 
 
 class Intervals:
@@ -54,10 +56,10 @@ class Intervals:
         found: dict[Ref, Interval] = {}
         for ref in sorted(self.is_derived):
             if self.is_derived[ref]:
-                low, high = self._derive(out, ref, [found[each] for each in self.body[ref].operands])
+                bounds = self._derive(out, ref, [found[each] for each in self.body[ref].operands])
             else:
-                low, high = self._reduce(out, ref)
-            found[ref] = Interval(*((low, high) if low == high else _named(out, low, high)))
+                bounds = self._reduce(out, ref)
+            found[ref] = bounds if bounds.low.text == bounds.high.text else _named(out, bounds)
         return found[self.root]
 
     def _has_rule(self, ref: Ref) -> bool:
@@ -91,67 +93,62 @@ class Intervals:
         numbers = (float(each.spelling) for each in operands if isinstance(each, ir.Literal))
         return next((each for each in numbers if 0 < abs(each) < math.inf), None)
 
-    def _reduce(self, out: Emitter, ref: Ref) -> tuple[str, str]:
+    def _reduce(self, out: Emitter, ref: Ref) -> Interval:
         dtype = self.body[ref].dtype
-        term = out.value(ref)
-        x = low = high = spelling.cast(term.text, dtype, _bound_dtype(dtype))
-        if not term.shape or term.shape[0] == "1":
-            return x, x
+        x = low = high = spelling.cast(out.value(ref), dtype, _bound_dtype(dtype))
+        if not x.shape or x.shape[0] == "1":
+            return Interval(x, x)
         if dtype == torch.bool:
-            low = high = f"{x}.to(tl.int32)"
+            low = high = x.to(tl.int32)
         elif dtype.is_floating_point:
-            low, high = (f'tl.where({x} == {x}, {x}, float("{end}"))' for end in ("-inf", "inf"))
-        back = " != 0" if dtype == torch.bool else f".to({spelling.type_name(_bound_dtype(dtype))})"
-        return f"tl.min({low}, 0, keep_dims=True){back}", f"tl.max({high}, 0, keep_dims=True){back}"
+            low, high = (tl.where(x == x, x, end) for end in (-math.inf, math.inf))
+        ends = tl.min(low, 0, keep_dims=True), tl.max(high, 0, keep_dims=True)
+        bound_type = spelling.type_name(_bound_dtype(dtype))
+        return Interval(*(end != 0 if dtype == torch.bool else end.to(bound_type) for end in ends))
 
-    def _derive(self, out: Emitter, ref: Ref, operands: list[Interval]) -> tuple[str, str]:
+    def _derive(self, out: Emitter, ref: Ref, operands: list[Interval]) -> Interval:
         step, a, b = self.body[ref], operands[0], operands[-1]
         if isinstance(step, ir.Convert):
             source = _bound_dtype(self.body[step.operands[0]].dtype)
-            low, high = (spelling.cast(each, source, step.dtype) for each in (a.low, a.high))
-            wide = _bound_dtype(step.dtype)
-            return spelling.cast(low, step.dtype, wide), spelling.cast(high, step.dtype, wide)
+            rounded = (spelling.cast(end, source, step.dtype) for end in a)
+            return Interval(*(spelling.cast(end, step.dtype, _bound_dtype(step.dtype)) for end in rounded))
         if isinstance(step, ir.Choose):
             test = out.conjunction(out.conditions(step.guards))
-            if test is None:
-                return a.low, a.high
-            return f"tl.where({test}, {a.low}, {b.low})", f"tl.where({test}, {a.high}, {b.high})"
+            return a if test is None else _where(test, a, b)
         assert isinstance(step, ir.Apply)
         match step.function:
             case "where":
                 return _either(a, operands[1], b, step.dtype)
             case "add":
-                return _unless_wrapped(out, f"{a.low} + {b.low}", f"{a.high} + {b.high}", step.dtype)
+                return _unless_wrapped(out, Interval(a.low + b.low, a.high + b.high), step.dtype)
             case "sub":
-                return _unless_wrapped(out, f"{a.low} - {b.high}", f"{a.high} - {b.low}", step.dtype)
+                return _unless_wrapped(out, Interval(a.low - b.high, a.high - b.low), step.dtype)
             case "mul":
-                low, high = f"{a.low} * {b.low}", f"{a.high} * {b.high}"
-                return (low, high) if (self._factor(step) or 0) > 0 else (high, low)
+                low, high = a.low * b.low, a.high * b.high
+                return Interval(low, high) if (self._factor(step) or 0) > 0 else Interval(high, low)
             case "abs":  # The least integer is its own absolute value.
-                low = f"tl.maximum(tl.maximum({a.low}, -{a.high}), 0)"
-                high = f"tl.maximum(-{a.low}, {a.high})"
-                return _widest_unless(f"{a.low} > {_limits(step.dtype).low}", low, high, step.dtype)
+                bounds = Interval(tl.maximum(tl.maximum(a.low, -a.high), 0), tl.maximum(-a.low, a.high))
+                return _where(a.low > _limits(step.dtype).low, bounds, _limits(step.dtype))
             case "bitwise_and":
-                return f"{a.low} & {b.low}", f"{a.high} & {b.high}"
+                return Interval(a.low & b.low, a.high & b.high)
             case "bitwise_or":
-                return f"{a.low} | {b.low}", f"{a.high} | {b.high}"
+                return Interval(a.low | b.low, a.high | b.high)
             case "bitwise_not":
-                return f"{a.high} == 0", f"{a.low} == 0"
+                return _negated(a)
             case "eq" | "ne":
-                always = f"({a.low} == {b.high}) & ({a.high} == {b.low})"
-                ever = f"({a.low} <= {b.high}) & ({a.high} >= {b.low})"
-                return (always, ever) if step.function == "eq" else (f"({ever}) == 0", f"({always}) == 0")
+                equal = Interval((a.low == b.high) & (a.high == b.low), (a.low <= b.high) & (a.high >= b.low))
+                return equal if step.function == "eq" else _negated(equal)
         order = _ORDERS[step.function]
-        low, high = f"{a.high} {order} {b.low}", f"{a.low} {order} {b.high}"
-        return (low, high) if "<" in order else (high, low)
+        low, high = order(a.high, b.low), order(a.low, b.high)
+        return Interval(low, high) if step.function in ("lt", "le") else Interval(high, low)
 
 
 def _bound_dtype(dtype: torch.dtype) -> torch.dtype:
     return compute_dtype(dtype) if dtype.is_floating_point else dtype
 
 
-def _named(out: Emitter, low: str, high: str) -> tuple[str, str]:
-    return out.let("low", low).text, out.let("high", high).text
+def _named(out: Emitter, bounds: Interval) -> Interval:
+    return Interval(out.let("low", bounds.low), out.let("high", bounds.high))
 
 
 def _limits(dtype: torch.dtype) -> Interval:
@@ -160,25 +157,26 @@ def _limits(dtype: torch.dtype) -> Interval:
     )
 
 
-def _widest_unless(holds: str, low: str, high: str, dtype: torch.dtype) -> tuple[str, str]:
-    return (
-        f"tl.where({holds}, {low}, {_limits(dtype).low})",
-        f"tl.where({holds}, {high}, {_limits(dtype).high})",
-    )
+def _negated(truth: Interval) -> Interval:
+    return Interval(truth.high == 0, truth.low == 0)
 
 
-def _unless_wrapped(out: Emitter, low: str, high: str, dtype: torch.dtype) -> tuple[str, str]:
+def _where(test: Term, a: Interval, b: Interval) -> Interval:
+    return Interval(tl.where(test, a.low, b.low), tl.where(test, a.high, b.high))
+
+
+def _unless_wrapped(out: Emitter, bounds: Interval, dtype: torch.dtype) -> Interval:
     """If one operand of an integer sum is exact, the bounds cross where only one of them overflows."""
     if dtype.is_floating_point:
-        return low, high
-    low, high = _named(out, low, high)
-    return _widest_unless(f"{low} <= {high}", low, high, dtype)
+        return bounds
+    bounds = _named(out, bounds)
+    return _where(bounds.low <= bounds.high, bounds, _limits(dtype))
 
 
-def _either(test: Interval, a: Interval, b: Interval, dtype: torch.dtype) -> tuple[str, str]:
-    def bound(x: str, y: str, extreme: str, on_bool: str) -> str:
-        keep_nan = ", tl.PropagateNan.ALL" * dtype.is_floating_point
-        both = f"{x} {on_bool} {y}" if dtype == torch.bool else f"tl.{extreme}({x}, {y}{keep_nan})"
-        return f"tl.where({test.low}, {x}, tl.where({test.high}, {both}, {y}))"
-
-    return bound(a.low, b.low, "minimum", "&"), bound(a.high, b.high, "maximum", "|")
+def _either(test: Interval, a: Interval, b: Interval, dtype: torch.dtype) -> Interval:
+    if dtype == torch.bool:
+        both = Interval(a.low & b.low, a.high | b.high)
+    else:
+        keep_nan = name("tl.PropagateNan.ALL") if dtype.is_floating_point else None
+        both = Interval(tl.minimum(a.low, b.low, keep_nan), tl.maximum(a.high, b.high, keep_nan))
+    return _where(test.low, a, _where(test.high, both, b))

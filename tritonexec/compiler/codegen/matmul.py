@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
+from tritonexec.compiler.codegen import language as tl
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.contraction import ContractionEmitter, dot
 from tritonexec.compiler.codegen.domain import stride
 from tritonexec.compiler.codegen.matrices import as_matrix, phase_length, products
 from tritonexec.compiler.codegen.peepholes import factors
 from tritonexec.compiler.codegen.settings import Tiles, divides, next_power_of_2, previous_power_of_2
-from tritonexec.compiler.codegen.writer import Shape, Term, arguments
+from tritonexec.compiler.codegen.terms import Shape, Term, name, plus
 from tritonexec.compiler.kernel import Accumulate, Convert, Kernel, Load, Ref
 from tritonexec.ir.symbolic.algebra import ceil_div, minimum, substitute
 from tritonexec.ir.symbolic.expr import Dim, Var, upper, variables
@@ -29,6 +32,7 @@ _MAX_PROLOGUE_TILE = 4096
 class MatmulEmitter(ContractionEmitter):
     def emit(self, tiles: Tiles) -> Dim:
         self.constants |= dict(zip("MNK", tiles.blocks))
+        self.multiplies_floats = tiles.multiplies_floats
         (*self.batch, self.m, self.n), (self.k,) = self.kernel.axes, self.kernel.inner
         self.needed = self.missing(store.value for store in self.kernel.stores)
         self.dots = {ref: step for ref, step in products(self.kernel).items() if ref in self.needed}
@@ -69,7 +73,7 @@ class MatmulEmitter(ContractionEmitter):
 
     def _band_height(self, remaining: Dim) -> Dim:
         less_one = Var("band", _ROWS_PER_BAND)
-        self.known[less_one] = self.let("band", f"tl.minimum({self.index(remaining)}, {_ROWS_PER_BAND}) - 1")
+        self.known[less_one] = self.let("band", tl.minimum(self.index(remaining), _ROWS_PER_BAND) - 1)
         return less_one + 1
 
     def _spans_rows(self, ref: Ref) -> bool:
@@ -96,14 +100,14 @@ class MatmulEmitter(ContractionEmitter):
                 lines = next_power_of_2(ceil_div(self.k.extent, per_line), most=previous_power_of_2(most))
                 line, last = Var("line", lines), Var("column", self.n.extent + self.constants["N"])
                 with self.scope():
-                    self.known[line] = self.let("line", f"tl.arange(0, {lines})[:, None]", (str(lines), "1"))
+                    self.known[line] = self.let("line", tl.arange(lines).unsqueeze(1))
                     self.known[last] = self.known[self.n]
                     clamped = {
                         self.k: minimum(line * per_line, self.k.extent - 1),
                         self.n: minimum(last, self.n.extent - 1),
                     }
                     offset = self.index(substitute(load.offset, clamped))
-                    self.line(f"tx_prefetch({self.pointer(load.slot)} + {offset.operand})")
+                    self.run(name("tx_prefetch")(self.pointer(load.slot) + offset))
 
     def _prologue(self) -> None:
         """Takes the sums along K that the left operand needs, if a norm is fused into it."""
@@ -112,23 +116,25 @@ class MatmulEmitter(ContractionEmitter):
                 most = max(_MAX_PROLOGUE_TILE // self.constants["M"], 1)
                 self.constants["R"] = next_power_of_2(self.k.extent, most=most)
                 self.hoist(step.operands, [self.k])
-                partial, start = self.let("partial_sum", "tl.zeros((M, R), tl.float32)"), self.name("start")
-                with self.scope(f"for {start} in range(0, {self.bound(self.k.extent)}, R):"):
+                partial = self.let("partial_sum", tl.zeros(("M", "R"), tl.float32))
+                with self.loop("start", tl.range(0, self.bound(self.k.extent), name("R"))) as start:
                     self.tile(self.k, start, ("1", "R"))
-                    self.line(f"{partial} += {self.dot_operand(step.operands[0], ('M', 'R'), ('1', 'R'))}")
-                self.define(ref, f"tl.sum({partial}, 1, keep_dims=True)", ("M", "1"))
+                    self.assign(partial, partial + self.dot_operand(step.operands[0], ("M", "R"), ("1", "R")))
+                self.define(ref, tl.sum(partial, 1, keep_dims=True))
 
     def _start_accumulators(self) -> None:
         for ref, step in self.dots.items():
-            self.known[ref] = self.let(
-                "acc", f"tl.zeros((M, N), {spelling.type_name(step.dtype)})", ("M", "N")
-            )
+            self.known[ref] = self.let("acc", tl.zeros(("M", "N"), spelling.type_name(step.dtype)))
 
     def _multiply(self, tiles: dict[tuple[Ref, int], Term]) -> None:
         for ref, step in self.dots.items():
             a, b = (tiles[each, side] for side, each in enumerate(step.operands))
-            dtype = self.body[step.operands[0]].dtype
-            self.line(f"{self.known[ref]} = {dot(a, b, self.known[ref], dtype, step.tf32)}")
+            total, dtype = self.known[ref], self.body[step.operands[0]].dtype
+            if self.multiplies_floats:  # One step's sums are below 2**24, so float32 holds them exactly.
+                a, b = (spelling.cast(each, dtype, torch.float16) for each in (a, b))
+                self.assign(total, total + dot(a, b, None, torch.float16, False).to(tl.int32))
+            else:
+                self.assign(total, dot(a, b, total, dtype, step.tf32))
 
     def _accumulate(self) -> None:
         self.hoist([ref for step in self.dots.values() for ref in step.operands], [self.k])
@@ -136,14 +142,14 @@ class MatmulEmitter(ContractionEmitter):
         depth = self.constants["K"]
         step = Var("step", ceil_div(self.k.extent, depth))
         length = phase_length(self.kernel) if divides(depth, self.k.extent) else None
-        with self.scope(f"for step in range({self.bound(step.extent)}):"):
-            self.known[step] = Term(f"tl.cast(step, {self.index_type})" if self.wide else "step")
+        with self.loop("step", tl.range(self.bound(step.extent))) as number:
+            self.known[step] = self.as_index(number)
             if length is None or length > depth:
                 self._multiply(self._operands(step * depth, "K"))
                 return
             self.constants["P"], phase = length, Var("phase", depth // length)
-            with self.scope("for phase in tl.static_range(K // P):"):
-                self.known[phase] = Term("phase")
+            with self.loop("phase", tl.static_range(name("K") // name("P"))) as number:
+                self.known[phase] = number
                 self._multiply_phase(step * depth + phase * length)
 
     def _operands(self, start: Dim, block: str) -> dict[tuple[Ref, int], Term]:
@@ -178,12 +184,10 @@ class MatmulEmitter(ContractionEmitter):
                 parts, dtype = _codes_and_scale(self.kernel, weight), self.body[weight].dtype
                 if parts and "P" not in (scale := self.value(parts[1])).shape:
                     codes = self.dot_operand(parts[0], ("P", "N"), ("P", "1"))
-                    self.line(
-                        f"{total} = tl.fma({dot(left, codes, None, dtype, step.tf32)}, {scale}, {total})"
-                    )
+                    self.assign(total, tl.fma(dot(left, codes, None, dtype, step.tf32), scale, total))
                 else:
                     right = self.dot_operand(weight, ("P", "N"), ("P", "1"))
-                    self.line(f"{total} = {dot(left, right, total, dtype, step.tf32)}")
+                    self.assign(total, dot(left, right, total, dtype, step.tf32))
 
     def _emit_persistent(self, total: Dim, programs: int) -> None:
         self.wait_for_previous_kernel()  # Making a descriptor writes to scratch memory.
@@ -194,29 +198,25 @@ class MatmulEmitter(ContractionEmitter):
                 matrix = as_matrix(self.kernel, self.pointers, ref, outer)
                 assert matrix is not None
                 loops = matrix.rows, matrix.columns
-                text = (
-                    f"tl.make_tensor_descriptor({self.pointer(matrix.slot)} + {self.index(matrix.start)}, "
-                    f"[{arguments(*(self.index(var.extent) for var in loops))}], "
-                    f"[{self.index(matrix.pitch)}, 1], [{arguments(*(blocks[var] for var in loops))}])"
+                descriptor = tl.make_tensor_descriptor(
+                    plus(self.pointer(matrix.slot), self.index(matrix.start)),
+                    [self.index(var.extent) for var in loops],
+                    [self.index(matrix.pitch), 1],
+                    [name(blocks[var]) for var in loops],
                 )
-                described[ref, side] = self.let("descriptor", text), matrix
-        with self.each_tile(total, programs, "flatten=True") as tile:
-            row, column = self._bind_tile(tile)
-            starts = {
-                var: f"tl.cast({self.index(x)}, tl.int32)" for var, x in ((self.m, row), (self.n, column))
-            }
-            starts[self.k] = "step * K"
+                described[ref, side] = self.let("descriptor", descriptor), matrix
+        with self.each_tile(total, programs, flatten=True) as tile:
+            corner = zip((self.m, self.n), self._bind_tile(tile))
+            starts = {var: tl.cast(self.index(x), tl.int32) for var, x in corner}
             self._start_accumulators()
-            with self.scope(
-                f"for step in range({self.index(ceil_div(self.k.extent, self.constants['K']))}):"
-            ):
-                tiles = {}
+            steps = self.index(ceil_div(self.k.extent, self.constants["K"]))
+            with self.loop("step", tl.range(steps)) as number:
+                starts[self.k], tiles = number * name("K"), {}
                 for (ref, side), (descriptor, matrix) in described.items():
-                    transposed = ".T" * (matrix.rows is not (self.m, self.k)[side])
-                    position = f"[{starts[matrix.rows]}, {starts[matrix.columns]}]"
-                    tiles[ref, side] = self.let(
-                        self.value_names[ref], f"{descriptor}.load({position}){transposed}"
-                    )
+                    block = descriptor.attribute("load")([starts[matrix.rows], starts[matrix.columns]])
+                    block = block.shaped((blocks[matrix.rows], blocks[matrix.columns]))
+                    is_transposed = matrix.rows is not (self.m, self.k)[side]
+                    tiles[ref, side] = self.let(self.value_names[ref], block.T if is_transposed else block)
                 self._multiply(tiles)
             self._epilogue()
 

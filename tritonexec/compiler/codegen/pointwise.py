@@ -7,11 +7,13 @@ loads and stores disagree, or rows share a divisor, it takes a tile: the blocks 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from tritonexec.compiler.codegen import language as tl
 from tritonexec.compiler.codegen.domain import (
     Domain,
     distinct_addresses,
@@ -30,7 +32,7 @@ from tritonexec.compiler.codegen.settings import (
     next_power_of_2,
     previous_power_of_2,
 )
-from tritonexec.compiler.codegen.writer import Term, arguments, broadcast, shape_text
+from tritonexec.compiler.codegen.terms import Shape, Term, name
 from tritonexec.compiler.fusion.layout import step_along
 from tritonexec.compiler.kernel import Apply, Kernel, Load, Store
 from tritonexec.ir.symbolic.algebra import ceil_div, substitute
@@ -39,7 +41,8 @@ from tritonexec.ir.symbolic.indices import product, unflatten
 from tritonexec.options import Target
 
 _TILE = ("Y", "X")
-_LANES = "tl.arange(0, RUN)"
+_X, _RUN = name("X"), name("RUN")
+_LANES = tl.arange(_RUN)
 _MIN_TILED = 1 << 10  # Below this many elements, every access hits the cache anyway.
 _MIN_TWO_PATHS = 1 << 16  # From this many elements, full blocks get an unmasked copy of the code.
 _MAX_INTERLEAVED = 8
@@ -173,17 +176,20 @@ class PointwiseEmitter(Emitter):
     def _emit_flat(self, block: int) -> Dim:
         x, self.constants["X"] = self.loops.x, block
         program = self.program(ceil_div(x.extent, block))
+        start = self.index(program) * _X
         if upper(x.extent) < _MIN_TWO_PATHS or divides(16, x.extent) or len(self.body) > 128:
-            self.tile(x, f"{self.index(program)} * X", ("X",))
+            self.tile(x, start, ("X",))
             self._wait()
             self._stores(("X",))
         else:
             # A mask that ends off a multiple of 16 prevents vector accesses, so only the last block has one.
             self.wait_for_previous_kernel()
-            for header in (f"if {self.index(program)} < {self.index(x.extent // block)}:", "else:"):
-                with self.scope(header):
-                    self.tile(x, f"{self.index(program)} * X", ("X",), masked=header == "else:")
-                    self._stores(("X",))
+            with self.when(self.index(program) < self.index(x.extent // block)):
+                self.tile(x, start, ("X",), masked=False)
+                self._stores(("X",))
+            with self.otherwise():
+                self.tile(x, start, ("X",))
+                self._stores(("X",))
         return program.extent
 
     def _emit_tiled(self, y: Var, y_block: int, x_block: int) -> Dim:
@@ -217,7 +223,7 @@ class PointwiseEmitter(Emitter):
             (offset, guards, each.dtype.itemsize, each.aligned) for offset, guards, each in pointers
         }
         if len(stores) > 1 and len(thread_layouts) > 1 and any(self.kernel.overwriters.values()):
-            self.line("tl.debug_barrier()")
+            self.run(tl.debug_barrier())
         for store in stores:
             self.store(store, tile)
 
@@ -230,21 +236,19 @@ class PointwiseEmitter(Emitter):
         if load.guards or load.operands or (run := self._flat_run(load.slot, load.offset)) is None:
             return super().read(load)
         address, mask, width = run
-        flat = self.let("flat", f"tl.load({arguments(address, mask, mask and 0)})")
+        flat = self.let("flat", tl.load(address, mask))
         if width != self.constants["X"]:
-            flat = self.let("flat", f"tl.gather({flat}, {_LANES} // X * {width} + {_LANES} % X, 0)")
-        return Term(f"tl.reshape({flat}, {shape_text(_TILE)})", _TILE)
+            flat = self.let("flat", tl.gather(flat, _LANES // _X * width + _LANES % _X, 0))
+        return tl.reshape(flat, _TILE)
 
-    def write(self, store: Store, value: Term, conditions: Sequence[Term], extent: Term) -> None:
+    def write(self, store: Store, value: Term, conditions: Sequence[Term], extent: Shape) -> None:
         if conditions or (run := self._flat_run(store.slot, store.offset)) is None:
             return super().write(store, value, conditions, extent)
         address, mask, width = run
-        flat = self.let("flat", f"tl.reshape({broadcast(value, _TILE)}, (RUN,))")
+        flat = self.let("flat", tl.reshape(tl.broadcast_to(value, _TILE), (_RUN,)))
         if width != self.constants["X"]:
-            flat = self.let(
-                "flat", f"tl.gather({flat}, ({_LANES} // {width} * X + {_LANES} % {width}) % RUN, 0)"
-            )
-        self.line(f"tl.store({arguments(address, flat, mask)})")
+            flat = self.let("flat", tl.gather(flat, (_LANES // width * _X + _LANES % width) % _RUN, 0))
+        self.run(tl.store(address, flat, mask))
 
     def _is_per_channel(self, load: Load) -> bool:
         y, x, used = self.loops.y, self.loops.x, variables(self.resolve(load.offset))
@@ -255,12 +259,12 @@ class PointwiseEmitter(Emitter):
         """As scalars. Triton 3.6 would load a broadcast vector again for every element of the tile."""
         x, offset = self.loops.x, self.resolve(load.offset)
         value, *others = (
-            f"tl.load({self.address(load.slot, substitute(offset, {x: channel}), [])[0]})"
+            tl.load(self.address(load.slot, substitute(offset, {x: channel}), [])[0])
             for channel in range(upper(x.extent))
         )
         for channel, other in enumerate(others, 1):
-            value = self.let("per_channel", f"tl.where({self.known[x]} == {channel}, {other}, {value})").text
-        return Term(value, self.known[x].shape)
+            value = self.let("per_channel", tl.where(self.known[x] == channel, other, value))
+        return value.shaped(self.known[x].shape)
 
     def _flat_run(self, slot: int, offset: Dim) -> tuple[Term, Term | None, int] | None:
         y, x = self.loops.y, self.loops.x
@@ -274,8 +278,9 @@ class PointwiseEmitter(Emitter):
             rows = self.constants["Y"]
             self.constants["RUN"] = rows * self.constants["X"]
             lanes = self.tile(run, self.y_tile * rows * width, ("RUN",), masked=False)
-            limits = [f"({_LANES} < {rows * width})"] * (width != self.constants["X"])
-            limits += [f"({lanes} < {self.index(run.extent)})"] * (not divides(rows, y.extent))
+            limits = [rows * width > _LANES] if width != self.constants["X"] else []
+            if not divides(rows, y.extent):
+                limits.append(lanes < self.index(run.extent))
             if limits:
-                self.known["RUN"] = self.let("run_in_range", " & ".join(limits), lanes.shape)
+                self.known["RUN"] = self.let("run_in_range", functools.reduce(operator.and_, limits))
         return *self.address(slot, substitute(offset, {y: run // width, x: run % width}), []), width

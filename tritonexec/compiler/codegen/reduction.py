@@ -7,11 +7,13 @@ reduction that needs an earlier one's result, and a last pass for what is stored
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
+from tritonexec.compiler.codegen import language as tl
 from tritonexec.compiler.codegen import sorting, spelling
 from tritonexec.compiler.codegen.domain import distinct_addresses, fastest_axis, merge, run_length, stride
 from tritonexec.compiler.codegen.emitter import Emitter
@@ -26,7 +28,7 @@ from tritonexec.compiler.codegen.settings import (
     next_power_of_2,
     previous_power_of_2,
 )
-from tritonexec.compiler.codegen.writer import Term, broadcast, common_shape, shape_text
+from tritonexec.compiler.codegen.terms import Shape, Term, common_shape, formula, name
 from tritonexec.compiler.fusion.layout import step_along
 from tritonexec.compiler.kernel import (
     Accumulate,
@@ -47,6 +49,7 @@ from tritonexec.ir.types import compute_dtype
 from tritonexec.options import Target
 
 _ALONG = ("1", "R")
+_X, _R, _RUNS = name("X"), name("R"), name("RUNS")
 _MAX_RESIDENT = 1 << 14  # The longest row that is kept in registers.
 # From this length an SM takes one row at a time, so that the rows in flight stay in the L2 for a second pass.
 _MIN_ROW_PER_SM = 1 << 16
@@ -169,7 +172,7 @@ class ReductionEmitter(Emitter):
         self._eviction: str | None = None
         total, persistent = ceil_div(x.extent, tiles.blocks[0]), tiles.persistent_programs
         with self.each_tile(total, persistent) as tile:
-            self.tile(x, f"{self.index(tile)} * X", ("X", "1"))
+            self.tile(x, self.index(tile) * _X, ("X", "1"))
             needed = self.missing(
                 ref for store in self.kernel.stores for ref in (store.value, *store.lookups)
             )
@@ -192,9 +195,8 @@ class ReductionEmitter(Emitter):
             self._load_early()
         for ref in needed:
             if isinstance(step := self.body[ref], Accumulate):
-                self._finish(
-                    ref, step, self._dot_products(step) or self._elements(step), self.known[self.row]
-                )
+                sums = self._dot_products(step)
+                self._finish(ref, step, self._elements(step) if sums is None else sums, self.known[self.row])
             elif isinstance(step, Sorted):
                 sorting.emit(self, ref, step, self._elements(step))
             elif isinstance(step, Running):
@@ -257,8 +259,7 @@ class ReductionEmitter(Emitter):
     @contextmanager
     def _loop(self, values: Sequence[Ref]) -> Iterator[None]:
         self.hoist(values, [self.row])
-        start = self.name("start")
-        with self.scope(f"for {start} in range(0, {self.bound(self.row.extent)}, R):"):
+        with self.loop("start", tl.range(0, self.bound(self.row.extent), _R)) as start:
             self.tile(self.row, start, _ALONG)
             yield
 
@@ -276,53 +277,45 @@ class ReductionEmitter(Emitter):
             if ref in softmax_sums or step.kind in POSITIONAL:
                 dtype = self.index_type if step.kind in POSITIONAL else spelling.type_name(step.dtype)
                 stem = "position" if step.kind in POSITIONAL else "total"
-                extra[ref] = self.let(stem, f"tl.zeros({shape_text(shapes[ref])}, {dtype})", shapes[ref])
+                extra[ref] = self.let(stem, tl.zeros(shapes[ref], dtype))
         with self._loop([step.operands[0] for step in steps.values()]):
             for ref, step in steps.items():
                 new, old = self._elements(step), partial[ref]
                 if ref in softmax_sums:
-                    self._online_softmax(new, old, extra[ref], self._exponential(softmax_sums[ref]))
+                    self._online_softmax(new, old, extra[ref], softmax_sums[ref])
                 elif step.kind in POSITIONAL:
-                    symbol = ">" if step.kind == "argmax" else "<"
-                    first_nan = f"({new} != {new}) & ({old} == {old})"
-                    better = self.let("better", f"({new} {symbol} {old}) | {first_nan}")
-                    self.line(f"{extra[ref]} = tl.where({better}, {self.known[self.row]}, {extra[ref]})")
-                    self.line(f"{old} = tl.where({better}, {new}, {old})")
+                    beats = new > old if step.kind == "argmax" else new < old
+                    is_first_nan = (new != new) & (old == old)
+                    better = self.let("better", beats | is_first_nan)
+                    self.assign(extra[ref], tl.where(better, self.known[self.row], extra[ref]))
+                    self.assign(old, tl.where(better, new, old))
                 else:
-                    self.line(
-                        f"{old} += {new}" if step.kind == "sum" else f"{old} = tx_{step.kind}({old}, {new})"
-                    )
+                    self.assign(old, old + new if step.kind == "sum" else _combiner(step.kind)(old, new))
         for ref, step in steps.items():
             if ref in softmax_sums:
-                row_max = self.define(ref, _across("max", partial[ref]), (shapes[ref][0], "1"))
-                rescale = self._exponential(softmax_sums[ref]).format(f"{partial[ref]} - {row_max}")
-                self.define(
-                    softmax_sums[ref], _across("sum", Term(f"{extra[ref]} * {rescale}")), row_max.shape
-                )
+                row_max = self.define(ref, _across("max", partial[ref]))
+                rescale = self._exponential(softmax_sums[ref], partial[ref] - row_max)
+                self.define(softmax_sums[ref], _across("sum", extra[ref] * rescale))
             else:
                 self._finish(ref, step, partial[ref], extra.get(ref))
 
-    def _exponential(self, total: Ref) -> str:
-        """The spelling of the exponential that this sum adds up."""
+    def _exponential(self, total: Ref, x: Term) -> Term:
+        """The exponential of `x`, spelled as those that this sum adds up."""
         power = self.body[self.body[total].operands[0]]
         assert isinstance(power, Apply)
         # The sum is 1 at least, so it does not miss the denormals that `tx_exp2` flushes.
-        return (
-            f"tx_exp2(({{0}}) * {math.log2(math.e)})"
-            if power.function == "fast_exp"
-            else self.template(power)
-        )
+        if power.function == "fast_exp":
+            return name("tx_exp2")(x * math.log2(math.e))
+        return formula(self.template(power), x)
 
-    def _online_softmax(self, new: Term, run_max: Term, total: Term, exp: str) -> None:
-        runs = self.let(
-            "runs",
-            f"tl.reshape({broadcast(new, (run_max.shape[0], 'R'))}, ({run_max.shape[0]}, RUNS, R // RUNS))",
-        )
-        new_max = self.let("new_max", f"tx_max({run_max}, tl.reduce({runs}, 2, tx_max))")
-        shift = self.let("shift", f'tl.where({new_max} == float("-inf"), 0.0, {new_max})')
-        added = exp.format(f"{runs} - {shift}[:, :, None]")
-        self.line(f"{total} = {total} * {exp.format(f'{run_max} - {shift}')} + tl.sum({added}, 2)")
-        self.line(f"{run_max} = {new_max}")
+    def _online_softmax(self, new: Term, run_max: Term, total: Term, sum_ref: Ref) -> None:
+        rows, greater = run_max.shape[0], _combiner("max")
+        runs = self.let("runs", tl.reshape(tl.broadcast_to(new, (rows, _R)), (rows, _RUNS, _R // _RUNS)))
+        new_max = self.let("new_max", greater(run_max, tl.reduce(runs, 2, greater)))
+        shift = self.let("shift", tl.where(new_max == -math.inf, 0.0, new_max))
+        added = self._exponential(sum_ref, runs - shift.unsqueeze(2))
+        self.assign(total, total * self._exponential(sum_ref, run_max - shift) + tl.sum(added, 2))
+        self.assign(run_max, new_max)
 
     def _sum_of_exponentials(self, maximum: Ref, pending: dict[Ref, Accumulate]) -> Ref | None:
         """The `sum(exp(x - max(x)))` that belongs to this reduction, which can share its pass."""
@@ -341,24 +334,23 @@ class ReductionEmitter(Emitter):
         dtype = compute_dtype(self.body[step.operands[0]].dtype)
         return torch.int32 if dtype.itemsize < 4 else dtype
 
-    def _identity(self, step: Accumulate | Running, shape: str = "()") -> str:
+    def _identity(self, step: Accumulate | Running, shape: Shape = ()) -> Term:
         dtype = self._working_dtype(step)
         value = identity(step.kind, self.body[step.operands[0]].dtype)
         return spelling.literal(repr(float(value) if dtype.is_floating_point else int(value)), dtype, shape)
 
-    def _start(self, stem: str, step: Accumulate | Running, shape: tuple[str, ...]) -> Term:
-        return self.let(stem, self._identity(step, shape_text(shape)), shape)
+    def _start(self, stem: str, step: Accumulate | Running, shape: Shape) -> Term:
+        return self.let(stem, self._identity(step, shape))
 
     def _elements(self, step: Accumulate | Running) -> Term:
         """The operand along the current run, with the identity past the row's end."""
         value = self.value(step.operands[0])
-        text = spelling.cast(value.text, self.body[step.operands[0]].dtype, self._working_dtype(step))
-        shape = common_shape(value, Term("", _ALONG))
+        lanes = spelling.cast(value, self.body[step.operands[0]].dtype, self._working_dtype(step))
         if (inside := self.mask(_ALONG)) is not None:
-            text = f"tl.where({inside}, {text}, {self._identity(step)})"
+            lanes = tl.where(inside, lanes, self._identity(step))
         else:
-            text = broadcast(Term(text, value.shape), shape).text
-        return value if text == value.text else self.let("elements", text, shape)
+            lanes = tl.broadcast_to(lanes, common_shape(lanes.shape, _ALONG))
+        return value if lanes is value else self.let("elements", lanes)
 
     def _dot_products(self, step: Accumulate) -> Term | None:
         """For a GEMV's dot product, each thread's sums over its runs of the row."""
@@ -369,17 +361,15 @@ class ReductionEmitter(Emitter):
         run, scale = min(run, self.constants["R"]), None
         if (inner := factors(self.kernel, pair[1])) and self._is_shared_by_runs(inner[1], run):
             pair, scale = (pair[0], inner[0]), inner[1]
-        shape = common_shape(*map(self.value, pair))
+        shape = common_shape(*(self.value(ref).shape for ref in pair))
         if "R" not in shape:
             return None
-        a, b = (broadcast(self._zero_past_the_end(ref), shape) for ref in pair)
-        sums = f"tx_add_products(0.0, {a}, {b}, {run})"
+        a, b = (tl.broadcast_to(self._zero_past_the_end(ref), shape) for ref in pair)
+        sums = name("tx_add_products")(0.0, a, b, run)
         if scale is None:
-            return self.let("products", sums, shape)
+            return self.let("products", sums)
         with self.once_a_run(self.row, run):
-            return self.let(
-                "products", f"{sums} * {self.value(scale)}", common_shape(Term("", shape), self.value(scale))
-            )
+            return self.let("products", sums * self.value(scale))
 
     def _is_shared_by_runs(self, ref: Ref, run: int) -> bool:
         """Whether `ref` is the stored scale of a group of weights, which can follow the sum over each run."""
@@ -397,33 +387,33 @@ class ReductionEmitter(Emitter):
             source = self.body[source.operands[0]]
         if (inside := self.mask(_ALONG)) is None or (isinstance(source, Load) and "R" in value.shape):
             return value
-        return self.let("elements", f"tl.where({inside}, {value}, 0.0)", common_shape(value, inside))
+        return self.let("elements", tl.where(inside, value, 0.0))
 
     def _finish(self, ref: Ref, step: Accumulate, lanes: Term, positions: Term | None) -> None:
-        shape = (lanes.shape[0], "1")
         if step.kind in POSITIONAL:
             extreme = self.let("extreme", _across(step.kind.removeprefix("arg"), lanes))
-            matches = f"({lanes} == {extreme}) | ({lanes} != {lanes})"
-            first = f"tl.where({matches}, {positions}, {self.index(self.row.extent)})"
-            text = f"tl.min({first}, 1, keep_dims=True).to(tl.int64)"
+            matches = (lanes == extreme) | (lanes != lanes)
+            first = tl.where(matches, positions, self.index(self.row.extent))
+            self.define(ref, tl.min(first, 1, keep_dims=True).to(tl.int64))
         else:
-            text = spelling.cast(_across(step.kind, lanes), self._working_dtype(step), step.dtype)
-        self.define(ref, text, shape)
+            self.define(ref, spelling.cast(_across(step.kind, lanes), self._working_dtype(step), step.dtype))
 
     def _scan(self, ref: Ref, step: Running, carry: Term | None) -> None:
         lanes = self._elements(step)
-        running = Term(f"tl.cum{step.kind}({lanes}, 1)", lanes.shape)
+        running = name(f"tl.cum{step.kind}")(lanes, 1)
         if carry is not None:
-            symbol = "+" if step.kind == "sum" else "*"
-            running = self.let("running", f"{carry} {symbol} {running}", common_shape(carry, lanes))
-            self.line(f"{carry} {symbol}= {_across(step.kind, lanes)}")
-        self.define(ref, spelling.cast(running.text, self._working_dtype(step), step.dtype), running.shape)
+            combine = operator.add if step.kind == "sum" else operator.mul
+            running = self.let("running", combine(carry, running))
+            self.assign(carry, combine(carry, _across(step.kind, lanes)))
+        self.define(ref, spelling.cast(running, self._working_dtype(step), step.dtype))
 
 
-def _across(kind: str, lanes: Term) -> str:
-    """`tl.max` and `tl.min` would drop NaN."""
-    return (
-        f"tl.sum({lanes}, 1, keep_dims=True)"
-        if kind == "sum"
-        else f"tl.reduce({lanes}, 1, tx_{kind}, keep_dims=True)"
-    )
+def _combiner(kind: str) -> Term:
+    """The helper that joins two partial results. `tl.max` and `tl.min` would drop NaN."""
+    return name(f"tx_{kind}")
+
+
+def _across(kind: str, lanes: Term) -> Term:
+    if kind == "sum":
+        return tl.sum(lanes, 1, keep_dims=True)
+    return tl.reduce(lanes, 1, _combiner(kind), keep_dims=True)

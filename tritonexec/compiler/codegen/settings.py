@@ -29,7 +29,8 @@ class Tiles:
     blocks: tuple[int, ...]
     num_warps: int = 4
     num_stages: int = 1
-    persistent_programs: int = 0  # If set, this many programs share all tiles. A matmul's load by TMA.
+    persistent_programs: int = 0  # If set, this many programs share all tiles, and a matmul loads by TMA.
+    multiplies_floats: bool = False  # A matmul widens int8 operands, which Triton takes only on tensor cores.
 
 
 def next_power_of_2(size: Dim, least: int = 1, most: int = MAX_BLOCK) -> int:

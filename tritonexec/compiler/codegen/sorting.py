@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from tritonexec.compiler.codegen import language as tl
 from tritonexec.compiler.codegen.emitter import Emitter
 from tritonexec.compiler.codegen.settings import Tiles, next_power_of_2, previous_power_of_2
-from tritonexec.compiler.codegen.writer import Term
+from tritonexec.compiler.codegen.terms import Term, name
 from tritonexec.compiler.kernel import Ref, Sorted
 from tritonexec.ir.symbolic.expr import Dim
 from tritonexec.options import Target
@@ -24,10 +25,11 @@ def gpu_tiles(rows: int, length: Dim, target: Target) -> list[Tiles]:
 def emit(emitter: Emitter, ref: Ref, step: Sorted, keys: Term) -> None:
     rows, run = keys.shape[0], emitter.constants["R"]
     count = next_power_of_2(step.count, least=2)
+    topk, block = name("tl.topk"), name("R")
     if count >= run:
-        emitter.define(ref, f"tl.topk({keys}, R)" if run > 1 else keys.text, keys.shape)
+        emitter.define(ref, topk(keys, block) if run > 1 else keys)
         return
     # The network drops the losers early. The winners are repeated, to have the shape that the stores expect.
-    best = emitter.let("best", f"tl.topk({keys}, {count})")
-    repeated = f"tl.broadcast_to({best}[:, None, :], ({rows}, R // {count}, {count}))"
-    emitter.define(ref, f"tl.reshape({repeated}, ({rows}, R))", keys.shape)
+    best = emitter.let("best", topk(keys, count).shaped((rows, str(count))))
+    repeated = tl.broadcast_to(best.unsqueeze(1), (rows, block // count, count))
+    emitter.define(ref, tl.reshape(repeated, (rows, block)))

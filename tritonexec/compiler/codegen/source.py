@@ -61,7 +61,7 @@ def generate(kernel: Kernel, pointers: Sequence[Pointer], tiles: Tiles, dependen
     name = "_".join([kernel.template.value, *_identifiers(kernel.main_ops)[:_OPS_IN_NAME]])
     parameters = [
         *(Parameter(n, pointer_type(p.dtype), p.aligned) for n, p in zip(emitter.pointer_names, pointers)),
-        *(Parameter(size, "i64" if wide else "i32") for size in emitter.sizes.values()),
+        *(Parameter(size.text, "i64" if wide else "i32") for size in emitter.sizes.values()),
     ]
     code = Code(
         name,

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 import torch
 
 from tritonexec.compiler import kernel as ir
+from tritonexec.compiler.codegen import language as tl
 from tritonexec.compiler.codegen import spelling
 from tritonexec.compiler.codegen.emitter import Emitter
 from tritonexec.compiler.codegen.intervals import Interval, Intervals
 from tritonexec.compiler.codegen.settings import next_power_of_2
-from tritonexec.compiler.codegen.writer import Term
+from tritonexec.compiler.codegen.terms import Operand, Term, name
 from tritonexec.compiler.kernel import Attend, Ref
 from tritonexec.ir.primitives.contractions import weightless_bias
 from tritonexec.ir.symbolic.expr import Dim, Var, upper
@@ -28,12 +29,12 @@ _MAX_UNSCANNED_KEYS = 128  # A block or two, which take no longer to attend to t
 FEW_QUERIES = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Span:
-    """The keys from `first` up to `end`, as Triton expressions."""
+    """The keys from `first` up to `end`."""
 
-    first: str
-    end: str
+    first: Term
+    end: Term
 
 
 class MaskScan:
@@ -80,38 +81,36 @@ class MaskScan:
                     return False
         return True
 
-    def spans(self, end: str, wants_clear: bool) -> tuple[Span, Span | None]:
+    def spans(self, end: Term, wants_clear: bool) -> tuple[Span, Span | None]:
         """Below `end`, the span of the keys that are not hidden, and the clear keys if they have no gaps."""
         out = self.out
         self._choose_strip()
         visible = self._start_span("visible", end)
         clear = self._start_span("clear", end) if wants_clear else None
-        count = self._per_lane("clear_count", "0") if clear else None
+        count = self._per_lane("clear_count", 0) if clear else None
         with self._strips(end) as (keys, bias):
-            self._extend(
-                visible, keys, f"(({bias.high} <= {self._number(self.hidden)}) == 0) & ({keys} < {end})"
-            )
-            if clear:
-                is_clear = out.let("is_clear", f"({bias.low} == 0) & ({bias.high} == 0) & ({keys} < {end})")
-                self._extend(clear, keys, is_clear.text)
-                out.line(f"{count} += {is_clear}.to({out.index_type})")
-        if clear:
+            is_hidden = bias.high <= self._number(self.hidden)
+            self._extend(visible, keys, out.let("is_visible", (is_hidden == 0) & (keys < end)))
+            if clear and count is not None:
+                is_clear = out.let("is_clear", (bias.low == 0) & (bias.high == 0) & (keys < end))
+                self._extend(clear, keys, is_clear)
+                out.assign(count, count + is_clear.to(out.index_type))
+        if clear and count is not None:
             clear = self._finish_span(clear)
-            has_no_gaps = f"tl.sum({count}) == {clear.end} - {clear.first}"
-            clear = Span(clear.first, out.let("clear_end", f"tl.where({has_no_gaps}, {clear.end}, 0)").text)
+            has_no_gaps = tl.sum(count) == clear.end - clear.first
+            clear = Span(clear.first, out.let("clear_end", tl.where(has_no_gaps, clear.end, 0)))
         return self._finish_span(visible), clear
 
     def other_part_is_visible(self, parts: Var) -> Term:
         """With split keys, 1 if some part has a key that outweighs the hidden ones for all the queries."""
         out, other = self.out, Var("part", parts.extent)
-        found = out.let("found", f"tl.zeros((), {out.index_type})")
-        with out.scope(f"for {(name := out.name('part'))} in range({out.bound(parts.extent)}):"):
-            out.known[other] = Term(name)
+        found = out.let("found", tl.zeros((), out.index_type))
+        with out.loop("part", tl.range(out.bound(parts.extent))) as number:
+            out.known[other] = number
             out.replace({parts: other})
-            with self._strips(f"(1 - {found}) * {out.index(self.s.extent).operand}") as (keys, bias):
-                is_high = f"({bias.low} > {self._number(self.hidden_score / 2)})"
-                is_high += f" & ({keys} < {out.index(self.s.extent)})"
-                out.line(f"{found} |= tl.max(({is_high}).to({out.index_type}))")
+            with self._strips((1 - found) * out.index(self.s.extent)) as (keys, bias):
+                is_high = (bias.low > self._number(self.hidden_score / 2)) & (keys < out.index(self.s.extent))
+                out.assign(found, found | tl.max(is_high.to(out.index_type)))
         return found
 
     def _choose_strip(self) -> None:
@@ -119,34 +118,29 @@ class MaskScan:
         self.out.constants["W"] = next_power_of_2(self.s.extent, 16, most)
 
     @contextmanager
-    def _strips(self, end: str) -> Iterator[tuple[Term, Interval]]:
+    def _strips(self, end: Term) -> Iterator[tuple[Term, Interval]]:
         out = self.out
-        with out.scope(f"for {(start := out.name('strip'))} in tl.range(0, {end}, W, num_stages=1):"):
+        with out.loop("strip", tl.range(0, end, name("W"), num_stages=1)) as start:
             if self.m in self.intervals.uses[self.bias]:
                 # Lanes past the last query repeat it, so that they widen no bound.
                 rows = out.tile(self.m, self.first_query, ("M", "1"), masked=False)
                 last = out.index(self.m.extent - 1)
-                out.known[self.m] = out.let("m", f"tl.minimum({rows}, {last})", rows.shape)
+                out.known[self.m] = out.let("m", tl.minimum(rows, last))
             yield out.tile(self.s, start, _STRIP), self.intervals.emit(out)
 
     @staticmethod
-    def _number(value: float) -> str:
+    def _number(value: float) -> Term:
         return spelling.literal(repr(float(value)), torch.float32)
 
-    def _per_lane(self, stem: str, value: str) -> str:
-        return self.out.let(stem, f"tl.full((1, W), {value}, {self.out.index_type})").text
+    def _per_lane(self, stem: str, value: Operand) -> Term:
+        return self.out.let(stem, tl.full(_STRIP, value, self.out.index_type))
 
-    def _start_span(self, stem: str, end: str) -> Span:
-        return Span(self._per_lane(f"{stem}_first", end), self._per_lane(f"{stem}_end", "0"))
+    def _start_span(self, stem: str, end: Term) -> Span:
+        return Span(self._per_lane(f"{stem}_first", end), self._per_lane(f"{stem}_end", 0))
 
-    def _extend(self, span: Span, keys: Term, condition: str) -> None:
-        inside = condition if condition.isidentifier() else self.out.let("is_visible", condition)
-        self.out.line(f"{span.first} = tl.where({inside}, tl.minimum({span.first}, {keys}), {span.first})")
-        self.out.line(f"{span.end} = tl.where({inside}, {keys} + 1, {span.end})")
+    def _extend(self, span: Span, keys: Term, inside: Term) -> None:
+        self.out.assign(span.first, tl.where(inside, tl.minimum(span.first, keys), span.first))
+        self.out.assign(span.end, tl.where(inside, keys + 1, span.end))
 
     def _finish_span(self, span: Span) -> Span:
-        first, end = (
-            self.out.let("first", f"tl.min({span.first})"),
-            self.out.let("end", f"tl.max({span.end})"),
-        )
-        return Span(first.text, end.text)
+        return Span(self.out.let("first", tl.min(span.first)), self.out.let("end", tl.max(span.end)))

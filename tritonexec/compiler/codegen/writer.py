@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import keyword
+import operator
 from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
+from tritonexec.compiler.codegen import language as tl
 from tritonexec.compiler.codegen.settings import MAX_BLOCK, divides
+from tritonexec.compiler.codegen.terms import Shape, Term, as_term, common_shape, name, plus
 from tritonexec.ir.symbolic.algebra import exact_div, is_size, substitute
 from tritonexec.ir.symbolic.expr import (
     BinaryOp,
@@ -21,7 +24,6 @@ from tritonexec.ir.symbolic.expr import (
     Sum,
     Symbol,
     Var,
-    format_terms,
     from_terms,
     lower,
     terms,
@@ -29,62 +31,12 @@ from tritonexec.ir.symbolic.expr import (
 )
 from tritonexec.ir.symbolic.indices import Condition, at_least, less
 
-# For each axis the name of its block, or "1" where the value is broadcast. A scalar has ().
-Shape: TypeAlias = tuple[str, ...]
-
 _LONG_SUM = 4  # A sum of more sizes than this gets a name.
 _TERMS_PER_LINE = 16  # Triton's frontend recurses once for each term of a sum.
 _NARROW_LIMIT = (1 << 31) - 2 * MAX_BLOCK  # Leaves room for the last block's overhang.
-# Python's and Triton's names that a kernel uses, and the variables of the templates' loops.
-_RESERVED = (
-    *keyword.kwlist,
-    "float",
-    "range",
-    "triton",
-    "tl",
-    "libdevice",
-    "step",
-    "phase",
-    "tile",
-    "channel",
-)
-
-
-@dataclass(frozen=True)
-class Term:
-    """A Triton expression and its shape."""
-
-    text: str
-    shape: Shape = ()
-
-    def __str__(self) -> str:
-        return self.text
-
-    @property
-    def operand(self) -> str:
-        return f"({self.text})" if " " in self.text or self.text.startswith("-") else self.text
-
+_RESERVED = (*keyword.kwlist, "float", "range", "triton", "tl", "libdevice")  # Names that a kernel uses.
 
 _Products: TypeAlias = list[tuple[list[Term], int]]  # The factors and the coefficient of each.
-
-
-def common_shape(*terms: Term | None) -> Shape:
-    shapes = [term.shape for term in terms if term is not None and term.shape]
-    return tuple(
-        next((block for block in blocks if block != "1"), "1") for blocks in zip(*shapes, strict=True)
-    )
-
-
-def shape_text(shape: Shape) -> str:
-    return f"({', '.join(shape)}{',' * (len(shape) == 1)})"
-
-
-def arguments(*values: object) -> str:
-    return ", ".join(str(value) for value in values if value is not None)
-
-
-def broadcast(term: Term, shape: Shape) -> Term:
-    return term if term.shape == shape else Term(f"tl.broadcast_to({term}, {shape_text(shape)})", shape)
 
 
 class Writer:
@@ -93,7 +45,7 @@ class Writer:
         self.needs_wide = False
         self.lines: list[str] = []
         self.constants: dict[str, int] = {}
-        self.sizes: dict[Symbol, str] = {}
+        self.sizes: dict[Symbol, Term] = {}
         self.known: ChainMap[Hashable, Term] = ChainMap()
         self._replaced: dict[Var, Dim] = {}
         self._memo: dict[Expr, Dim] = {}
@@ -103,64 +55,97 @@ class Writer:
         self.taken_names = set(_RESERVED)
 
     @property
-    def index_type(self) -> str:
-        return "tl.int64" if self.wide else "tl.int32"
+    def index_type(self) -> Term:
+        return tl.int64 if self.wide else tl.int32
 
-    def line(self, text: str) -> None:
+    # Statements
+
+    def let(self, stem: str, value: Term) -> Term:
+        variable = self._fresh(stem, value.shape)
+        self.assign(variable, value)
+        return variable
+
+    def unpack(self, stems: Sequence[str], values: Term) -> list[Term]:
+        """Names each result of a function that has several."""
+        variables = [self._fresh(stem, values.shape) for stem in stems]
+        self._line(f"{', '.join(each.text for each in variables)} = {values.text}")
+        return variables
+
+    def assign(self, variable: Term, value: Term) -> None:
+        self._line(f"{variable} = {value.text}")
+
+    def run(self, call: Term) -> None:
+        """A call that is made for its effect."""
+        self._line(call.text)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is bound or computed inside is forgotten after."""
+        saved = self.known, self._replaced, self._memo
+        self.known = self.known.new_child()
+        yield
+        self.known, self._replaced, self._memo = saved
+
+    @contextmanager
+    def loop(self, stem: str, values: Term) -> Iterator[Term]:
+        """A `for` block, which gives its variable."""
+        variable = self._fresh(stem)
+        with self._block(f"for {variable} in {values.text}:"):
+            yield variable
+
+    def when(self, condition: Term) -> AbstractContextManager[None]:
+        return self._block(f"if {condition.text}:")
+
+    def otherwise(self) -> AbstractContextManager[None]:
+        return self._block("else:")
+
+    @contextmanager
+    def _block(self, header: str) -> Iterator[None]:
+        self._line(header)
+        self._depth += 1
+        with self.scope():
+            yield
+        self._depth -= 1
+
+    def _line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
 
-    def name(self, stem: str) -> str:
-        """A fresh name. Triton would take a reused one for a value carried round a loop."""
+    def _fresh(self, stem: str, shape: Shape = ()) -> Term:
+        """A new variable. Triton would take a reused name for a value carried round a loop."""
         while True:
             uses = self._uses_of_name[stem]
             self._uses_of_name[stem] += 1
-            name = f"i{uses}" if stem == "i" else f"{stem}_{uses}" if uses else stem
-            if name not in self.taken_names:
-                self.taken_names.add(name)
-                return name
-
-    def let(self, stem: str, text: str, shape: Shape = ()) -> Term:
-        name = self.name(stem)
-        self.line(f"{name} = {text}")
-        return Term(name, shape)
-
-    @contextmanager
-    def scope(self, header: str | None = None) -> Iterator[None]:
-        """What is bound or computed inside is forgotten after. With a header, it is an indented block."""
-        saved = self.known, self._replaced, self._memo, self._depth
-        if header is not None:
-            self.line(header)
-            self._depth += 1
-        self.known = self.known.new_child()
-        yield
-        self.known, self._replaced, self._memo, self._depth = saved
+            text = f"i{uses}" if stem == "i" else f"{stem}_{uses}" if uses else stem
+            if text not in self.taken_names:
+                self.taken_names.add(text)
+                return name(text, shape)
 
     # Loop variables
 
     def program(self, extent: Dim) -> Var:
         """The program's number, as a variable."""
         var = Var("program", extent)
-        self.known[var] = self.let("program", f"tl.program_id(0){'.to(tl.int64)' * self.wide}")
+        self.known[var] = self.let("program", self._widened(tl.program_id(0)))
         return var
 
     def lanes(self, shape: Shape) -> Term:
         """0, 1, 2, ... along the one block in `shape`."""
         (block,) = (each for each in shape if each != "1")
-        spread = f"[{', '.join('None' if each == '1' else ':' for each in shape)}]" if len(shape) > 1 else ""
-        return Term(f"tl.arange(0, {block}){'.to(tl.int64)' * self.wide}{spread}", shape)
+        lanes = self._widened(tl.arange(block))
+        return lanes.unsqueeze(shape.index("1")) if len(shape) > 1 else lanes
 
-    def tile(self, var: Var, start: Dim | str, shape: Shape, masked: bool = True) -> Term:
+    def tile(self, var: Var, start: Dim | Term, shape: Shape, masked: bool = True) -> Term:
         """Binds `var` to a block of values from `start`. Lanes past its extent are masked from here on."""
         (block,) = (each for each in shape if each != "1")
-        first = start if isinstance(start, str) else self.index(start).text
+        self.known[var, "start"] = first = start if isinstance(start, Term) else self.index(start)
         self.note_range(var)
-        self.known[var, "start"] = Term(first)
-        self.known[var] = lanes = self.let(
-            var.name, f"{first} + " * (first != "0") + self.lanes(shape).text, shape
-        )
+        self.known[var] = lanes = self.let(var.name, plus(first, self.lanes(shape)))
         if masked and not divides(self.constants[block], var.extent):
-            self.known[block] = self.let(f"{var.name}_in_range", f"{lanes} < {self.index(var.extent)}", shape)
+            self.known[block] = self.let(f"{var.name}_in_range", lanes < self.index(var.extent))
         return lanes
+
+    def _widened(self, tensor: Term) -> Term:
+        return tensor.to(tl.int64) if self.wide else tensor
 
     def replace(self, values: Mapping[Var, Dim]) -> None:
         """Reads these variables as these expressions, until the scope ends."""
@@ -174,37 +159,39 @@ class Writer:
     def index(self, x: Dim) -> Term:
         return self._spell(self.resolve(x))
 
-    def bound(self, x: Dim) -> str:
+    def as_index(self, x: Term) -> Term:
+        """A loop's variable or a size, in the type of the indices."""
+        return tl.cast(x, tl.int64) if self.wide else x
+
+    def bound(self, x: Dim) -> Term:
         """The end of a loop. Triton takes a literal from 2**31 up for unsigned, but compares it signed."""
-        return f"tl.cast({self.index(x)}, tl.int64)" if self.wide else self.index(x).text
+        return self.as_index(self.index(x))
 
     def conditions(self, guards: Sequence[Condition]) -> list[Term]:
         terms = []
         for guard in guards:
             test = (less if guard.is_below else at_least)(self.resolve(guard.value), guard.bound)
             if test is False:
-                terms.append(Term("tl.full((), 0, tl.int1)"))
+                terms.append(tl.full((), 0, tl.int1))
             elif test is not True:
                 if test not in self.known:
                     value, bound = self._spell(test.value), self._spell(test.bound)
-                    text = f"{value} {'<' if test.is_below else '>='} {bound}"
-                    self.known[test] = self.let("inside", text, common_shape(value, bound))
+                    self.known[test] = self.let("inside", value < bound if test.is_below else value >= bound)
                 terms.append(self.known[test])
         return terms
 
     def mask(self, shape: Shape, conditions: Sequence[Term] = ()) -> Term | None:
         """Where a value of this shape is within the loops, and the conditions hold."""
-        shape = common_shape(Term("", shape), *conditions)
-        parts = tuple(
-            dict.fromkeys([*(self.known[each] for each in shape if each in self.known), *conditions])
-        )
-        return self.conjunction(parts)
+        shape = common_shape(shape, *(each.shape for each in conditions))
+        parts = [*(self.known[block] for block in shape if block in self.known), *conditions]
+        return self.conjunction(list({each.text: each for each in parts}.values()))
 
     def conjunction(self, parts: Sequence[Term]) -> Term | None:
-        key = tuple(parts)
-        if len(key) > 1 and key not in self.known:
-            self.known[key] = self.let("mask", " & ".join(map(str, key)), common_shape(*key))
-        return self.known[key] if len(key) > 1 else key[0] if key else None
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        if (key := tuple(each.text for each in parts)) not in self.known:
+            self.known[key] = self.let("mask", functools.reduce(operator.and_, parts))
+        return self.known[key]
 
     def note_range(self, x: Dim) -> None:
         """Asks for 64-bit indices if `x` may not fit in 32."""
@@ -213,9 +200,9 @@ class Writer:
     def _spell(self, x: Dim) -> Term:
         self.note_range(x)
         if isinstance(x, int):
-            return Term(str(x))
+            return as_term(x)
         if isinstance(x, Symbol):
-            return Term(self.sizes.setdefault(x, f"size{len(self.sizes)}"))
+            return self.sizes.setdefault(x, name(f"size{len(self.sizes)}"))
         if isinstance(x, Sum):
             sizes = from_terms({m: scale for m, scale in x.args if m and all(map(is_size, m))})
             if len(terms(sizes)) <= _LONG_SUM:
@@ -230,8 +217,15 @@ class Writer:
 
     def _total(self, products: _Products) -> Term:
         self.needs_wide |= any(abs(scale) > _NARROW_LIMIT for _, scale in products)
-        text = format_terms([([each.text for each in factors], scale) for factors, scale in products])
-        return Term(text, common_shape(*(each for factors, _ in products for each in factors)))
+        total = as_term(0)
+        for factors, scale in sorted(products, key=lambda product: product[1] < 0):
+            first, *rest = factors if factors and abs(scale) == 1 else [*factors, as_term(abs(scale))]
+            if total.is_zero:
+                total = functools.reduce(operator.mul, rest, -first if scale < 0 else first)
+            else:
+                product = functools.reduce(operator.mul, rest, first)
+                total = total - product if scale < 0 else total + product
+        return total
 
     def _long_sum(self, sizes: Dim) -> _Products:
         """Builds on a recent sum, so each piece of a concatenation adds one term to the start of the last."""
@@ -244,24 +238,19 @@ class Writer:
         self.note_range(sizes)
         rest = self._products(sizes - start)
         for first in range(0, len(rest), _TERMS_PER_LINE):
-            self.known[sizes] = self.let(
-                "offset", self._total(named + rest[first : first + _TERMS_PER_LINE]).text
-            )
+            self.known[sizes] = self.let("offset", self._total(named + rest[first : first + _TERMS_PER_LINE]))
             named = [([self.known[sizes]], 1)]
         self._long_sums.append(sizes)
         return [([self.known[sizes]], 1)]
 
     def _spell_binary(self, x: BinaryOp) -> Term:
         if isinstance(x, Min | Max):
-            left, right = self._spell(x.left), self._spell(x.right)
-            text = f"tl.{'minimum' if isinstance(x, Min) else 'maximum'}({left}, {right})"
-            return self.let("i", text, common_shape(left, right))
+            extreme = tl.minimum if isinstance(x, Min) else tl.maximum
+            return self.let("i", extreme(self._spell(x.left), self._spell(x.right)))
         # Triton's `//` and `%` truncate, and its compiler takes a contiguous dividend to be non-negative.
         # Adding a multiple of the divisor cures both, and keeps the accesses that use the result vectorised.
         multiple = 0 if at_least(x.left, 0) is True else max(-(lower(x.left) // max(lower(x.right), 1)), 0)
         left, right = self._spell(x.left + multiple * x.right), self._spell(x.right)
         if isinstance(x, FloorDiv):
-            text = f"{left.operand} // {right.operand}" + f" - {multiple}" * bool(multiple)
-        else:
-            text = f"{left.operand} % {right.operand}"
-        return self.let("i", text, common_shape(left, right))
+            return self.let("i", left // right - multiple if multiple else left // right)
+        return self.let("i", left % right)
