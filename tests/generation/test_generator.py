@@ -195,3 +195,9 @@ def test_a_version_1_generator_still_opens(device):
     ]
     with pytest.raises(tx.GraphError, match="not a generator"):
         tx.TextGenerator.load(folder / "program_v1.tx", device)
+
+
+def test_a_version_2_generator_still_opens(device):
+    """It is a BART decoder, and these are `transformers`' tokens."""
+    generator = tx.TextGenerator.load(Path(__file__).parents[1] / "fixtures" / "generator_v2.tx", device)
+    assert generator.generate([[3, 1, 4]]).tolist() == [[3, 1, 4, 14, 7, 2, 18, 3, 3]]

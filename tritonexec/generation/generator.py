@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import importlib.util
 import os
-import threading
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +14,11 @@ import torch
 
 from tritonexec import api
 from tritonexec.backends.cuda import cuda_torch
-from tritonexec.errors import BindingError, Error, GraphError
+from tritonexec.errors import BindingError, Error, GraphError, UnsupportedError
 from tritonexec.executor import Executor, Params
-from tritonexec.generation import sampling
+from tritonexec.generation import assumptions, sampling
 from tritonexec.generation.request import Request, defaults_of, read_request
+from tritonexec.generation.turns import Turns
 from tritonexec.ir.graph import Graph
 from tritonexec.program.buckets import bucket_of
 from tritonexec.program.saved.contents import read_saved, save_program
@@ -26,11 +28,20 @@ from tritonexec.utils.reporting import only_our_errors
 
 CHUNK = 128  # The most tokens of each row that one run takes.
 MAX_BATCH = 256
-VERSION = 1  # Of the attachment that a saved generator has beside its program.
+VERSION = 2  # Of the attachment that a saved generator has beside its program.
 
 _OPTIONS = ("precision", "weights", "tune", "dump", "devices")
 _ATTACHMENT = "generator.json"
 _RUNS_AHEAD = 2  # Queued beyond the token that the host waits for.
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What a model needs of the loop that feeds it, to give the tokens of its own `generate`."""
+
+    reads_cache_length: bool = False  # Padding then moves the text, so none may be added or dropped.
+    window: int | None = None  # In longer text than this, it matters how many slots lie between two tokens.
+    restart_length: int | None = None  # Text that reaches this length is read again from its start.
 
 
 class TextGenerator:
@@ -49,26 +60,28 @@ class TextGenerator:
         if unknown := sorted(options.keys() - _OPTIONS):
             raise Error(f"TextGenerator has no options {unknown}; it has {list(_OPTIONS)}")
         defaults = defaults_of(getattr(model, "generation_config", None))
-        source = trace_step(model, max_length, max_batch)
+        source, traits = trace_step(model, max_length, max_batch)
         # A model with a table of positions cannot go past its end.
         limit = getattr(model.config.get_text_config(), "n_positions", max_length)
-        self._start(
-            api.compile(source, device=device, **options), min(max_length, limit), max_batch, defaults
-        )
+        executor = api.compile(source, device=device, **options)
+        self._start(executor, min(max_length, limit), max_batch, defaults, traits)
 
-    def _start(self, executor: Executor, max_length: int, max_batch: int, defaults: dict[str, Any]) -> None:
+    def _start(
+        self, executor: Executor, max_length: int, max_batch: int, defaults: dict[str, Any], traits: Traits
+    ) -> None:
         self.executor, self.max_length, self.max_batch = executor, max_length, max_batch
-        self._defaults, self._lock = defaults, threading.Lock()
+        self._defaults, self._traits, self._turns = defaults, traits, Turns()
         self._may_hold_nan = False
         self._device = cuda_torch.torch_name(executor.program.options.device)
-        self._vocabulary = int(executor.get_input_info()[0]["seen"][1])
+        self._input_shapes = executor.get_input_info()[0]
+        self._vocabulary = int(self._input_shapes["seen"][1])
         self._chunk = min(CHUNK, max(max_length, 2))
         # Short chunks are padded to the bucket of the longest, so that two plans serve each size of batch.
-        for rows in {min(bucket_of(each)[1], max_batch) for each in range(1, max_batch + 1)}:
-            for length in (self._chunk, 1):
-                executor.prepare(
-                    (rows, length), (rows,), (), (rows, self._vocabulary), (len(sampling.SETTINGS),)
-                )
+        lengths = _bucket_ends(self._chunk) if traits.reads_cache_length else (self._chunk, 1)
+        for rows in _bucket_ends(max_batch):
+            for length in lengths:
+                shapes = {"tokens": (rows, length), "starts": (rows,), "seen": (rows, self._vocabulary)}
+                executor.prepare(**self._input_shapes | shapes)
 
     def generate(
         self, input_ids: Any, attention_mask: Any = None, *, streamer: Any = None, **arguments: Any
@@ -80,55 +93,45 @@ class TextGenerator:
         """
         request = read_request(input_ids, attention_mask, arguments, self._defaults)
         self._check(request)
-        columns, has_ended = [request.given], torch.zeros(len(request.given), dtype=torch.bool, device="cpu")
-        with self._lock:
+        if streamer is not None and not all(callable(getattr(streamer, name, 0)) for name in ("put", "end")):
+            raise BindingError(f"a streamer must have `put` and `end`, got a {type(streamer).__name__}")
+        with contextlib.ExitStack() as afterwards, self._turns.take():
             if streamer is not None:
-                streamer.put(request.given)
-            try:
-                for tokens in self._tokens(request):
-                    tokens = tokens.masked_fill(has_ended, request.pad_token)
-                    if ((tokens == sampling.NO_TOKEN) & ~has_ended).any():
-                        raise Error(
-                            "the model's logits are NaN or infinite: try a wider dtype or `precision`"
-                        )
-                    columns.append(tokens[:, None])
-                    if streamer is not None:
-                        streamer.put(tokens)
-                    if (has_ended := has_ended | torch.isin(tokens, request.end_tokens)).all():
-                        break
-                self.executor.synchronize()
-                self._may_hold_nan = [sampling.NO_TOKEN] in self.executor.get_output(0).tolist()
-            finally:
+                afterwards.callback(streamer.end)
+            columns = []
+            for tokens in self._until_ended(request):
+                columns.append(tokens.view(len(tokens), -1))
                 if streamer is not None:
-                    streamer.end()
+                    self._turns.stream(streamer, tokens)
         return torch.cat(columns, 1).to(input_ids.device if torch.is_tensor(input_ids) else "cpu")
 
     def load_params(self, params: Params) -> None:
         """Replaces weights between requests, by their names in the model's state dict."""
-        with self._lock:
+        with self._turns.take():
             self.executor.load_params(params)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which `TextGenerator.load` opens without the model or `transformers`."""
         fields = {"max_length": self.max_length, "max_batch": self.max_batch, "defaults": self._defaults}
-        save_program(self.executor.program, path, {_ATTACHMENT: {"version": VERSION, **fields}})
+        fields |= {"version": VERSION, "traits": dataclasses.asdict(self._traits)}
+        save_program(self.executor.program, path, {_ATTACHMENT: fields})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: Any = None) -> TextGenerator:
         saved = read_saved(path, sampling.OPS)
         fields = saved.attachment(_ATTACHMENT)
-        if not isinstance(fields, dict) or fields.get("version") != VERSION:
+        if not isinstance(fields, dict) or fields.get("version") not in range(1, VERSION + 1):
             raise GraphError(
-                f"{saved.name} is not a generator of version {VERSION}, as `TextGenerator.save` writes"
+                f"{saved.name} is not a generator of version 1 to {VERSION}, as `TextGenerator.save` writes"
             )
+        limits, traits = (fields["max_length"], fields["max_batch"]), Traits(**fields.get("traits", {}))
         generator = object.__new__(cls)
-        generator._start(
-            Executor(saved.on(device)), fields["max_length"], fields["max_batch"], fields["defaults"]
-        )
+        generator._start(Executor(saved.on(device)), *limits, fields["defaults"], traits)
         return generator
 
     def _check(self, request: Request) -> None:
-        rows, length = request.prompts.shape
+        prompts, _ = request.aligned(self._traits.reads_cache_length)
+        (rows, length), window = prompts.shape, self._traits.window
         if rows > self.max_batch:
             raise BindingError(f"a batch of {rows} is above this generator's max_batch of {self.max_batch}")
         if length + request.new_tokens > self.max_length:
@@ -136,10 +139,41 @@ class TextGenerator:
                 f"a prompt of {length} tokens and max_new_tokens={request.new_tokens} are above "
                 f"this generator's max_length of {self.max_length}"
             )
-        if not 0 <= int(request.prompts.min()) <= int(request.prompts.max()) < self._vocabulary:
+        if not 0 <= int(prompts.min()) <= int(prompts.max()) < self._vocabulary:
             raise BindingError(f"input_ids must be from 0 to {self._vocabulary - 1}")
+        passes_window = window is not None and int(request.span.sum(1).max()) + request.new_tokens > window
+        if passes_window and not request.span.equal(request.mask):
+            raise UnsupportedError(
+                "a row has padding between its tokens, which this model would count as distance. Move the "
+                "padding to either end, or pass an attention_mask of ones there if the pad token is text"
+            )
+
+    def _until_ended(self, request: Request) -> Iterator[torch.Tensor]:
+        """What a streamer gets: the prompts, and then each step's tokens, with padding after a row's end."""
+        yield request.given
+        has_ended = torch.zeros(len(request.given), dtype=torch.bool, device="cpu")
+        for tokens in self._tokens(request):
+            tokens = tokens.masked_fill(has_ended, request.pad_token)
+            if ((tokens == sampling.NO_TOKEN) & ~has_ended).any():
+                raise Error("the model's logits are NaN or infinite: try a wider dtype or `precision`")
+            has_ended |= torch.isin(tokens, request.end_tokens)
+            yield tokens
+            if has_ended.all():
+                break
+        self.executor.synchronize()
+        self._may_hold_nan = [sampling.NO_TOKEN] in self.executor.get_output(0).tolist()
 
     def _tokens(self, request: Request) -> Iterator[torch.Tensor]:
+        before_restart = (self._traits.restart_length or 0) - request.given.shape[1]
+        if 0 < before_restart < request.new_tokens:
+            columns = []
+            for tokens in self._decode(dataclasses.replace(request, new_tokens=before_restart)):
+                columns.append(tokens)
+                yield tokens
+            request = request.after(torch.stack(columns, 1))
+        yield from self._decode(request)
+
+    def _decode(self, request: Request) -> Iterator[torch.Tensor]:
         """Each step's tokens, on the host. The device runs ahead, and never waits for the host."""
         token, ex = self._prefill(request), self.executor
         waiting = deque([cuda_torch.download_later(token)])
@@ -153,28 +187,42 @@ class TextGenerator:
 
     def _prefill(self, request: Request) -> torch.Tensor:
         """Runs the prompts, and binds the executor for decoding. Each run replaces the tokens returned."""
-        ex, (rows, length) = self.executor, request.prompts.shape
+        prompts, starts = request.aligned(self._traits.reads_cache_length)
+        ex, (rows, length) = self.executor, prompts.shape
         first = (length - 1) % self._chunk + 1
-        padding = 0 if first == 1 else max(bucket_of(self._chunk)[0] - first, 0)
-        seen = torch.zeros(rows, self._vocabulary, dtype=torch.bool, device="cpu")
-        seen.scatter_(1, request.given.clamp(0, self._vocabulary - 1), True)
-        settings = torch.tensor([request.settings[name] for name in sampling.SETTINGS], device="cpu").float()
-        held = request.starts, torch.tensor(-padding, device="cpu"), seen, settings
-        inputs = dict(
-            zip(("starts", "filled", "seen", "settings"), (duplicate(x, self._device) for x in held))
-        )
+        has_plan = first == 1 or self._traits.reads_cache_length
+        padding = 0 if has_plan else max(bucket_of(self._chunk)[0] - first, 0)
+        held = {
+            "starts": starts,
+            "filled": torch.tensor(-padding, device="cpu"),
+            "seen": request.seen(self._vocabulary),
+            "settings": torch.tensor([request.settings[x] for x in sampling.SETTINGS], device="cpu").float(),
+            "last_position": length - 1 - starts.min(),  # A generator of version 1 has no such input.
+        }
+        inputs = {name: duplicate(x, self._device) for name, x in held.items() if name in self._input_shapes}
         token = cuda_torch.empty((rows, 1), torch.int64, self._device)
         if self._may_hold_nan:  # A hidden NaN can still spread, as 0 times NaN.
             ex.reset_state()
         self._may_hold_nan = True
         if request.settings["noise"]:
             ex.seed(int(torch.randint(1 << 62, (), device="cpu")))
-        padded = torch.nn.functional.pad(request.prompts, (padding, 0))
-        for chunk in padded.split([padding + first, *[self._chunk] * ((length - first) // self._chunk)], 1):
-            ex(duplicate(chunk, self._device), **inputs, out=token)
+        padded = torch.nn.functional.pad(prompts, (padding, 0))
+        *earlier, last = padded.split(
+            [padding + first, *[self._chunk] * ((length - first) // self._chunk)], 1
+        )
+        if earlier:  # The token that is picked after such a chunk is dropped, so it must not count as seen.
+            unheeded = inputs | {"seen": duplicate(held["seen"], self._device)}
+            for chunk in earlier:
+                ex(duplicate(chunk, self._device), **unheeded, out=token)
+        ex(duplicate(last, self._device), **inputs, out=token)
         ex.set_input_zero_copy(tokens=token, **inputs)
         ex.set_output_zero_copy(0, token)
         return token
+
+
+def _bucket_ends(most: int) -> set[int]:
+    """The largest size of each bucket, up to `most`."""
+    return {min(bucket_of(size)[1], most) for size in range(1, most + 1)}
 
 
 def require_transformers() -> None:
@@ -182,25 +230,42 @@ def require_transformers() -> None:
         raise Error("generating text needs transformers: run `pip install '.[transformers]'` in the checkout")
 
 
-def trace_step(model: Any, max_length: int, max_batch: int) -> Graph:
+def trace_step(model: Any, max_length: int, max_batch: int) -> tuple[Graph, Traits]:
     """The graph of one step, for any batch and chunk."""
     for name, value, most in (("max_length", max_length, 1 << 24), ("max_batch", max_batch, MAX_BATCH)):
         if type(value) is not int or not 1 <= value <= most:
             raise Error(f"{name} must be an integer from 1 to {most}, got {value!r}")
     require_transformers()
     from tritonexec.frontends.torch import from_torch
-    from tritonexec.generation.step import Step, for_tracing, with_model_names
+    from tritonexec.generation import step as steps
 
     rows = min(max_batch, 2)
     batch = {0: torch.export.Dim("batch", min=1, max=max_batch)} if rows > 1 else {}
     chunk = torch.export.Dim("chunk", min=1, max=CHUNK)
-    with for_tracing(model):
+    with steps.for_tracing(model):
         # Spare slots keep the cache longer than any chunk, which torch would otherwise guard on.
-        step = Step(model, -(-max(max_length, CHUNK + 1) // 16) * 16, max_batch)
+        step = steps.Step(model, -(-max(max_length, CHUNK + 1) // 16) * 16, max_batch)
         examples = (
             *(torch.zeros(shape, dtype=torch.int64) for shape in ((rows, 3), (rows,), ())),
             torch.zeros(rows, step.vocabulary, dtype=torch.bool),
             torch.zeros(len(sampling.SETTINGS)),
+            torch.zeros((), dtype=torch.int64),
         )
-        graph = from_torch(step, examples, (batch | {1: chunk}, batch, None, batch, None))
-    return with_model_names(graph)
+        dynamic_shapes = batch | {1: chunk}, batch, None, batch, None, None
+        graph = from_torch(step, examples, dynamic_shapes)
+        if assumptions.counts_back_from_last_key(graph, step.capacity):
+            step.is_right_aligned = True
+            graph = from_torch(step, examples, dynamic_shapes)
+    reads_length = steps.reads_cache_length(graph)
+    if reads_length and step.is_right_aligned:
+        raise UnsupportedError(
+            f"{type(model).__name__} needs a cache that is exactly as long as its text. Use its own "
+            '`generate`, with `model.forward = torch.compile(model.forward, backend="tritonexec")`'
+        )
+    graph = assumptions.with_whole_prompt(graph)
+    traits = Traits(
+        reads_length,
+        0 if reads_length or step.is_right_aligned else steps.shortest_window(model),
+        steps.restart_length(model, max_length) if assumptions.reads_last_position(graph) else None,
+    )
+    return steps.with_model_names(graph), traits

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -52,12 +52,42 @@ class Request:
     """Its tensors are on the host."""
 
     given: torch.Tensor  # The prompts as they were passed.
-    prompts: torch.Tensor  # With all padding on the left, and no more of it than the longest needs.
-    starts: torch.Tensor  # Each row's first token in `prompts`.
+    mask: torch.Tensor  # Which of those are text.
     new_tokens: int
     settings: dict[str, float]  # As `sampling` names them.
     end_tokens: torch.Tensor
     pad_token: int
+
+    def aligned(self, keeps_padding: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The prompts with all padding on the left, and where each starts.
+
+        Padding that all rows have is dropped, but for that on the left if `keeps_padding`.
+        """
+        lengths = self.mask.sum(1)
+        width = int(lengths.max()) + (int(self.mask.int().argmax(1).min()) if keeps_padding else 0)
+        prompts = (self.given * self.mask).gather(1, self.mask.argsort(dim=1, stable=True))
+        return prompts[:, -width:], width - lengths
+
+    @property
+    def span(self) -> torch.Tensor:
+        """True from each row's first token of text to its last."""
+        return (self.mask.cumsum(1) > 0) & (self.mask.flip(1).cumsum(1).flip(1) > 0)
+
+    def seen(self, vocabulary: int) -> torch.Tensor:
+        """For each row, the tokens that the repetition penalty applies to."""
+        counts = self.span & (self.given >= 0) & (self.given < vocabulary)
+        seen = torch.zeros(len(self.given), vocabulary + 1, dtype=torch.bool, device="cpu")
+        return seen.scatter_(1, self.given.where(counts, vocabulary), True)[:, :-1].contiguous()
+
+    def after(self, tokens: torch.Tensor) -> Request:
+        """The request for the rest, once these tokens have been generated."""
+        order = self.span.argsort(dim=1, stable=True)  # Padding on the right goes to the left.
+        return replace(
+            self,
+            given=torch.cat([self.given.gather(1, order), tokens], 1),
+            mask=torch.cat([self.mask.gather(1, order), torch.ones_like(tokens, dtype=torch.bool)], 1),
+            new_tokens=self.new_tokens - tokens.shape[1],
+        )
 
 
 def read_request(ids: Any, mask: Any, arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
@@ -81,15 +111,13 @@ def read_request(ids: Any, mask: Any, arguments: Mapping[str, Any], defaults: Ma
     mask = _integers("attention_mask", mask.bool() if torch.is_tensor(mask) else mask).bool()
     if mask.shape != ids.shape or not mask.any(1).all():
         raise BindingError(f"attention_mask must have the shape {list(ids.shape)}, and a token in each row")
-    lengths = mask.sum(1)
-    prompts = (ids * mask).gather(1, mask.argsort(dim=1, stable=True))[:, -int(lengths.max()) :]
     count = values["max_new_tokens"]
     if count is None:
         count = values["max_length"] - ids.shape[1] if "max_length" in values else _NEW_TOKENS
     if not isinstance(count, Integral) or int(count) < 1:
         raise BindingError(f"max_new_tokens must be a positive integer, got {count!r}")
     pad_token = int(pad if pad is not None else ends[0] if len(ends) else 0)
-    return Request(ids, prompts, prompts.shape[1] - lengths, int(count), _settings(values), ends, pad_token)
+    return Request(ids, mask, int(count), _settings(values), ends, pad_token)
 
 
 def _integers(name: str, value: Any) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
 import inspect
@@ -17,6 +18,8 @@ from tritonexec.generation.sampling import next_tokens
 from tritonexec.ir.graph import Constant, Graph, Node, WeightNames
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+# A zero that is added to the cache's length, so that a graph shows whether the model reads that length.
+_LENGTH_MARK = "length_mark"
 
 
 class Step(nn.Module):
@@ -29,25 +32,41 @@ class Step(nn.Module):
     def __init__(self, model: Any, capacity: int, max_batch: int) -> None:
         super().__init__()
         self.model, self.capacity = model, capacity
+        # Whether the model sees the cache rolled, with the chunk last, as if it were padded on the left.
+        self.is_right_aligned = False
         self.parameter_names = inspect.signature(model.forward).parameters
         self.cache_keyword = _cache_keyword(model)
         probe, device = _Probe(), model.get_input_embeddings().weight.device
         zeros = torch.zeros(1, 2, dtype=torch.int64, device=device)
         with torch.no_grad():
             self.vocabulary = self._logits(zeros, probe).shape[-1]
+        if not probe.examples or not _is_causal(model):
+            raise UnsupportedError(
+                f"{type(model).__name__} is not configured as a causal decoder: see `is_decoder` and "
+                "`is_causal` in its config"
+            )
         for name, like in probe.examples.items():
             shape = max_batch, like.shape[1], capacity, like.shape[3]
             self.register_buffer(name, like.new_zeros(()).expand(shape).contiguous())
+        self.register_buffer(_LENGTH_MARK, zeros.new_zeros(()))
         self.layers = len(probe.examples) // 2
 
     def forward(
-        self, tokens: Tensor, starts: Tensor, filled: Tensor, seen: Tensor, settings: Tensor
+        self,
+        tokens: Tensor,
+        starts: Tensor,
+        filled: Tensor,
+        seen: Tensor,
+        settings: Tensor,
+        last_position: Tensor,
     ) -> Tensor:
-        """`starts` has each row's first slot. `filled`, the slot of the first token, moves past the last."""
-        slots = filled + torch.arange(tokens.shape[1], device=tokens.device)
-        mask = torch.arange(self.capacity, device=tokens.device) >= starts[:, None]
-        positions = (slots - starts[:, None]).clamp(min=0)
-        logits = self._logits(tokens.clamp(min=0), _Cache(self, filled, slots), mask, positions)
+        """`starts` has each row's first slot. `filled`, the slot of the first token, moves past the last.
+
+        `last_position` is the whole prompt's. Only `assumptions.with_whole_prompt` makes a graph read it.
+        """
+        cache = _Cache(self, filled, tokens.shape[1])
+        positions = (cache.new_slots - starts[:, None]).clamp(min=0)
+        logits = self._logits(tokens.clamp(min=0), cache, cache.shown_slots >= starts[:, None], positions)
         chosen = next_tokens(logits, seen, settings)
         seen.scatter_(1, chosen.clamp(min=0), True)
         filled += tokens.shape[1]
@@ -58,6 +77,30 @@ class Step(nn.Module):
         arguments = {name: each for name, each in optional.items() if name in self.parameter_names}
         arguments |= {self.cache_keyword: cache, "attention_mask": mask, "use_cache": True}
         return self.model(input_ids=tokens, return_dict=True, **arguments).logits[:, -1]
+
+
+def reads_cache_length(graph: Graph) -> bool:
+    """Whether the model computes from the cache's length, as one does that takes no `position_ids`."""
+    return any(isinstance(node.op, Constant) and node.op.name == _LENGTH_MARK for node in graph.nodes)
+
+
+def shortest_window(model: Any) -> int | None:
+    layers = cache_utils.DynamicCache(config=model.config).layers
+    return min((each.sliding_window for each in layers if hasattr(each, "sliding_window")), default=None)
+
+
+def restart_length(model: Any, max_length: int) -> int | None:
+    """The length of text at which the model's own `generate` drops its cache, and reads the text again."""
+
+    def restarts(length: int) -> bool:
+        cache, entry = cache_utils.DynamicCache(), torch.zeros(1, 1, 1, 1)
+        cache.update(entry, entry, 0)
+        ids, arguments = torch.zeros(1, length, dtype=torch.int64), {_cache_keyword(model): cache}
+        inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **arguments)
+        return not any(each is cache for each in inputs.values())
+
+    length = bisect.bisect_left(range(max_length), True, lo=2, key=restarts)
+    return length if length < max_length else None
 
 
 def with_model_names(graph: Graph) -> Graph:
@@ -98,23 +141,44 @@ class _Cache(cache_utils.Cache):
 
     is_compileable = True
 
-    def __init__(self, step: Step, filled: Tensor, slots: Tensor) -> None:
+    def __init__(self, step: Step, filled: Tensor, count: int) -> None:
         super().__init__(layers=[cache_utils.StaticLayer(step.capacity) for _ in range(step.layers)])
-        self.step, self.filled, self.slots = step, filled, slots
+        self.step, self.length = step, filled
+        self.new_slots = filled + torch.arange(count, device=filled.device)
+        self.shown_slots = torch.arange(step.capacity, device=filled.device)
+        if step.is_right_aligned:  # The slots before 0 are hidden, and wrap round to the unused ones.
+            self.length = filled.new_full((), step.capacity - count)
+            self.shown_slots = self.shown_slots + (filled - self.length)
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         rows = torch.arange(keys.shape[0], device=keys.device)[:, None, None]
         heads = torch.arange(keys.shape[1], device=keys.device)[:, None]
         buffers = self.step.get_buffer(f"keys{layer}"), self.step.get_buffer(f"values{layer}")
         for buffer, new in zip(buffers, (keys, values)):
-            buffer[rows, heads, self.slots] = new
+            buffer[rows, heads, self.new_slots] = new
+        if self.step.is_right_aligned:
+            return tuple(buffer[rows, heads, self.shown_slots] for buffer in buffers)
         return tuple(buffer[: keys.shape[0]] for buffer in buffers)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self.filled
+        return self.length + self.step.get_buffer(_LENGTH_MARK)
+
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        return self.length
 
     def get_mask_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         return self.step.capacity, 0
+
+
+@torch.no_grad()
+def _is_causal(model: Any) -> bool:
+    config = model.config.get_text_config()
+    if getattr(config, "is_decoder", True):
+        return getattr(config, "is_causal", True)
+    # Some decoders ignore `is_decoder`. In those, the second token changes nothing at the first.
+    ids = torch.tensor([[[1, 2]], [[1, 3]]], device=model.get_input_embeddings().weight.device)
+    first, second = (model(input_ids=each, return_dict=True).logits[0, 0] for each in ids)
+    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
 
 
 def _cache_keyword(model: Any) -> str:
