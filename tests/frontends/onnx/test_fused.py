@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tritonexec as tx
 from tests.frontends.onnx.models import assert_agrees, floats, onnx
 
 helper = onnx.helper
@@ -53,7 +54,31 @@ def grouped(past=PAST, last=(6, 4), total=7, rest=(), query=X, **attributes):
     return single("GroupQueryAttention", inputs, THREE, **GROUPS, **attributes)
 
 
+def sharing(query, last, total, rest=(), **attributes):
+    """A layer that reads another's cache, and so has no keys of its own."""
+    past, none = floats(len(query), 1, 9, 16), HALF[: len(query), :0]
+    inputs = [query.copy(), none, none, past, past * 2, ints(*last), np.array(total, np.int32), *rest]
+    return single("GroupQueryAttention", inputs, THREE, **GROUPS, **attributes)
+
+
+def unidirectional(queries, keys, past=0):
+    pasts = [None, None, None, *[floats(1, 2, past, 16)] * 2] if past else []
+    inputs = [floats(1, queries, 32), floats(1, keys, 32) * 2, -floats(1, keys, 32), *pasts]
+    return single("MultiHeadAttention", inputs, THREE if past else THREE[:1], num_heads=2, unidirectional=1)
+
+
+def with_open_lengths(model, *positions):
+    for at in positions:
+        model.graph.input[at].type.tensor_type.shape.dim[1].dim_param = "keys" if at else "queries"
+    return model
+
+
 CASES = {
+    "a shared cache and a token": lambda: sharing(X[:, :1], (5, 2), 6, TABLES, do_rotary=1),
+    "a shared cache and a padded prompt": lambda: sharing(X, (2, 1), 3, TABLES, do_rotary=1),
+    "a shared cache and a later chunk": lambda: sharing(X[:1], (6,), 7, local_window_size=2),
+    "one query sees all keys": lambda: unidirectional(1, 4),
+    "one query sees all keys and the past": lambda: unidirectional(1, 2, past=3),
     "Gelu": lambda: single("Gelu", [X]),
     "BiasGelu": lambda: single("BiasGelu", [X, ROW]),
     "FastGelu": lambda: single("FastGelu", [X, ROW]),
@@ -102,4 +127,30 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_against_onnxruntime(name, device):
     model, arrays = CASES[name]()
+    assert_agrees(model, device, arrays, tolerance=2e-5)
+
+
+def test_open_lengths_serve_a_shared_cache_too(device):
+    model, shared = sharing(X[:1], (6,), 7)
+    own = [shared[0], HALF[:1], -HALF[:1], *shared[3:]]
+    assert_agrees(with_open_lengths(model, 0, 1, 2), device, shared, own, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("sizes", [(2, 4), (4, 2), (2, 4, 3)], ids=str)
+def test_a_causal_mask_that_providers_align_differently_is_refused(sizes, device):
+    model, arrays = unidirectional(*sizes)
+    with pytest.raises(tx.UnsupportedError, match="providers disagree"):
+        tx.compile(model, device=device)
+    served = (unidirectional(*each, *sizes[2:])[1] for each in [(3, 3), (1, 4)])
+    ex = assert_agrees(with_open_lengths(model, 0, 1, 2), device, *served, tolerance=2e-5)
+    with pytest.raises(tx.Error, match="providers disagree"):
+        ex(*arrays)
+
+
+@pytest.mark.parametrize("past", [0, 3])
+def test_the_standard_ops_causal_mask_starts_at_the_first_new_key(past, device):
+    pasts = [None, *[floats(1, 2, past, 16)] * 2] if past else []
+    inputs = [floats(1, 2, 2, 16), floats(1, 2, 4, 16), -floats(1, 2, 4, 16), *pasts]
+    model, arrays = single("Attention", inputs, THREE if past else THREE[:1], is_causal=1)
+    model.graph.node[0].domain, model.opset_import[0].version = "", 23
     assert_agrees(model, device, arrays, tolerance=2e-5)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from itertools import count
 from typing import Any, TypeVar
 
@@ -26,10 +28,35 @@ from tritonexec.ir.symbolic.expr import Dim
 R = TypeVar("R")
 
 _MAX_CHEAP_OPERATORS = 64
+_STEPS_FOR_A_STAGE = 64  # What a loop that the host drives counts as, since each is compiled by itself.
 
 
 class _TooLong(UnsupportedError):
     pass
+
+
+class _NestTooLong(Exception):
+    """A loop and the loops inside it have together unrolled more steps than one loop may."""
+
+
+# What is left of the steps that the outermost loop being unrolled shares with the loops inside it.
+_steps_left: ContextVar[float | None] = ContextVar("steps_left", default=None)
+
+
+@contextmanager
+def _sharing_steps(steps: float) -> Iterator[None]:
+    token = _steps_left.set(steps)
+    try:
+        yield
+    finally:
+        _steps_left.reset(token)
+
+
+def _spend(steps: int) -> None:
+    if (left := _steps_left.get()) is not None:
+        if left < steps:
+            raise _NestTooLong
+        _steps_left.set(left - steps)
 
 
 def steps_of(count: Any) -> int:
@@ -135,12 +162,24 @@ def _origin(call: OperatorCall, op: str) -> AbstractContextManager[None]:
 
 
 def _unrolled_or_driven(call: OperatorCall, unrolled: Callable[[], R], driven: Callable[[], R]) -> R:
-    """Unrolls a loop that folds. One that the host cannot drive either makes the model a family."""
+    """Unrolls a loop that folds. One that the host cannot drive either makes the model a family.
+
+    Of a nest that is too long to unroll, the host drives the outer loops, if it can.
+    """
+    is_outermost = _steps_left.get() is None
     try:
-        with control.tentatively(call.g):
+        with control.tentatively(call.g), _sharing_steps(MAX_STEPS) if is_outermost else nullcontext():
             return unrolled()
     except (NeedsValues, NeedsSizes, _TooLong) as need:
         first = need
+    except _NestTooLong:
+        if not is_outermost:
+            raise
+        with suppress(NeedsValues, UnsupportedError), control.tentatively(call.g):
+            return driven()
+        with _sharing_steps(math.inf):
+            return _unrolled_or_driven(call, unrolled, driven)
+    _spend(_STEPS_FOR_A_STAGE)
     try:
         return driven()
     except (NeedsValues, UnsupportedError) as error:
@@ -196,9 +235,9 @@ def _unrolled_loop(
     for step in count():
         if (trips is not None and step >= trips) or not _known_number(call, condition, "condition"):
             break
-        condition, *results = call.run(
-            body, g.full((), steps_of(step + 1) - 1, torch.int64), condition, *state
-        )
+        steps_of(step + 1)
+        _spend(1)
+        condition, *results = call.run(body, g.full((), step, torch.int64), condition, *state)
         state = tuple(results[:carried])
         rows.append(results[carried:])
     if rows or len(body.outputs) == 1 + carried:
@@ -215,6 +254,7 @@ Scanned = tuple[list[Value], list[Value]]  # The last state, and the stacked res
 def _unrolled_scan(call: OperatorCall, body: Body, state: list[Value], scanned: Sequence[Value]) -> Scanned:
     rows = []
     for step in range(steps_of(scanned[0].shape[0])):
+        _spend(1)
         results = call.run(body, *state, *(each[step] for each in scanned))
         state = results[: len(state)]
         rows.append(results[len(state) :])

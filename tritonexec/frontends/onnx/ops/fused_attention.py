@@ -100,6 +100,16 @@ def attention(
     return _attend(q, k, v, mask, attention_bias, unidirectional, scale, mask_filter_value), present
 
 
+def _require_a_key_for_each_query(queries: Dim, keys: Dim) -> None:
+    if isinstance(keys - queries, int) and keys != queries:
+        raise UnsupportedError(
+            f"onnxruntime's providers disagree on a causal mask for {queries} queries and {keys} new keys: "
+            "the CPU's aligns the first query with the first key, and CUDA's the last with the last. Pass "
+            "the earlier keys as past_key, or the mask as attention_bias"
+        )
+    same(keys, queries)
+
+
 @lowers(f"{MICROSOFT}.MultiHeadAttention")
 def multi_head_attention(
     query: Value,
@@ -131,11 +141,10 @@ def multi_head_attention(
             return x
         return split_heads(x if bias is None else x + bias.narrow(0, start, x.shape[2]), num_heads)
 
-    q, k, v = (
-        heads(query, 0),
-        _after(past_key, heads(key, width)),
-        _after(past_value, heads(value, 2 * width)),
-    )
+    q, k, v = heads(query, 0), heads(key, width), heads(value, 2 * width)
+    if unidirectional and q.shape[2] != 1:  # One query sees every key, on all providers.
+        _require_a_key_for_each_query(q.shape[2], k.shape[2])
+    k, v = _after(past_key, k), _after(past_value, v)
     return _attend(q, k, v, mask, attention_bias, unidirectional, scale, mask_filter_value), k, v
 
 
@@ -205,14 +214,18 @@ def group_query_attention(
     smooth_softmax: int = 0,
     qk_output: int = 0,
 ) -> tuple[Value, ...]:
-    """Each row's new keys end at its last position. The cache grows only if it is shorter than `longest`."""
+    """Each row's new keys end at its last position. The cache grows only if it is shorter than `longest`.
+
+    A layer that shares another's cache passes no new keys: its past has those of its queries too.
+    """
     _refuse(qk_output=qk_output, thirteenth_input=len(further))
     g, (batch, length, _) = call.g, query.shape
     if key is None or value is None:
         q, k, v = split_heads(query, num_heads + 2 * kv_num_heads).split([num_heads, *[kv_num_heads] * 2], 1)
     else:
         q, k, v = split_heads(query, num_heads), *(split_heads(each, kv_num_heads) for each in (key, value))
-        same_shape(k.shape, (batch, kv_num_heads, length, q.shape[3]))
+        is_shared = k.shape[2] == 0 and past_key is not None
+        same_shape(k.shape, (batch, kv_num_heads, 0 if is_shared else length, q.shape[3]))
         same_shape(v.shape, k.shape)
     same(last_positions.numel(), batch, "the count of lengths and the batch")
     ends = last_positions.reshape(batch, 1).long() + 1
@@ -221,12 +234,16 @@ def group_query_attention(
     if do_rotary:
         require(cos is not None and sin is not None, "do_rotary needs the tables of cosines and sines")
         turns = positions if position_ids is None else position_ids
-        q, k = (_rotated(each, turns, cos, sin, rotary_interleaved) for each in (q, k))  # type: ignore[arg-type]
+        q, k = (
+            each if each.shape[2] == 0 else _rotated(each, turns, cos, sin, rotary_interleaved)  # type: ignore[arg-type]
+            for each in (q, k)
+        )
 
     room: Dim = measure(longest) if isinstance(longest, Value) else longest  # type: ignore[assignment]
     room = room if past_key is None else maximum(room, past_key.shape[2])
     check((ends > 0) & (starts + length <= room), "a sequence's length in seqlens_k does not fit its cache")
-    k, v = (_cache(past, new, starts, room) for past, new in ((past_key, k), (past_value, v)))
+    kept = ends if k.shape[2] == 0 else starts
+    k, v = (_cache(past, new, kept, room) for past, new in ((past_key, k), (past_value, v)))
     slot, position = g.arange(room), positions[:, None, :, None]
     mask = (slot <= position) & (slot < ends[:, None, None])
     if local_window_size > 0:
@@ -244,8 +261,11 @@ def _cache(past: Value | None, new: Value, starts: Value, room: Dim) -> Value:
     """Each row's past up to its start, then the new entries, then zeros."""
     g, (batch, heads, length, width) = new.builder, new.shape
     offset = (g.arange(room) - starts)[:, None, :, None]
-    index = offset.clamp(min=0).clamp(max=length - 1).expand(batch, heads, room, width)
-    written = new.gather(2, index).where(offset < length, 0)
+    if length == 0:
+        written = g.zeros(batch, heads, room, width, dtype=new.dtype)
+    else:
+        index = offset.clamp(min=0).clamp(max=length - 1).expand(batch, heads, room, width)
+        written = new.gather(2, index).where(offset < length, 0)
     if past is None:
         return written
     same_shape((*past.shape[:2], past.shape[3]), (batch, heads, width))
