@@ -34,6 +34,8 @@ TRACE_LOCK = threading.RLock()
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # A recurrent layer's second list of its parameters, which it refreshes by itself.
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
+# The ops that bring a tensor made from Python or NumPy data into a trace.
+LIFTS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -83,6 +85,11 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
 
 def disable_python_dispatcher() -> AbstractContextManager[Any]:
     return torch._C._DisablePythonDispatcher()
+
+
+def fake_mode() -> Any:
+    """The one that is active in this thread, or None."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
 def is_data_dependent(expression: Any) -> bool:
@@ -213,6 +220,76 @@ def fake_all_arithmetic() -> AbstractContextManager[Any]:
     return _patch_here(FakeTensorMode, "dispatch", dispatch)
 
 
+def relabel_fakes(
+    shown: Callable[[torch.device], torch.device], made: Callable[[torch.device], torch.device]
+) -> AbstractContextManager[Any]:
+    """Maps the device that each fake tensor reports, to Python and to C++, and that each new one gets."""
+    new, field = FakeTensor.__new__, vars(FakeTensor).get("fake_device")  # A property since torch 2.12.
+    read = field.fget if field else lambda x: vars(x)["fake_device"]
+    write = field.fset if field else lambda x, device: vars(x).update(fake_device=device)
+
+    def make(cls: type, mode: Any, meta: Any, device: Any, *args: Any, **kwargs: Any) -> FakeTensor:
+        return new(cls, mode, meta, made(torch.device(device)), *args, **kwargs)
+
+    stack = ExitStack()
+    label = property(_by_thread(lambda x: shown(read(x)), read), write)
+    stack.enter_context(_patch(FakeTensor, "fake_device", label))
+    stack.enter_context(_patch(FakeTensor, "__new__", staticmethod(_by_thread(make, new))))
+    return stack
+
+
+# This dispatch key is unused in torch itself. It comes after export's tracer, and before autocast.
+_HOOK_KEY = torch._C._parse_dispatch_key("DeferredInit")
+_op_hooks: list[Callable[..., Any]] = []
+
+
+@functools.cache
+def _hook_library() -> object:
+    """Gives each ATen op a kernel for the key. One fallback for all would not work on fake tensors."""
+
+    def kernel(name: str, overload: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        op = getattr(getattr(torch.ops.aten, name), overload or "default")
+        rest = functools.partial(op.redispatch, keys & torch._C._dispatch_keyset_full_after(_HOOK_KEY))
+        return _op_hooks[-1](op, rest, keys.has(torch.DispatchKey.AutocastCUDA), args, kwargs)
+
+    others, aten = (torch._C._dispatch_library("IMPL", name, "DeferredInit") for name in ("_", "aten"))
+    others.fallback_fallthrough()
+    for full_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, local_name = full_name.partition("::")
+        name, _, overload = local_name.partition(".")
+        # These cannot pass through Python: `detach` is how a subclass is made, and the others take numbers
+        # that pose as tensors.
+        if name in ("detach", "result_type") or torch._C._should_allow_numbers_as_tensors(name):
+            continue
+        if namespace == "aten":
+            aten.impl(local_name, "DeferredInit", functools.partial(kernel, name, overload), True)
+    return others, aten
+
+
+@contextmanager
+def intercept_ops(hook: Callable[..., Any]) -> Iterator[None]:
+    """Gives `hook` each op that this thread calls, those inside composite ops too, once a tracer has seen it.
+
+    It gets the op, a function that runs the op, whether that begins with CUDA's autocast, the arguments and
+    the keywords.
+    """
+    _hook_library()
+    _op_hooks.append(hook)
+    extract = torch._ops.key_extractor  # For `torch.cond` and its like, which have no kernel for the key.
+    try:
+        with (
+            torch._C._IncludeDispatchKeyGuard(_HOOK_KEY),
+            _patch_here(torch._ops, "key_extractor", lambda *args: extract(*args).remove(_HOOK_KEY)),
+        ):
+            yield
+    finally:
+        _op_hooks.pop()
+
+
+def without_interception() -> AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(_HOOK_KEY))
+
+
 def observe_size_tests(observe: Callable[[Any, bool, FrameType], None]) -> AbstractContextManager[Any]:
     """Reports each branch on a symbolic size: its sympy condition, its outcome, and the frame it is in."""
     decide = torch.SymBool.__bool__
@@ -287,6 +364,8 @@ def confined_export(modules: Iterable[nn.Module]) -> Iterator[Callable[[], Abstr
             _patch_here(_symbolic_trace._Patcher, "patch_method", patch_method_here),
             # On a failure, export prints all that it has traced.
             _patch(_trace, "print", _by_thread(lambda *args, **kwargs: None, print)),
+            # It moves a recurrent layer's weights into one block for cuDNN, which needs their addresses.
+            _patch_here(nn.RNNBase, "flatten_parameters", lambda layer: None),
             _real_weights_elsewhere(modules),
             _false_elsewhere(torch.compiler.is_compiling),
             _false_elsewhere(torch.compiler.is_exporting),

@@ -15,7 +15,6 @@ from tritonexec.errors import UnsupportedError
 from tritonexec.utils import compat
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_LIFTS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
 
 
 @contextlib.contextmanager
@@ -27,7 +26,7 @@ def watched() -> Iterator[None]:
 
 def literal_of(op: Any, args: Any) -> bytes | None:
     """The bytes of the tensor, if `op` brings one that was made from Python or NumPy data into the trace."""
-    if op not in _LIFTS or type(args[0]) is not torch.Tensor or not args[0].is_cpu:
+    if op not in compat.LIFTS or type(args[0]) is not torch.Tensor or not args[0].is_cpu:
         return None
     storage = args[0].untyped_storage()
     return ctypes.string_at(storage.data_ptr(), storage.nbytes())

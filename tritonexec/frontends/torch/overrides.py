@@ -20,7 +20,7 @@ from tritonexec.frontends.torch.recurrent import has_dynamic_length, lstm, rnn
 from tritonexec.frontends.torch.spectra import istft
 from tritonexec.utils.compat import FakeTensor, pytree
 
-# While cuDNN or oneDNN is on, these choose a backend by testing their sizes, which would add guards.
+# While oneDNN or NNPACK is on, these choose a backend by testing their sizes, which would add guards.
 _CHOOSES_BACKEND = re.compile("conv|batch_norm|instance_norm|gru|rnn|lstm")
 
 
@@ -51,7 +51,7 @@ class Overrides(TorchFunctionMode):
             return rnn(func.__name__, *args)
         if _CHOOSES_BACKEND.search(getattr(func, "__name__", "")):
             tensors = [each for each in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(each)]
-            if shape_env_of(tensors) or any(each.is_cuda for each in tensors):
+            if shape_env_of(tensors):
                 with self._backends_off():
                     return func(*args, **kwargs)
         return func(*args, **kwargs)

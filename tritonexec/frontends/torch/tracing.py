@@ -20,7 +20,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from tritonexec.errors import Error, GraphError, UnsupportedError
-from tritonexec.frontends.torch import overrides
+from tritonexec.frontends.torch import disguise, overrides
 from tritonexec.frontends.torch.arguments import Arguments, Axes, distinct, stand_in
 from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER, watched
 from tritonexec.frontends.torch.dynamic_shapes import given_names, shape_env_of
@@ -143,6 +143,7 @@ class _Tracer:
             _explained(names),
             compat.skip_frames_in(overrides.__file__),
             torch.no_grad(),
+            disguise.ops_as_on_host(),
         ):
             return torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
 
