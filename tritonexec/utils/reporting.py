@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import inspect
 import os
+import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from tritonexec.errors import Error
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PASSED_ON = (Error, MemoryError, torch.OutOfMemoryError, Warning)
+_NO_MEMORY = re.compile(r"can(no|')t allocate memory|out of memory|bad_alloc|can't start new thread", re.I)
 
 
 def first_few(items: Sequence[str], shown: int = 3) -> str:
@@ -31,18 +41,70 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-@contextlib.contextmanager
-def only_our_errors(task: str) -> Iterator[None]:
-    """Makes a `tx.Error` of any other exception, apart from lack of memory. Also a decorator."""
+class InternalError(Error):
+    """A fault in tritonexec: an exception that no check of the caller's arguments or files foresaw."""
+
+
+class ArgumentError(Error, TypeError):
+    """A call whose arguments do not match the function's parameters."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch's CPU allocator, C++ and threads report it only in the text of a `RuntimeError`."""
+    is_named = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
+    return is_named or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
+class only_our_errors:
+    """Makes a `tx.Error` of any other exception, but for Python's and torch's own for lack of memory.
+
+    It is a context manager or a decorator. Code that calls a user's code catches its exceptions first.
+    """
+
+    def __init__(self, task: str) -> None:
+        self.task = task
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, _PASSED_ON):
+            return
+        problem = f"{self.task} failed with {type(error).__name__}: {error}"
+        for cause in _causes(error):
+            if is_out_of_memory(cause):
+                advice = (
+                    "Free some memory, use smaller sizes, or `tx.build`, which allocates nothing for a run"
+                )
+                raise Error(f"{problem}\n{advice}") from error
+            if isinstance(cause, OSError):
+                raise Error(f"{problem}\nCheck that file or folder, and the space on its disk") from error
+        advice = "This is a fault in tritonexec: please report it, with the traceback above"
+        raise InternalError(f"{problem}\n{advice}") from error
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+            with self:
+                try:
+                    return function(*args, **kwargs)
+                except TypeError:
+                    _require_matching_arguments(function, args, kwargs)
+                    raise
+
+        return guarded
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _require_matching_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    signature = inspect.signature(function)
     try:
-        yield
-    except (Error, MemoryError, torch.OutOfMemoryError, Warning):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError):
-            advice = "Check that file or folder, and the space on its disk"
-        elif "can't allocate memory" in str(error):
-            advice = "Use smaller sizes, or `tx.build`, which allocates nothing for a run"
-        else:
-            advice = "This is a fault in tritonexec: please report it, with the traceback above"
-        raise Error(f"{task} failed with {type(error).__name__}: {error}\n{advice}") from error
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        names = ", ".join(name for name in signature.parameters if name not in ("self", "cls"))
+        raise ArgumentError(f"{function.__qualname__}(): {error}; it takes {names}") from None
