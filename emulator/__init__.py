@@ -1,4 +1,4 @@
-"""Runs the PTX that Triton compiles for sm_80 to sm_90, on a CPU. It serves the tests, and is not installed.
+"""Runs the PTX that Triton compiles for sm_75 to sm_90 and sm_120, on a CPU. It is only for the tests.
 
 The threads of many programs step together, each as one element of a NumPy array. The emulator finds wrong
 values, stray and misaligned accesses, races on global memory, and accesses before `griddepcontrol.wait`. It

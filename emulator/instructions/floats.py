@@ -46,9 +46,10 @@ def _operands(
     """One set of operands, or for a packed type the low and the high set."""
     kind = instruction.types[-1]
     if kind.endswith("x2"):
-        return [*zip(*(split_pair(threads.bits(name), TYPES[kind[:-2]]) for name in names))]
-    values = [threads.get(name, kind) for name in names]
-    return [[*map(flush_to_zero, values)] if "ftz" in instruction.modifiers else values]
+        sets = [*zip(*(split_pair(threads.bits(name), TYPES[kind[:-2]]) for name in names))]
+    else:
+        sets = [tuple(threads.get(name, kind) for name in names)]
+    return [[*map(flush_to_zero, each)] if "ftz" in instruction.modifiers else each for each in sets]
 
 
 def _elementwise(opcodes: str, modifiers: str) -> Callable[[Operation], Operation]:
@@ -82,6 +83,14 @@ def _arithmetic(instruction: PtxInstruction, values: Sequence[np.ndarray]) -> np
     return flush_to_zero(result) if "ftz" in modifiers else result
 
 
+@executes("add sub fma", "r[nzmp] sat", r"f32\.b?f16")
+def _mixed_precision(threads: Threads, instruction: PtxInstruction) -> None:
+    """From sm_100 on. The last operand and the result are float32, and the others have 16 bits."""
+    (target, *narrow, last), (wide, kind) = instruction.operands, instruction.types
+    values = [*(threads.get(name, kind).astype(TYPES[wide]) for name in narrow), threads.get(last, wide)]
+    threads.set(target, _arithmetic(instruction, values))
+
+
 @_elementwise("neg abs copysign", "ftz")
 def _change_sign(instruction: PtxInstruction, values: Sequence[np.ndarray]) -> np.ndarray:
     x = bits_of(values[-1])
@@ -93,13 +102,15 @@ def _change_sign(instruction: PtxInstruction, values: Sequence[np.ndarray]) -> n
 
 @_elementwise("min max", "ftz NaN")
 def _extreme(instruction: PtxInstruction, values: Sequence[np.ndarray]) -> np.ndarray:
-    (a, b), keeps_nan = values, "NaN" in instruction.modifiers
-    # PTX puts -0.0 below 0.0, which NumPy does not promise.
-    if instruction.opcode == "min":
-        chosen, of_zeros = (np.minimum if keeps_nan else np.fmin)(a, b), bits_of(a) | bits_of(b)
-    else:
-        chosen, of_zeros = (np.maximum if keeps_nan else np.fmax)(a, b), bits_of(a) & bits_of(b)
-    return np.where((a == 0) & (b == 0), of_zeros, bits_of(chosen))
+    """Of two operands, or from sm_100 on of three."""
+    is_min, keeps_nan = instruction.opcode == "min", "NaN" in instruction.modifiers
+    choose = (np.minimum if keeps_nan else np.fmin) if is_min else (np.maximum if keeps_nan else np.fmax)
+    a, *others = values
+    for b in others:
+        # PTX puts -0.0 below 0.0, which NumPy does not promise.
+        of_zeros = bits_of(a) | bits_of(b) if is_min else bits_of(a) & bits_of(b)
+        a = np.where((a == 0) & (b == 0), of_zeros, bits_of(choose(a, b))).view(a.dtype)
+    return a
 
 
 @executes("setp", "(eq|ne|lt|le|gt|ge)u? lo ls hi hs num nan ftz")

@@ -55,7 +55,7 @@ def executes(
     Args:
         opcodes: Separated by spaces. `cp.async` is the opcode `cp` with `async` as its first modifier.
         modifiers: Patterns, separated by spaces, for all the further modifiers that the function allows for.
-        types: A pattern for the instruction's last type.
+        types: A pattern for the instruction's types, joined by dots.
     """
 
     def add(execute: Execute) -> Execute:
@@ -69,10 +69,10 @@ def executes(
 
 
 def decode(instruction: PtxInstruction) -> Decoded:
-    last_type, modifiers = "".join(instruction.types[-1:]), instruction.modifiers
+    types, modifiers = ".".join(instruction.types), instruction.modifiers
     for count in reversed(range(len(modifiers) + 1)):
         for form in _FORMS.get(".".join([instruction.opcode, *modifiers[:count]]), ()):
-            if form.types.fullmatch(last_type) and all(map(form.modifiers.fullmatch, modifiers[count:])):
+            if form.types.fullmatch(types) and all(map(form.modifiers.fullmatch, modifiers[count:])):
                 return Decoded(instruction, form.execute, form.scope)
     raise Fault(f"an unknown instruction: {instruction.text[:200]}")
 

@@ -16,8 +16,8 @@ def explanation(program: Program, plan: Plan) -> dict[str, Any]:
     def ports(each: Any) -> list[dict[str, str]]:
         return [{"name": port.name, "type": str(port.type), "device": port.device} for port in each]
 
-    target = next(iter(program.options.targets.values()), None)
-    counted: dict[str, Any] = {"costs": count_plan(plan, target)} if target else {}
+    targets = program.options.targets
+    counted: dict[str, Any] = {"costs": count_plan(plan, targets)} if targets else {}
     return counted | {
         "inputs": ports(program.inputs),
         "outputs": ports(program.outputs),

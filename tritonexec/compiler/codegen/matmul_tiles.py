@@ -21,6 +21,7 @@ from tritonexec.options import Target, TensorCores
 
 _SHAPES = [(128, 128), (128, 64), (64, 64), (64, 32), (64, 16), (16, 32)]  # The largest first.
 _FEW_ROWS_SHAPES = [(FEW_ROWS, columns) for columns in (128, 64, 32, 16)]
+_FMA_SHAPES = [(64, 64), (64, 32), (32, 32), (16, 32)]
 _COSTLY_EPILOGUE = 10
 _FEW_ROWS_STEP_BYTES = 16 << 10  # Of weights.
 _MIN_STAGES = 3  # With fewer, loads do not overlap products.
@@ -48,6 +49,8 @@ def interpreter_tiles(kernel: Kernel) -> Tiles:
 
 def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> list[Tiles]:
     sizes = _Product(kernel, target)
+    if target.features.tensor_cores is TensorCores.NONE:
+        return _without_tensor_cores(sizes)
     shapes = sizes.shapes()
     best = sizes.largest_that_fills(shapes)
     cost = sum(FUNCTIONS[each.function].cost for each in kernel.body if isinstance(each, Apply))
@@ -74,6 +77,19 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     return [*plain, *persistent, last_resort]
 
 
+def _without_tensor_cores(sizes: _Product) -> list[Tiles]:
+    """A thread holds its sums and a whole step of their operands in registers, so steps are short."""
+    shapes = sizes.clipped(_FMA_SHAPES, 64 * 64 // len(sizes.dots))
+
+    def tiles(rows: int, columns: int, warps: int) -> Tiles:
+        sums = rows * columns * len(sizes.dots) // (32 * warps)
+        depth = 32 if sums <= 8 and divides(32, sizes.k.extent) else 16
+        return Tiles((rows, columns, depth), warps, multiplies_floats=sizes.itemsize == 1)
+
+    best = sizes.largest_that_fills(shapes)
+    return [*(tiles(*shape, warps) for shape in shapes[best:] for warps in (4, 8)), tiles(16, 16, 4)]
+
+
 class _Product:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
@@ -90,7 +106,11 @@ class _Product:
     def shapes(self) -> list[tuple[int, int]]:
         """The tile shapes whose accumulators fit in registers. Exact float32 takes three products."""
         most = 128 * 128 // len(self.dots) // (4 if self.itemsize == 4 and not self.dots[0].tf32 else 1)
-        shapes = _FEW_ROWS_SHAPES if self.has_few_rows else _SHAPES
+        return self.clipped(_SHAPES, most)
+
+    def clipped(self, shapes: Sequence[tuple[int, int]], most: int) -> list[tuple[int, int]]:
+        """Those of `shapes` with at most `most` elements, each cut down to the size of the product."""
+        shapes = _FEW_ROWS_SHAPES if self.has_few_rows else shapes
         clipped = (
             (next_power_of_2(self.m.extent, 16, a), next_power_of_2(self.n.extent, 16, b)) for a, b in shapes
         )

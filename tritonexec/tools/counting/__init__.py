@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tritonexec.backends.targets import PEAK_RATES, blocks_per_sm
@@ -40,13 +41,14 @@ class KernelCosts:
     bound_us: float | None  # None for a GPU whose rates are not known.
 
 
-def count_plan(plan: Plan, target: Target) -> list[KernelCosts]:
-    """One entry for each distinct kernel and grid, in the order of first launch."""
-    alike: dict[object, list[Launch]] = defaultdict(list)
+def count_plan(plan: Plan, targets: Target | Mapping[str, Target]) -> list[KernelCosts]:
+    """One entry for each distinct kernel, grid and target, in the order of first launch."""
+    alike: dict[tuple[Target, object, object], list[Launch]] = defaultdict(list)
     for launch in plan.launches:
         if launch.binary is not None:
-            alike[launch.code, launch.grid].append(launch)
-    return [_count(each[0], len(each), target) for each in alike.values()]
+            target = targets if isinstance(targets, Target) else targets[launch.device]
+            alike[target, launch.code, launch.grid].append(launch)
+    return [_count(each[0], len(each), target) for (target, *_), each in alike.items()]
 
 
 def total_bound_us(costs: list[KernelCosts]) -> float | None:
