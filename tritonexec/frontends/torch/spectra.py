@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -90,7 +91,31 @@ def istft(
     return F.pad(signal / envelope, (0, 0 if length is None else length - size))
 
 
+def _window_of(shape: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A window op, from its values at positions between 0 and 1."""
+
+    def window(length: int, periodic: bool = True, *coefficients: float, **options: Any) -> Tensor:
+        dtype, device = options.get("dtype") or torch.get_default_dtype(), options.get("device")
+        if isinstance(length, int) and length <= 1:
+            return torch.ones(length, dtype=dtype, device=device)
+        steps = torch.arange(length, dtype=torch.promote_types(dtype, torch.float32), device=device)
+        values = shape(steps / (length if periodic else length - 1), *coefficients)
+        if not isinstance(length, int):  # A window of one sample is 1.
+            values = values.where(torch.full_like(steps, length) > 1, 1)
+        return values.to(dtype)
+
+    return window
+
+
+def _cosine_sum(at: Tensor, *weights: float) -> Tensor:
+    return weights[0] + sum((-1) ** k * a * (2 * math.pi * k * at).cos() for k, a in enumerate(weights) if k)
+
+
 DEFINITIONS: dict[str, Callable[..., Any]] = {
+    "bartlett_window": _window_of(lambda at: 1 - (2 * at - 1).abs()),
+    "blackman_window": _window_of(lambda at: _cosine_sum(at, 0.42, 0.5, 0.08)),
+    "hamming_window": _window_of(lambda at, alpha=0.54, beta=0.46: _cosine_sum(at, alpha, beta)),
+    "hann_window": _window_of(lambda at: _cosine_sum(at, 0.5, 0.5)),
     "stft.default": _stft,
     "stft.center": _centred_stft,
     "istft": istft,
