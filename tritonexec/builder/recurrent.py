@@ -40,11 +40,16 @@ class Cell:
         raise NotImplementedError
 
     def project_input(self, x: Value) -> Value:
-        return x.linear(self.input_weight, self.input_bias)
+        return _linear(x, self.input_weight, self.input_bias)
 
     def project_hidden(self, hidden: Value, rows: slice = slice(None)) -> Value:
         bias = None if self.hidden_bias is None else self.hidden_bias[rows]
-        return hidden.linear(self.hidden_weight[rows], bias)
+        return _linear(hidden, self.hidden_weight[rows], bias)
+
+
+def _linear(x: Value, weight: Value, bias: Value | None) -> Value:
+    """Under autocast, a state may be wider than the weights."""
+    return x.to(weight.dtype).linear(weight, bias)
 
 
 @dataclass(frozen=True, eq=False)

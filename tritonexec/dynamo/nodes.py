@@ -18,6 +18,9 @@ from tritonexec.utils.compat import FakeTensor, storage_id
 
 NUMBERS = (int, float, *SYMBOLIC)
 
+# The calls that stand for a `with torch.autocast(...)` block. The second takes the result of the first.
+ENTER_AUTOCAST, EXIT_AUTOCAST = "_enter_autocast", "_exit_autocast"
+
 
 def example(node: fx.Node) -> Any:
     """The node's value in Dynamo's trace. An op that works in place has the same object as its operand."""

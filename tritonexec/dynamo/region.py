@@ -65,7 +65,7 @@ class Region:
         arguments = Arguments(self.inputs, args, forms, self.context.device)
         tensors = arguments.pack(args)
         _Writes(graph).refuse_overlap(tensors)
-        with self._blaming_nodes(), torch.no_grad(), torch.autocast(self.context.device.type, enabled=False):
+        with self._blaming_nodes(), torch.no_grad():
             with torch.random.fork_rng(devices=[]):
                 ex = api.compile(graph, tensors, device=self.context.device, **self.context.settings)
             ex.prepare(*tensors)
@@ -127,6 +127,15 @@ class _Replay(fx.Interpreter):
             self._leave_modes(node)
             reason = _why_untraceable(error)
             raise Refused(reason, [nodes.problem(node, reason)]) from error
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """Under export, Dynamo's own calls for an autocast block are recorded and have no effect."""
+        name = getattr(target, "__name__", "")
+        if name == nodes.ENTER_AUTOCAST:
+            block = contextlib.ExitStack()
+            block.enter_context(torch.autocast(*args))
+            return block
+        return args[0].close() if name == nodes.EXIT_AUTOCAST else target(*args, **kwargs)
 
     def _leave_modes(self, failed: fx.Node) -> None:
         """A graph has no `finally`, so the calls that end autocast, `vmap` and the like are made here."""

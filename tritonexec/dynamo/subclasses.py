@@ -33,7 +33,12 @@ def unwrap(gm: fx.GraphModule) -> set[fx.Node]:
         with graph.inserting_before(calls[0]):
             parts[node] = list(read(node))
     views: dict[fx.Node, list[fx.Node]] = {node: [] for node in parts}  # The calls that make each wrapper.
+    blocks: list[Any] = []  # The arguments of each autocast block that is open.
     for node in calls:
+        if target_name(node) == nodes.ENTER_AUTOCAST:
+            blocks.append(node.args)
+        elif target_name(node) == nodes.EXIT_AUTOCAST:
+            blocks = blocks[:-1]
         wrappers = list(filter(_is_wrapper, node.all_input_nodes))
         if not wrappers or not all(each in views for each in wrappers):
             continue
@@ -41,7 +46,10 @@ def unwrap(gm: fx.GraphModule) -> set[fx.Node]:
         if _is_wrapper(node) and node.all_input_nodes == wrappers and not target_name(node).endswith("_"):
             views[node] = steps
         elif all(map(nodes.is_plain, nodes.tensors(node))):
-            with contextlib.suppress(Exception):  # What cannot be traced stays, and runs in eager torch.
+            # What cannot be traced stays, and runs in eager torch.
+            with contextlib.suppress(Exception), contextlib.ExitStack() as modes:
+                for each in blocks:
+                    modes.enter_context(torch.autocast(*each))
                 _replace(gm, steps, parts)
     for node in reversed(views):
         if nodes.is_call(node) and not node.users:
@@ -70,8 +78,11 @@ def _replace(gm: fx.GraphModule, steps: list[fx.Node], parts: dict[fx.Node, list
     with nodes.tensors(*operands)[0].fake_mode, torch.no_grad():  # type: ignore[attr-defined]
         traced = make_fx(on_plain_tensors)(*map(nodes.example, operands))
 
+    device_type = nodes.device_of(original).type
+
     def unwrapped(*values: Any) -> Any:
-        return traced.forward(*values)
+        with torch.autocast(device_type, enabled=False):  # The trace has its casts.
+            return traced.forward(*values)
 
     unwrapped.__name__ = target_name(node)
     node.op, node.target, node.args, node.kwargs = "call_function", unwrapped, tuple(operands), {}

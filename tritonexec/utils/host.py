@@ -7,6 +7,8 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from tritonexec.utils import autocast
+
 
 def is_host(device: str) -> bool:
     return device.startswith("cpu")
@@ -14,7 +16,11 @@ def is_host(device: str) -> bool:
 
 @contextmanager
 def on_host() -> Iterator[None]:
-    """Makes new tensors on the host, whatever default device the caller has set. Also a decorator."""
+    """Computes on the host and in the dtypes as written, whatever default device and autocast the caller has.
+
+    Also a decorator.
+    """
     # A device mode slows every torch call, so one is entered only if needed.
-    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+    device = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with device, autocast.entered({}):
         yield

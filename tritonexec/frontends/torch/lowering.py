@@ -62,7 +62,9 @@ class AtenLowering:
             _assert(*random.require_probabilities(args[0].read()))
         if name in _ASSERTIONS:
             self._assert(*args)
-        if name.startswith(_NO_OPS) or isinstance(traced, int | float) or _gives_dtype(op):
+        if name.startswith(_NO_OPS) or name in ("size", "stride", "numel"):
+            return traced
+        if isinstance(traced, int | float) or _gives_dtype(op):
             return traced
         if complex_aliases.are_among(args, kwargs, traced):
             return complex_aliases.lower(self, op, args, kwargs, traced)
@@ -155,14 +157,10 @@ class AtenLowering:
         options = {
             k: map_leaves(v, self._operand) for k, v in kwargs.items() if k not in table.IGNORED_OPTIONS
         }
-        if name_of(op) in table.CONTRACTIONS:
-            values = _with_floats_as(traced.dtype, values)
         result = rule(*values, **options)
         if _promotes_to_float64(name_of(op), values, result, traced):
             values = self._in_float64(name_of(op), values)
             result = rule(*values, **options)
-        if isinstance(result, Value) and _is_narrower(result.dtype, traced.dtype):  # Autocast widened it.
-            result = rule(*_with_floats_as(traced.dtype, values), **options)
 
         operands = list(leaves((args, kwargs), Alias))
         is_view = self._tracks_views and self._is_view(op, args, kwargs)
@@ -317,13 +315,3 @@ def _promotes_to_float64(name: str, values: Any, result: Any, traced: Any) -> bo
     if name in _COMPARISONS:
         return torch.get_default_dtype() == torch.float64 and any(isinstance(x, float) for x in values)
     return (result.dtype, traced.dtype) == (torch.float32, torch.float64)
-
-
-def _is_narrower(a: torch.dtype, b: torch.dtype) -> bool:
-    return a.is_floating_point and b.is_floating_point and a.itemsize < b.itemsize
-
-
-def _with_floats_as(dtype: torch.dtype, values: Any) -> Any:
-    return map_leaves(
-        values, lambda x: x.to(dtype) if isinstance(x, Value) and x.dtype.is_floating_point else x
-    )

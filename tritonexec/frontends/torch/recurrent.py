@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tritonexec.utils import autocast
+from tritonexec.utils.compat import pytree
+
 
 def lstm(x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, ...]:
     if torch.is_tensor(state):
         raise NotImplementedError("packed sequences are not supported")
-    x, hidden, cell, *weights = _autocast([x, *state, *weights])
-    return torch.ops.tritonexec.lstm(x, (hidden, cell), weights, *options)
+    return torch.ops.tritonexec.lstm(x, state, weights, *options)
 
 
 def rnn(kind: str, x: Tensor, state: Tensor, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, ...]:
     """A GRU or a plain layer."""
-    x, state, *weights = _autocast([x, state, *weights])
     return torch.ops.tritonexec.rnn(x, kind, state, weights, *options)
 
 
@@ -27,11 +29,14 @@ def has_dynamic_length(x: Tensor, *args: Any) -> bool:
     return not is_packed and not isinstance(x.shape[int(args[-1])], int)
 
 
-def _autocast(tensors: list[Tensor]) -> list[Tensor]:
-    kind = tensors[0].device.type
-    if not torch.is_autocast_enabled(kind) or tensors[0].dtype == torch.float64:
-        return tensors
-    return [each.to(torch.get_autocast_dtype(kind)) for each in tensors]
+def _autocast(op: Any, device_type: str, *args: Any) -> Any:
+    """As torch's layers do, casts all operands, but for the state of a GRU on the CPU."""
+    dtype = torch.get_autocast_dtype(device_type)
+    cast = list(pytree.tree_map_only(Tensor, lambda x: x if x.dtype == torch.float64 else x.to(dtype), args))
+    if (device_type, args[1]) == ("cpu", "gru"):
+        cast[2] = args[2]
+    with autocast.entered({}):
+        return op(*cast)
 
 
 def _results(
@@ -39,8 +44,10 @@ def _results(
 ) -> tuple[Tensor, ...]:
     *_, bidirectional, batch_first = options
     length, batch = x.shape[1::-1] if batch_first else x.shape[:2]
-    outputs = x.new_empty(length, batch, state[0].shape[2] * (2 if bidirectional else 1))
-    return outputs.transpose(0, 1) if batch_first else outputs, *(x.new_empty(each.shape) for each in state)
+    dtype = torch.promote_types(x.dtype, state[0].dtype)
+    outputs = x.new_empty(length, batch, state[0].shape[2] * (2 if bidirectional else 1), dtype=dtype)
+    last = (x.new_empty(each.shape, dtype=dtype) for each in state)
+    return outputs.transpose(0, 1) if batch_first else outputs, *last
 
 
 _OPTIONS = (
@@ -54,3 +61,6 @@ torch.library.register_fake("tritonexec::lstm", _results, lib=_LIBRARY)
 torch.library.register_fake(
     "tritonexec::rnn", lambda x, _, state, *rest: _results(x, [state], *rest), lib=_LIBRARY
 )
+for _op in (torch.ops.tritonexec.lstm.default, torch.ops.tritonexec.rnn.default):
+    for _device_type, _key in autocast.DISPATCH_KEYS.items():
+        _LIBRARY.impl(_op, functools.partial(_autocast, _op, _device_type), _key.name)

@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 from tritonexec.builder import Value, control
 from tritonexec.builder.measuring import measure
 from tritonexec.errors import Error, UnsupportedError
+from tritonexec.frontends.torch import autocast
 from tritonexec.frontends.torch.aliasing import Alias
 from tritonexec.frontends.torch.complex_aliases import ComplexAlias, fake_part
 from tritonexec.frontends.torch.decomposition import NotComputed, leaves, map_leaves, name_of
@@ -23,10 +24,11 @@ from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, DataDependentSiz
 from tritonexec.frontends.torch.lowering import ONLY_FOR_GRADIENTS, AtenLowering
 from tritonexec.frontends.torch.tracing import OWN_FOLDERS
 from tritonexec.ir import blame
+from tritonexec.utils.autocast import State
 from tritonexec.utils.compat import FakeTensor, OpOverload
 
 # Higher-order ops that only set a mode around a subgraph, which is followed by its operands.
-_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "wrap", "tag_activation_checkpoint")
+_WRAPPERS = ("wrap_with_set_grad_enabled", autocast.BLOCK, "wrap", "tag_activation_checkpoint")
 _PLACES_SHOWN = 3
 _TRIAL_SIZE = 4  # For a size that depends on data, when an op is lowered only to learn if it is supported.
 
@@ -79,9 +81,13 @@ class Wrapper:
 
 class Walker:
     def __init__(
-        self, lowering: AtenLowering, module_names: Mapping[str, str] | None, device_names: Collection[str]
+        self,
+        lowering: AtenLowering,
+        module_names: Mapping[str, str] | None,
+        device_names: Collection[str],
+        around: State | None = None,
     ) -> None:
-        self.lowering, self.g = lowering, lowering.g
+        self.lowering, self.g, self._autocast = lowering, lowering.g, around or {}
         self.module_names, self.device_names = module_names, device_names
         self.assignments: list[Any] = []  # Pairs of a buffer and the tensor that takes its place.
         self._problems: list[Problem] = []
@@ -118,7 +124,12 @@ class Walker:
         traced, name = node.meta.get("val"), target_name(node)
         if name in _WRAPPERS:
             at = next(i for i, each in enumerate(args) if isinstance(each, fx.GraphModule))
-            return self.run(args[at], args[at + 1 :])
+            outer = self._autocast
+            self._autocast = autocast.in_block(outer, *args) if name == autocast.BLOCK else outer
+            try:
+                return self.run(args[at], args[at + 1 :])
+            finally:
+                self._autocast = outer
         if not isinstance(node.target, OpOverload) and isinstance(traced, (*SYMBOLIC, int, float)):
             return traced  # Arithmetic on sizes, which carries its own expression.
         try:
@@ -140,7 +151,7 @@ class Walker:
                     # Export's form of `self.buffer = new`, which leaves the old tensor as it was.
                     self.assignments.append(args)
                     return args[0]
-                return self.lowering.lower(node.target, args, kwargs, traced)
+                return autocast.lower(self.lowering, self._autocast, node.target, args, kwargs, traced)
         except DataDependentSize as error:
             if _makes_size(node) or not self._has_lost_a_size:
                 self._note(node, blame.reason(error))
