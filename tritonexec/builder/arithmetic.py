@@ -156,6 +156,16 @@ def pow_(x: Operand, exponent: Operand) -> Value:
     return apply("pow", x, exponent)
 
 
+def pow_by_number(x: Value, exponent: Value) -> Value:
+    """`pow_` for a Python number that only a run knows. Torch takes a root for 0.5 and -0.5, and a root
+    differs from a power at -inf and at -0.0.
+    """
+    result = pow_(x, exponent)
+    for root in (0.5, -0.5) if exponent.dtype.is_floating_point else ():
+        result = pow_(cast(x, result.dtype), root).where(exponent == root, result)
+    return result
+
+
 @op
 def float_power(x: Operand, exponent: Operand) -> Value:
     return pow_(*(cast(each, torch.float64) if isinstance(each, Value) else each for each in (x, exponent)))

@@ -6,6 +6,7 @@ is an error when the graph runs.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +15,7 @@ from tritonexec.builder.arguments import broadcast_shapes, to_axis
 from tritonexec.builder.core import Value, op
 from tritonexec.builder.measuring import check, measure
 from tritonexec.builder.operands import number
-from tritonexec.builder.selection import true_positions, unravel
+from tritonexec.builder.selection import true_positions, true_positions_as, unravel
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.ir.graph import Constant
 from tritonexec.ir.primitives import Gather, Scatter
@@ -88,11 +89,12 @@ def _advanced(x: Value, indices: Indices) -> Selection:
 def _subscripts(x: Value, indices: Indices) -> Selection:
     """The selection `x[indices]`, where None stands for a whole axis."""
     plain: list[Value | None] = []
+    length = _length_for_masks([each for each in indices if each is not None])
     for index in indices:
         require(len(plain) < x.ndim, f"there are too many indices for {x.node.type}")
         if index is not None and index.dtype in _MASKS:
             _require_mask(x, len(plain), index)
-            plain += _true_positions(index)
+            plain += _true_positions(index, length)
         else:
             plain.append(None if index is None else wrapped(index, x.shape[len(plain)]))
     return _advanced(x, plain)
@@ -103,11 +105,25 @@ def _require_mask(x: Value, axis: int, mask: Value) -> None:
     require(fits, f"the mask {mask.node.type} does not fit {x.node.type} at axis {axis}")
 
 
-def _true_positions(mask: Value) -> list[Value]:
+def _length_for_masks(indices: Sequence[Value]) -> Dim | None:
+    """The length to which a mask's positions broadcast with the other indices, unless that is its own."""
+    masks = [each for each in indices if each.dtype in _MASKS]
+    others = [each.shape[-1] for each in indices if each.dtype not in _MASKS and each.ndim]
+    if (length := next((each for each in others if each != 1), None)) is not None:
+        return length
+    if len(masks) < 2 or all(isinstance(each.node.op, Constant) for each in masks):
+        return None
+    counts = [each.count_nonzero() for each in masks]
+    return measure(functools.reduce(lambda a, b: a.where(a != 1, b), counts))
+
+
+def _true_positions(mask: Value, length: Dim | None) -> list[Value]:
     stored = mask.node.op
     require(mask.ndim, "a mask needs at least one axis")
-    if not isinstance(stored, Constant):
-        return unravel(true_positions(mask), mask.shape)
+    if not isinstance(stored, Constant) or not isinstance(length, int | None):
+        return unravel(
+            true_positions(mask) if length is None else true_positions_as(mask, length), mask.shape
+        )
     mask.builder._baked[stored.name] = stored.tensor
     return [mask.builder.constant(each.contiguous()) for each in stored.tensor.nonzero(as_tuple=True)]
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from tritonexec.builder.windows import per_axis
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir.primitives import Gather
 from tritonexec.ir.primitives.checks import require
-from tritonexec.ir.symbolic.algebra import exact_div
+from tritonexec.ir.symbolic.algebra import below, ceil_div, exact_div, maximum
 from tritonexec.ir.symbolic.expr import Dim
 
 _RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
@@ -60,8 +61,13 @@ def sample_nearest(x: Value, positions: Mapping[int, Value]) -> Value:
     return x.builder.emit(Gather(axes), x, *indices)
 
 
-def sample(x: Value, coordinates: Mapping[int, Value], filter: Filter) -> Value:
-    """Interpolates `x` at 1-D float coordinates along some axes. The result of a half type is float32."""
+def sample(
+    x: Value, coordinates: Mapping[int, Value], filter: Filter, copied: Mapping[int, Value] | None = None
+) -> Value:
+    """Interpolates `x` at 1-D float coordinates along some axes. The result of a half type is float32.
+
+    Where an axis's condition in `copied` holds, its coordinates are whole, and no neighbour's NaN spreads.
+    """
     x = floating(x)
     taps = [(axis, _neighbours(x, axis, each, filter)) for axis, each in sorted(coordinates.items())]
 
@@ -69,16 +75,28 @@ def sample(x: Value, coordinates: Mapping[int, Value], filter: Filter) -> Value:
         if len(chosen) == len(taps):
             return sample_nearest(x, chosen)
         axis, neighbours = taps[len(chosen)]
-        first, *rest = (blend({**chosen, axis: at}) * _along(weight, axis, x) for at, weight in neighbours)
-        return sum(rest, first)
+        values = [blend({**chosen, axis: at}) for at, _ in neighbours]
+        first, *rest = (value * _along(weight, axis, x) for value, (_, weight) in zip(values, neighbours))
+        total = sum(rest, first)
+        return values[filter.radius - 1].where(copied[axis], total) if copied and axis in copied else total
 
     return blend({})
 
 
-def sample_antialiased(x: Value, axis: int, coordinates: Value, stretch: float, filter: Filter) -> Value:
-    """Like `sample` along one axis, with the filter widened by `stretch` so that it misses no element."""
-    x, stretch = floating(x), max(stretch, 1.0)
-    reach = math.ceil(filter.radius * stretch)
+def sample_antialiased(
+    x: Value, axis: int, coordinates: Value, stretch: float | Value, filter: Filter, reach: Dim | None = None
+) -> Value:
+    """Like `sample` along one axis, with the filter widened by `stretch` so that it misses no element.
+
+    A `stretch` that only a run knows needs a `reach`: a size that is at least the widened filter's radius.
+    """
+    x = floating(x)
+    if isinstance(stretch, Value):
+        stretch = stretch.clamp(min=1)
+    else:
+        stretch = max(stretch, 1.0)
+        reach = math.ceil(filter.radius * stretch)
+    assert reach is not None
     centres = coordinates.unsqueeze(1)
     positions = centres.floor().to(torch.int64) + (x.builder.arange(2 * reach) + (1 - reach))
     weights = filter.weight(((positions.to(centres.dtype) - centres).abs() / stretch).to(x.dtype))
@@ -128,6 +146,12 @@ class _Axis:
         return (
             number(like, 1 / self.factor) if self.factor else number(like, self.old) / number(like, self.new)
         )
+
+    def keeps_size(self, like: Value) -> Value | bool:
+        """Torch copies along an axis whose size stays, whatever its scale factor. A run may have to tell."""
+        if self.new == self.old or below(self.new, self.old) or below(self.old, self.new):
+            return self.new == self.old
+        return like.builder.full((), self.new - self.old, torch.int64) == 0
 
     @property
     def repeats(self) -> int | None:
@@ -193,25 +217,33 @@ def resize(
         for each in reversed(axes):
             wide = _antialiased(wide, each, align_corners, filter)
         return wide.to(x.dtype)
-    coordinates = {}
+    coordinates, copied = {}, {}
     for each in axes:
         index, step = x.builder.arange(each.new).to(wide.dtype), each.step(wide, align_corners)
         at = step * index if align_corners else step * (index + 0.5) - 0.5
         if mode == "bicubic":
             coordinates[each.axis] = at
-        elif each.new != each.old:
+        elif isinstance(keeps_size := each.keeps_size(x), Value):
+            coordinates[each.axis], copied[each.axis] = index.where(keeps_size, at.clamp(min=0)), keeps_size
+        elif not keeps_size:
             coordinates[each.axis] = at.clamp(min=0)
-    return sample(wide, coordinates, Filter(-0.75 if mode == "bicubic" else None)).to(x.dtype)
+    return sample(wide, coordinates, Filter(-0.75 if mode == "bicubic" else None), copied).to(x.dtype)
 
 
 def _nearest(x: Value, axes: Sequence[_Axis], exact: bool) -> Value:
-    if len(axes) == 2 and not exact and all(each.new == each.old for each in axes):
-        return x  # torch copies an image whose size does not change, whatever the scale factors are.
+    # Of all that it resizes so, torch copies only an image whose two sizes both stay.
+    is_copy = axes[0].keeps_size(x) if len(axes) == 2 and not exact else False
+    if is_copy is not False:
+        is_copy = (second := axes[1].keeps_size(x)) is not False and is_copy & second
+    if is_copy is True:
+        return x
     positions = {}
     for each in axes:
         if each.repeats is None:
             index = x.builder.arange(each.new).to(torch.float32)
-            positions[each.axis] = (each.step(index) * (index + 0.5 if exact else index)).to(torch.int64)
+            at = each.step(index) * (index + 0.5 if exact else index)
+            needs_no_test = is_copy is False or not each.factor  # Then equal sizes make a step of 1.
+            positions[each.axis] = (at if needs_no_test else index.where(is_copy, at)).to(torch.int64)
         elif each.repeats > 1:
             x = x.repeat_interleave(each.repeats, each.axis)
     return sample_nearest(x, positions)
@@ -219,12 +251,21 @@ def _nearest(x: Value, axes: Sequence[_Axis], exact: bool) -> Value:
 
 def _antialiased(x: Value, along: _Axis, align_corners: bool, filter: Filter) -> Value:
     old, new = along.old, along.new
-    if old == new:
+    if (keeps_size := along.keeps_size(x)) is True:
         return x
-    if not isinstance(old, int) or not isinstance(new, int):
-        raise UnsupportedError("antialiased resizing needs static sizes")
-    stretch = 1 / along.factor if along.factor else old / new
+    stretch: Any
+    if isinstance(old, int) and isinstance(new, int):
+        stretch = 1 / along.factor if along.factor else old / new
+        if align_corners:
+            stretch = (old - 1) / (new - 1) if new > 1 else 0
+    else:
+        stretch = along.step(x, align_corners)
+        stretch = stretch if keeps_size is False else stretch.where(~keeps_size, 1)
     if align_corners:
-        stretch = (old - 1) / (new - 1) if new > 1 else 0
+        reach = ceil_div(filter.radius * (old - 1), maximum(new - 1, 1))
+    else:
+        reach = (
+            math.ceil(filter.radius / along.factor) if along.factor else ceil_div(filter.radius * old, new)
+        )
     coordinates = (x.builder.arange(new).to(x.dtype) + 0.5) * stretch - 0.5
-    return sample_antialiased(x, along.axis, coordinates, stretch, filter)
+    return sample_antialiased(x, along.axis, coordinates, stretch, filter, maximum(reach, filter.radius))

@@ -70,8 +70,11 @@ def grid_sample(
     image = floating(x if x.dtype.is_floating_point else x.to(grid.dtype))
 
     def padded(at: Value, size: Dim) -> Value:
+        if padding_mode == "zeros":
+            # In a volume, torch gives 0 at a coordinate that is not finite. In an image its weights are NaN.
+            return at.where(at.isfinite(), -2) if x.ndim > 4 else at
         at = _reflected(at, size, align_corners) if padding_mode == "reflection" else at
-        return at if padding_mode == "zeros" else at.clamp(0, size - 1)
+        return at.where(at > 0, 0).clamp(max=size - 1)  # NaN goes to the first element, as in torch.
 
     taps = []
     for axis, size in enumerate(x.shape[2:]):

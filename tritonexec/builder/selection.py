@@ -34,6 +34,14 @@ def true_positions(mask: Value) -> Value:
     return positions.narrow(0, 0, size)
 
 
+def true_positions_as(mask: Value, length: Dim) -> Value:
+    """`true_positions`, broadcast to `length`. Their count is checked, and no run waits for it."""
+    positions, count = _partition(mask.flatten().bool())
+    check((count == length) | (count == 1), "the mask's true elements do not match the other indices")
+    rank = mask.builder.arange(length).clamp(max=count - 1).clamp(min=0)
+    return positions.pad([0, 1]).index_select(0, rank)  # The mask may be empty.
+
+
 def unravel(flat: Value, shape: Index) -> list[Value]:
     """The position on each axis."""
     positions = []

@@ -158,7 +158,7 @@ LIBDEVICE: dict[str, Callable[..., Any]] = {
     "fast_dividef": _fast_divide,
     "fast_log2f": np.log2,
     "fast_powf": lambda x, y: np.exp2(y * np.log2(x)),
-    "pow": np.power,
+    "pow": _in_torch(torch.pow),  # NumPy's takes a square root for 0.5, which differs at -inf and -0.0.
     "exp10": lambda x: np.power(10.0, x),
     "erfcx": _in_float64(_erfcx),
     "normcdf": _in_float64(_normal_cdf),

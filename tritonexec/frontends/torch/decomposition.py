@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from tritonexec.frontends.torch import definitions, quantisation, random, spectra
+from tritonexec.frontends.torch import cuda_ops, definitions, quantisation, random, spectra
 from tritonexec.frontends.torch.aliasing import Alias
+from tritonexec.frontends.torch.disguise import call_as_on_host
 from tritonexec.utils import compat
 from tritonexec.utils.compat import OpOverload, schema_of
 
 aten = torch.ops.aten
 DEFINITIONS = definitions.DEFINITIONS | quantisation.DEFINITIONS | random.DEFINITIONS | spectra.DEFINITIONS
+DEFINITIONS |= cuda_ops.DEFINITIONS
 
 # Takes an op, its arguments with aliases for tensors, and its fake result. Gives the result's aliases.
 Lower = Callable[[OpOverload, Any, Any, Any], Any]
@@ -100,7 +102,7 @@ class Decomposer(compat.TorchDispatchMode):
     def run(self, definition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = map_leaves((args, kwargs), self._fake)
         with torch.no_grad(), compat.enable_python_dispatcher(), self:
-            result = definition(*args, **kwargs)
+            result = call_as_on_host(definition, args, kwargs)
         if result is NotImplemented:
             raise NotImplementedError("torch has no decomposition for these arguments")
         return map_leaves(result, self._alias)

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Pair = tuple[Tensor, Tensor]
+
+_MOST_BITS = 32
 
 
 def _cdist(x: Tensor, y: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
@@ -47,14 +50,20 @@ def _searchsorted(
     edges = edges if sorter is None else edges.gather(-1, sorter)
     if not isinstance(values, Tensor):
         values = edges.new_full((), values, dtype=torch.result_type(edges, values))
-    found, count = torch.zeros_like(values, dtype=torch.int64), int(edges.shape[-1])
-    for bit in reversed(range(count.bit_length())):
+    found, count = torch.zeros_like(values, dtype=torch.int64), edges.shape[-1]
+    for bit in reversed(range(_bits_of(count))):
         tried = found + (1 << bit)
         at = tried.clamp(max=count) - 1
         edge = torch.take(edges, at) if edges.ndim == 1 else edges.gather(-1, at)
         is_too_far = edge > values if right or side == "right" else edge >= values
         found = torch.where((tried <= count) & ~is_too_far, tried, found)
     return found.int() if out_int32 else found
+
+
+def _bits_of(count: Any) -> int:
+    """Enough for any value of a size. One with no upper bound is guarded to fit `_MOST_BITS`."""
+    bits = next((n for n in range(_MOST_BITS) if statically_known_true(count < 1 << n)), _MOST_BITS)
+    return bits if count < 1 << bits else 63
 
 
 def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
@@ -262,6 +271,8 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "_embedding_bag": _embedding_bag,
     "_embedding_bag_forward_only": _embedding_bag,
     "_grouped_mm": _grouped_mm,
+    "_is_all_true": torch.all,
+    "_is_any_true": torch.any,
     "_native_multi_head_attention": _multi_head_attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,
     "addbmm": _addbmm,

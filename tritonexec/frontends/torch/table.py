@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tritonexec.builder import OPS, Value
+from tritonexec.builder.arithmetic import pow_by_number
 from tritonexec.builder.fourier import fourier
 from tritonexec.builder.norms import standardise
 from tritonexec.builder.operands import floating
@@ -226,6 +227,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
     "cudnn_grid_sampler": lambda x, grid: x.grid_sample(grid, align_corners=True),
     **{rule.__name__: rule for rule in (cummax, cummin, logcumsumexp)},
+    "pow.Tensor_Scalar": lambda x, a: pow_by_number(x, a) if isinstance(a, Value) else x**a,
     "rrelu": _rrelu,
     "scaled_dot_product_attention": _attention,
     "_scaled_dot_product_flash_attention": _flash_attention,
@@ -323,10 +325,6 @@ TYPED_RULES: dict[str, Rule] = {
     "_upsample_bilinear2d_aa": _upsample("bilinear", antialias=True),
     "_upsample_bicubic2d_aa": _upsample("bicubic", antialias=True),
 }
-
-# Under autocast, torch casts the operands of these to the dtype of their result.
-_PRODUCTS = "addmm addmv baddbmm bmm dot einsum linear matmul mm mv prelu scaled_dot_product_attention"
-CONTRACTIONS = frozenset([*_PRODUCTS.split(), *(name for name in RULES if "conv" in name)])
 
 # These give a view or a copy, depending on their arguments, so the lowering asks torch which.
 _MAY_COPY = "_unsafe_view contiguous einsum flatten reshape reshape_as to type_as"
