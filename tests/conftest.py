@@ -11,7 +11,12 @@ import pytest
 import torch
 from hypothesis import settings
 
+pytest.register_assert_rewrite("tests.simulated_gpu.fixtures")
+pytest_plugins = ["tests.simulated_gpu.fixtures"]
+
+from tests import simulated_gpu
 from tests.emulation import emulate
+from tests.runtime.graphs import Placement
 from tritonexec.backends.triton import pipeline, sass
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -20,9 +25,18 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--emulate", choices=("sm_80", "sm_90"), help="run graphs as compiled PTX in the emulator"
-    )
+    targets = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120")
+    parser.addoption("--emulate", choices=targets, help="run graphs as compiled PTX in the emulator")
+
+
+def pytest_configure(config):
+    if simulated_gpu.is_active() and (target := config.getoption("emulate")):
+        os.environ.update({simulated_gpu.TARGET: target, simulated_gpu.KERNELS: "ptx"})
+
+
+def pytest_report_header():
+    if simulated_gpu.is_active():
+        return f"on a simulated {os.environ[simulated_gpu.TARGET]}, which is no run on a GPU"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,15 +44,29 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "device" in item.fixturenames:
             item.add_marker("device")
+        if "simulation" in item.fixturenames:
+            item.add_marker("simulated")
 
 
 @pytest.fixture
 def device(request, monkeypatch):
     """Where graphs run: in the emulator if asked, or else on the GPU if there is one, or else interpreted."""
-    if target := request.config.getoption("emulate"):
+    if (target := request.config.getoption("emulate")) and not simulated_gpu.is_active():
         emulate(monkeypatch, target)
         return "cpu"
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def on(request, device):
+    """Calling it copies a tensor to `on.device`."""
+    return request.getfixturevalue("gpu") if simulated_gpu.is_active() else Placement(device)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Runs as users do: a GPU run is one graph launch, with no poisoning before it."""
+    monkeypatch.delenv("TRITONEXEC_CHECK_MEMORY", raising=False)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -70,3 +98,5 @@ def seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("simulated") and not simulated_gpu.is_active():
+        pytest.skip("needs the simulated GPU")

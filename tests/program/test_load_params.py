@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 import tritonexec as tx
 from tests.frontends.onnx.models import floats, judge, onnx, outputs, parse
-from tests.runtime.conftest import gpu, unchecked  # noqa: F401
 
 
 class Model(nn.Module):
@@ -140,7 +139,7 @@ def test_what_does_not_fit_changes_nothing(device):
     assert ex(*x).equal(before)
 
 
-def test_queued_runs_clones_and_sharers_keep_the_old_weights(gpu, unchecked):  # noqa: F811
+def test_queued_runs_clones_and_sharers_keep_the_old_weights(gpu, unchecked):
     old, new, x = nn.Linear(4, 3), nn.Linear(4, 3), torch.randn(2, 4)
     ex = tx.compile(old, (x,), device=gpu.device)
     others = ex.clone(), tx.compile(old, (x,), share=ex)

@@ -6,11 +6,23 @@ from dataclasses import dataclass, field
 import torch
 
 import tritonexec as tx
+from tests.simulated_gpu.fixtures import peek
+from tests.simulated_gpu.kernels import uncompiled
 from tritonexec.compiler.memory import make_plan
 from tritonexec.ir.symbolic.indices import dense_strides
 from tritonexec.ir.types import TensorType
 from tritonexec.options import Options
 from tritonexec.plan import Buffer, Code, Launch, Parameter, Port, Role
+
+
+class Placement:
+    """Calling it copies a tensor to `device`."""
+
+    def __init__(self, device):
+        self.device = device
+
+    def __call__(self, tensor):
+        return tensor.to(self.device, copy=True)
 
 
 def graph(function, **inputs):
@@ -45,7 +57,7 @@ def counter(g, x):
 
 
 def same(actual, expected):
-    torch.testing.assert_close(actual.cpu().as_subclass(torch.Tensor), expected, check_stride=False)
+    torch.testing.assert_close(peek(actual), expected, check_stride=False)
     return True
 
 
@@ -76,7 +88,7 @@ def affine(gpu, x, y, scale=1.0, shift=1, dependent=True, count=None):
         code=code,
         arguments=(x, y, count, scale, shift),
         grid=((count + 15) // 16, 1, 1),
-        binary=gpu and gpu.driver.compile(code),
+        binary=gpu and uncompiled(code),
     )
 
 

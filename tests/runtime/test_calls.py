@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tritonexec as tx
+from tests import simulated_gpu
 from tests.runtime.graphs import add_sub, compiled, graph, increment, same
 from tritonexec.runtime import dlpack
 
@@ -150,11 +151,7 @@ def test_autograd_and_inference_mode(on):
     for x in (frozen, frozen, on(torch.ones(4)).requires_grad_(), torch.nn.Parameter(torch.ones(4))):
         y = ex(x)
         ex.run(x=x)
-        assert (
-            not y.requires_grad
-            and same(y, torch.full((4,), 2.0))
-            and same(ex.get_output(0), y.cpu().as_subclass(torch.Tensor))
-        )
+        assert not y.requires_grad and same(y, torch.full((4,), 2.0)) and same(ex.get_output(0), y.cpu())
     assert same(ex(on(torch.zeros(4)), out=frozen), torch.ones(4))
 
 
@@ -239,6 +236,7 @@ def test_negative_integers_nan_and_rounding(on):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(simulated_gpu.is_active(), reason="it would take an hour")
 def test_past_two_billion_elements(device):
     count = 2**31 + 16
     ex = tx.compile(graph(increment, x=([count], torch.int8)), device=device)

@@ -53,7 +53,7 @@ def test_gpus_and_the_host(gpus, devices):
     assert (gpus.machine.waits == 0) == ("cpu" not in devices)
     with dry_run_of(ex) as dry_run:
         for step, seconds in dry_run.time_steps():
-            assert (seconds == 0.001) == step.device.startswith("cuda")  # The fake GPUs' clock.
+            assert (seconds == 0.001) == step.device.startswith("cuda")  # The simulated GPUs' clock.
 
 
 def test_a_mixed_plan_cannot_be_captured(gpu):

@@ -1,6 +1,7 @@
-"""What the runtime asks of the CUDA driver, against the strict fake."""
+"""What the runtime asks of the CUDA driver, on the simulated GPU."""
 
 import dataclasses
+import functools
 import gc
 import threading
 import weakref
@@ -11,10 +12,11 @@ from cuda.bindings import driver
 
 import tritonexec as tx
 from tests.runtime.graphs import Handmade, affine, buffer, chain, compiled, counter, graph, same
+from tests.simulated_gpu.fixtures import peek
 from tritonexec.backends.cuda.gpu import open_gpu, slot_value
 from tritonexec.ir.symbolic.expr import Symbol
 from tritonexec.plan import Role
-from tritonexec.runtime import engine
+from tritonexec.runtime import dlpack, engine
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -50,7 +52,7 @@ def test_rebinding_patches_only_the_nodes_that_changed(gpu):
     ex(x, out=y)
     for arguments, patches in [((x, y), 0), ((gpu(2 * ONES), y), 1), ((x, gpu(ONES)), 2)]:
         gpu.counts.clear()
-        assert same(ex(arguments[0], out=arguments[1]), arguments[0].as_subclass(torch.Tensor) + 3)
+        assert same(ex(arguments[0], out=arguments[1]), peek(arguments[0]) + 3)
         assert +gpu.counts == +type(gpu.counts)({"cuGraphLaunch": 1, PATCH: patches})
     assert gpu.machine.waits == 0
 
@@ -79,7 +81,7 @@ def test_a_compiled_network_at_changing_sizes(gpu):
 def test_scalars_and_scratch(gpu):
     x, y, scratch = (buffer(role, 0, 4, gpu.device) for role in (Role.INPUT, Role.OUTPUT, Role.ARENA))
     launch = affine(gpu, x, y, scale=-0.5, shift=-3)
-    binary = gpu.driver.register(launch.code, dataclasses.replace(launch.binary, scratch_bytes=16))
+    binary = dataclasses.replace(launch.binary, scratch_bytes=16)
     launch = dataclasses.replace(launch, binary=binary, scratch=scratch, writes=(y, scratch))
     ex = tx.Executor(Handmade([launch]))
     assert same(ex(ONES), -3.5 * ONES)
@@ -124,9 +126,9 @@ def test_runs_on_different_streams_take_turns_in_the_arena(gpu):
     assert gpu.machine.waits == 0
 
 
-def test_the_fake_sees_a_race_between_streams(gpu):
+def test_the_simulation_sees_a_race_between_streams(gpu):
     x = gpu(ONES)
-    gpu.write(x, lambda x: x.fill_(2))
+    x.fill_(2)
     with gpu.stream(), pytest.raises(AssertionError, match="race"):
         chained(gpu)(x)
     gpu.machine.finish()
@@ -137,11 +139,11 @@ def test_a_side_stream_needs_no_wait(gpu):
     ex, x = chained(gpu, length=1), gpu(ONES)
     ex.set_input_zero_copy("x", x)
     with gpu.stream():
-        gpu.write(x, lambda x: x.fill_(7))
+        x.fill_(7)
         ex.run()
         assert same(ex.get_output(0, gpu(ONES)), 8 * ONES) and gpu.machine.waits == 0
     del x
-    ex.unbind()  # The fake objects if this frees x under the side stream's work.
+    ex.unbind()  # The simulation objects if this frees x under the side stream's work.
 
 
 def test_storage_outlives_its_queued_work(gpu):
@@ -170,12 +172,12 @@ def test_a_producer_is_told_the_current_stream(gpu):
     assert same(ex(Producer()), 4 * ONES)
     with gpu.stream() as side:
         assert same(ex(Producer()), 4 * ONES)
-    assert streams == [1, side.handle]
+    assert streams == [1, side.cuda_stream]
 
 
 def test_host_inputs(gpu):
     ex, x = chained(gpu), torch.zeros(4)
-    pinned = gpu(x, "pinned")
+    pinned = x.pin_memory()
     with pytest.raises(tx.BindingError, match=r"'x'.*on cuda:0.*on cpu"):
         ex.set_input_zero_copy("x", x)
     with pytest.raises(tx.BindingError, match=r"'y'.*on cuda:0.*on cpu"):
@@ -193,8 +195,8 @@ def test_any_thread_and_any_current_device(gpus, device):
     assert same(on_a_new_thread(lambda: ex(x)), 4 * ONES)
     assert same(on_a_new_thread(lambda: ex(gpus(2 * ONES, device))), 5 * ONES)
     for context in (0, 1):
-        gpus.driver.contexts[:] = [context]
-        assert same(ex(x), 4 * ONES) and gpus.driver.contexts == [context]
+        gpus.machine.context = context
+        assert same(ex(x), 4 * ONES) and gpus.machine.context == context
 
 
 def test_a_replay_on_a_thread_with_no_context(gpu):
@@ -264,7 +266,7 @@ def test_a_failure_in_any_driver_call_leaves_the_executor_usable(gpu, call, fail
             ex(x, out=y)
     for n in (1, 0, 1):
         assert same(ex(xs[n], out=y), (n + 3) * ONES)
-    assert gpu.driver.contexts == [0]
+    assert gpu.machine.context == 0
 
 
 def test_out_of_memory_leaves_the_executor_usable(gpu):
@@ -329,9 +331,9 @@ def test_poison_exposes_what_a_plan_leaves_unwritten(gpu, monkeypatch):
 
 def test_an_external_stream_may_be_destroyed_after_a_call(gpu):
     def on_a_stream_that_is_then_destroyed(action):
-        with gpu.stream(gpu.machine.new_stream(is_external=True)) as stream:
+        with gpu.stream(gpu.external_stream()) as stream:
             result = action()
-        gpu.machine.destroyed.add(stream.handle)
+        gpu.machine.destroyed.add(stream.cuda_stream)
         return result
 
     program, x, out = compiled(gpu, counter, x=[4]).program, gpu(ONES), gpu(ONES)
@@ -360,3 +362,63 @@ def test_a_switch_turns_off_its_feature_alone(gpu, switch, monkeypatch):
     assert all(same(ex(gpu(n * ONES)), n * ONES + 3) for n in range(3))
     assert any(node.dependent for node in gpu.driver.launched) == (switch != "TRITONEXEC_DEPENDENT_LAUNCH")
     assert bool(gpu.counts["cuGraphLaunch"]) == (switch != "TRITONEXEC_CUDA_GRAPHS")
+
+
+@pytest.mark.parametrize(
+    ("version", "overlaps"), [(12000, False), (12020, False), (12030, True), (12070, True)]
+)
+def test_any_driver_for_cuda_12(gpu, monkeypatch, version, overlaps):
+    monkeypatch.setattr(gpu.driver, "version", version)
+    ex = chained(gpu)
+    assert all(same(ex(gpu(n * ONES)), n * ONES + 3) for n in range(3)) and gpu.counts["cuGraphLaunch"] == 3
+    assert any(node.dependent for node in gpu.driver.launched) == overlaps
+    assert ex.benchmark(x=ONES, repeat=1, number=1).mean > 0
+
+
+def test_an_older_driver_is_told_the_version_that_is_needed(gpu, monkeypatch):
+    monkeypatch.setattr(gpu.driver, "version", 11080)
+    with pytest.raises(
+        tx.UnsupportedError, match=r"^[^\n]*CUDA 12 \(525 or later\), and this one is for CUDA 11.8$"
+    ):
+        chained(gpu)
+
+
+def test_kernels_are_built_for_the_oldest_driver(emulated_gpu, monkeypatch):
+    monkeypatch.setattr(emulated_gpu.driver, "version", 12000)
+    ex = compiled(emulated_gpu, lambda g, x: x.cumsum(0).flip(0).cumsum(0), x=[4])
+    assert same(ex(ONES), ONES.cumsum(0).flip(0).cumsum(0))
+
+    cubin = bytearray(ex.plan.launches[0].binary.cubin.replace(b"release 12.", b"release 13."))
+    cubin[8] = 8  # The ELF ABI of CUDA 13.
+    with pytest.raises(tx.UnsupportedError, match=r"CUDA 13 \(580 or later\), and this one is for CUDA 12.0"):
+        open_gpu(emulated_gpu.device).kernel(
+            dataclasses.replace(ex.plan.launches[0].binary, cubin=bytes(cubin))
+        )
+
+
+def test_a_first_call_inside_a_capture_uploads_more_weights_than_torch_has_streams(gpu):
+    weights = torch.randn(40, 4)
+    ex = compiled(
+        gpu, lambda g, x: functools.reduce(lambda y, w: y.sin() * g.constant(w), weights, x), x=["n", 4]
+    )
+    x = torch.randn(3, 4)
+    placed = gpu(x)
+    with gpu.capture() as replay:
+        y = ex(placed)
+    replay()
+    assert same(y, functools.reduce(lambda y, w: y.sin() * w, weights, x))
+
+
+@pytest.mark.parametrize(("kind", "place"), [(13, torch.Tensor.cuda), (3, torch.Tensor.pin_memory)])
+def test_managed_and_pinned_memory_through_dlpack(gpu, kind, place):
+    class Producer:
+        def __dlpack_device__(self):
+            return kind, 0
+
+        def __dlpack__(self, stream=None):
+            capsule = torch.utils.dlpack.to_dlpack(x)
+            dlpack._Tensor.from_address(dlpack._address_of(capsule, b"dltensor")).device[0] = kind
+            return capsule
+
+    x = place(torch.arange(4.0))
+    assert same(chained(gpu)(Producer()), torch.arange(4.0) + 3)

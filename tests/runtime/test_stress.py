@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import tritonexec as tx
-from tests.runtime import fake_driver
 from tests.runtime.graphs import Handmade, chain, graph, increment, same
 from tritonexec.ir.symbolic.expr import Symbol
 from tritonexec.runtime.engine import MAX_INSTANCES
@@ -17,8 +16,8 @@ pytestmark = pytest.mark.usefixtures("unchecked")
 
 @pytest.fixture
 def idle(gpu, monkeypatch):
-    """A fake GPU whose kernels compute nothing, which makes it quick."""
-    monkeypatch.setattr(fake_driver, "interpret", lambda *args: None)
+    """A simulated GPU whose kernels compute nothing, which makes it quick."""
+    monkeypatch.setattr("tests.simulated_gpu.kernels.Interpreted.run", lambda *args: set())
     return gpu
 
 

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import torch
 
-from tests.runtime.conftest import emulated_gpu, gpu, unchecked  # noqa: F401
+from tests import simulated_gpu
 from tritonexec.cli import main
 from tritonexec.tools import selftest
 from tritonexec.tools.selftest import checks
@@ -13,22 +13,20 @@ CHEAP = ["pointwise", "rebinding under queued replays", "side stream", "caller's
 
 
 @pytest.fixture
-def command(gpu, monkeypatch, capsys):  # noqa: F811
-    """Runs the command on the fake GPU, which exists only in this process."""
+def command(gpu, monkeypatch, capsys):
+    """Runs the command with its checks in this process, where a test can break the driver."""
 
     def run_here(names, device, switches):
         with monkeypatch.context() as patch:
             for name, value in {**switches, "TRITONEXEC_CHECK_MEMORY": "0"}.items():
                 patch.setenv(name, value)
-            outcomes = [*zip(names, checks.problems(names, gpu))]
+            outcomes = [*zip(names, checks.problems(names, device))]
         gpu.machine.finish()
         return outcomes
 
     monkeypatch.setattr(selftest, "run_worker", run_here)
     monkeypatch.setattr(selftest, "CHECKS", CHEAP)
     monkeypatch.setattr(checks, "QUEUED_RUNS", 3)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A fake")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     return lambda: (main(["selftest", "--device", "cuda:0"]), capsys.readouterr().out)
 
 
@@ -42,7 +40,7 @@ def test_a_sound_gpu_passes(command):
     assert printed.splitlines()[2:] == [*(f"ok      {name}" for name in CHEAP), "All 5 checks passed."]
 
 
-def test_a_driver_that_drops_patches(command, gpu, monkeypatch):  # noqa: F811
+def test_a_driver_that_drops_patches(command, gpu, monkeypatch):
     monkeypatch.setattr(gpu.driver, "cuGraphExecKernelNodeSetParams", lambda *arguments: (0,))
     monkeypatch.setattr(gpu.machine, "require", lambda condition, message: None)
     monkeypatch.setattr(selftest, "CHECKS", CHEAP[:2])
@@ -56,7 +54,7 @@ def test_a_driver_that_drops_patches(command, gpu, monkeypatch):  # noqa: F811
     ("lost", "advice"),
     [(lambda node: node.dependent, "pass with TRITONEXEC_DEPENDENT_LAUNCH=0."), (bool, "No switch helps")],
 )
-def test_a_driver_that_loses_launches(lost, advice, command, gpu, monkeypatch):  # noqa: F811
+def test_a_driver_that_loses_launches(lost, advice, command, gpu, monkeypatch):
     execute = gpu.driver.execute
     monkeypatch.setattr(gpu.driver, "execute", lambda node, stream: lost(node) or execute(node, stream))
     status, printed = command()
@@ -65,8 +63,8 @@ def test_a_driver_that_loses_launches(lost, advice, command, gpu, monkeypatch): 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", checks.CHECKS)
-def test_each_check_passes_on_the_compiled_kernels(name, emulated_gpu):  # noqa: F811
-    checks.CHECKS[name](emulated_gpu)
+def test_each_check_passes_on_the_compiled_kernels(name, emulated_gpu):
+    checks.CHECKS[name](emulated_gpu.device)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +90,7 @@ def test_a_real_worker_reports_its_first_failure():
     assert name == CHEAP[0] and "Error" in problem
 
 
+@pytest.mark.skipif(simulated_gpu.is_active(), reason="the checks run one by one above")
 def test_on_this_machine(capsys):
     status, printed = main(["selftest"]), capsys.readouterr()
     if torch.cuda.is_available():

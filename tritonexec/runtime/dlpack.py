@@ -17,7 +17,9 @@ import torch
 from tritonexec.backends.cuda.gpu import open_gpu
 from tritonexec.runtime.layouts import span_of
 
-CUDA_DEVICE_TYPES = (2, 13)  # Device memory, and managed memory.
+HOST, CUDA = 1, 2
+# torch 2.11 knows neither pinned nor managed memory, which can be read as the host's and the GPU's own.
+READ_AS = {3: HOST, 13: CUDA}
 LEGACY_DEFAULT_STREAM = 1  # DLPack forbids the handle 0 as ambiguous.
 READ_ONLY = 1
 MAX_BYTES = 1 << 48  # The address space of today's processors and GPUs.
@@ -64,14 +66,14 @@ def from_dlpack(producer: Any) -> tuple[torch.Tensor, list[int], bool]:
         described, read_only = managed.tensor, bool(managed.flags & READ_ONLY)
     else:
         described, read_only = _Tensor.from_address(_address_of(capsule, b"dltensor")), False
-    with _positive_strides(described) as backwards:
+    with _as_torch_reads_it(described) as backwards:
         return torch.from_dlpack(capsule), backwards, read_only
 
 
 def _export(producer: Any) -> Any:
     kind, index = producer.__dlpack_device__()
     request = {}
-    if kind in CUDA_DEVICE_TYPES:
+    if READ_AS.get(kind, kind) == CUDA:
         request["stream"] = open_gpu(f"cuda:{index}").current_stream() or LEGACY_DEFAULT_STREAM
     try:
         return producer.__dlpack__(**request, max_version=(1, 0))
@@ -80,10 +82,11 @@ def _export(producer: Any) -> Any:
 
 
 @contextmanager
-def _positive_strides(described: _Tensor) -> Iterator[list[int]]:
-    """Makes all strides positive inside the `with` block, and yields the axes that this reverses.
+def _as_torch_reads_it(described: _Tensor) -> Iterator[list[int]]:
+    """Inside the `with` block, the device is one that torch knows and no stride is negative.
 
-    The description is the producer's, and lives as long as the tensor, so it is put back afterwards.
+    Yields the axes that this reverses. The description is the producer's, and lives as long as the tensor,
+    so it is put back afterwards.
     """
     shape, itemsize = described.shape[: described.rank], max(described.bits // 8, 1)
     data, given = described.data, described.strides[: described.rank] if described.strides else []
@@ -93,12 +96,14 @@ def _positive_strides(described: _Tensor) -> Iterator[list[int]]:
     span = span_of(shape, [*map(abs, strides)]) if given else math.prod(shape)
     if min(shape, default=0) < 0 or max(span * itemsize, math.prod(filter(None, shape))) >= MAX_BYTES:
         raise ValueError(f"no memory can hold the shape {shape} with the strides {given}")
+    kind = described.device[0]
     try:
+        described.device[0] = READ_AS.get(kind, kind)
         for axis, stride in enumerate(strides):
             described.data += (shape[axis] - 1) * min(stride, 0) * itemsize
             described.strides[axis] = abs(stride)
         yield [axis for axis, stride in enumerate(strides) if stride < 0]
     finally:
-        described.data = data
+        described.data, described.device[0] = data, kind
         for axis, stride in enumerate(given):
             described.strides[axis] = stride

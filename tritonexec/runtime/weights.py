@@ -30,6 +30,10 @@ class Weights:
         self._known: dict[tuple[str, str], weakref.WeakSet[DeviceWeight]] = defaultdict(weakref.WeakSet)
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A pickle or a deep copy starts empty, and is shared by the executors that are copied with it."""
+        return Weights, ()
+
     def get(self, name: str, source: torch.Tensor, device: str) -> DeviceWeight:
         source, device = source.detach(), cuda_torch.torch_name(device)
         with self._lock:

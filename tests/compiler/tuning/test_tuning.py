@@ -3,14 +3,13 @@ import torch
 
 import tritonexec as tx
 from tests.compiler.support import graph_of
-from tests.runtime.conftest import gpu  # noqa: F401
 from tritonexec.compiler.tuning import scheduling, trials
 
 X, W = torch.randint(-2, 3, (70, 96)).float(), torch.randint(-2, 3, (96, 80)).float()
 
 
 @pytest.fixture
-def tuner(gpu, monkeypatch, tmp_path):  # noqa: F811
+def tuner(gpu, monkeypatch, tmp_path):
     """A fake GPU on which the smallest tiles take the least time. Gives the list of what was timed."""
     monkeypatch.setenv("TRITONEXEC_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(trials, "FLUSH_BYTES", 1024)

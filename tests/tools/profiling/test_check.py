@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import tritonexec as tx
-from tests.runtime.conftest import Real
-from tests.runtime.graphs import compiled, graph, same
+from tests.runtime.graphs import Placement, compiled, graph, same
 from tests.tools.profiling.graphs import cache_of_two, mlp
 from tritonexec.compiler import passes, steps
 from tritonexec.compiler.codegen import formulas
@@ -58,7 +57,7 @@ def test_a_fault_in_this_plan_alone_is_found(device, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(steps, "_launch", without_the_last_program)
-        ex = compiled(Real(device), lambda g, x: mlp(g, x)["y"] @ x[:4], x=[8, 16])
+        ex = compiled(Placement(device), lambda g, x: mlp(g, x)["y"] @ x[:4], x=[8, 16])
     assert ex.check(x=X).op == "gram"
 
 
@@ -67,7 +66,7 @@ def test_a_wrong_pass_is_found(device, monkeypatch):
         return with_inputs(node, operands[::-1] if node.op == Pointwise("sub") else operands)
 
     monkeypatch.setattr(passes, "fold_epilogues", lambda graph, **options: graph.map(swap))
-    ex = compiled(Real(device), lambda g, x: mlp(g, (x - x.sin()).named("gap")), x=[8, 16])
+    ex = compiled(Placement(device), lambda g, x: mlp(g, (x - x.sin()).named("gap")), x=[8, 16])
     assert ex.check(x=X * 10).op == "gap"
 
 
@@ -78,14 +77,14 @@ def test_wrong_state_and_wrong_integers_are_found(device, monkeypatch):
         return x + 1
 
     misspell(monkeypatch, "sin", "libdevice.cos({0})")
-    report = compiled(Real(device), step, x=[8, 16]).check(x=X)
+    report = compiled(Placement(device), step, x=[8, 16]).check(x=X)
     assert report.op == "wave" and "state 'total': differs" in str(report)
-    assert compiled(Real(device), lambda g, x: x.sin().argmax(1), x=[8, 16]).check(x=X).op == "sin"
+    assert compiled(Placement(device), lambda g, x: x.sin().argmax(1), x=[8, 16]).check(x=X).op == "sin"
 
 
 def test_the_callers_default_device_does_not_matter(device, monkeypatch):
     misspell(monkeypatch, "exp", "{0}")
-    ex = compiled(Real(device), lambda g, x: mlp(g, x + g.arange(16) / 99), x=[8, 16])
+    ex = compiled(Placement(device), lambda g, x: mlp(g, x + g.arange(16) / 99), x=[8, 16])
     with torch.device("meta"):
         report, value = ex.check(x=X), ex.debug_get_output("arange")
         assert ex.profile().calls and ex.benchmark(repeat=1, number=1, end_to_end=True).results
@@ -107,7 +106,7 @@ def test_a_mutated_input_and_a_state_that_stays(on):
 
 def test_the_op_that_makes_a_nan_is_named(device):
     def check(function, x):
-        return compiled(Real(device), function, x=[2]).check(x=torch.tensor(x))
+        return compiled(Placement(device), function, x=[2]).check(x=torch.tensor(x))
 
     report = check(lambda g, x: (x + 1).log().named("b") * 2, [-2.0, 1])
     assert report.op == "b" and "makes a NaN from finite operands" in str(report)

@@ -11,8 +11,7 @@ import torch
 
 import tritonexec as tx
 from tests.program.devices.graphs import add_sub
-from tests.runtime.conftest import Real
-from tests.runtime.graphs import Handmade, chain, compiled, same
+from tests.runtime.graphs import Handmade, Placement, chain, compiled, same
 from tests.tools.profiling.graphs import cache_of_two, mlp, shaped_by_a_value
 from tritonexec.tools.profiling.page import page
 from tritonexec.tools.profiling.rows import rows_of
@@ -150,7 +149,7 @@ def test_the_table_sorts_joins_and_sums(gpu):
 
 
 def test_the_formats_agree(device):
-    report = compiled(Real(device), mlp, x=[8, 16]).profile(x=X)
+    report = compiled(Placement(device), mlp, x=[8, 16]).profile(x=X)
     assert json.loads(report.json())["calls"] == report.calls
     lines = list(csv.DictReader(io.StringIO(report.csv())))
     assert [float(line["Duration (us)"]) for line in lines] == [x["Duration (us)"] for x in report.calls]
@@ -193,7 +192,7 @@ def test_names_stay_text(device, name):
 
 
 def test_the_page_draws_the_plan_and_loads_nothing(device):
-    ex = compiled(Real(device), mlp, x=[8, 16])
+    ex = compiled(Placement(device), mlp, x=[8, 16])
     text = ex.profile(x=X).html()
     parsed = Page(text)
     assert all(launch.source in parsed.text for launch in ex.plan.launches)

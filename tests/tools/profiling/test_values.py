@@ -4,8 +4,7 @@ import torch
 
 import tritonexec as tx
 from tests.program.devices.graphs import add_sub, mapping_for, scattered
-from tests.runtime.conftest import Real
-from tests.runtime.graphs import compiled, same
+from tests.runtime.graphs import Placement, compiled, same
 from tests.tools.profiling.graphs import cache_of_two, mlp, shaped_by_a_value
 from tritonexec.ir.primitives.reference import walk
 from tritonexec.ir.printer import node_names
@@ -79,7 +78,7 @@ def test_onnx_values_go_by_their_own_names(device):
 
 
 def test_an_op_with_several_results_lists_them(device):
-    ex = compiled(Real(device), lambda g, x: x.split([1, 3])[1].sum() + sum(x.aminmax()), x=[4])
+    ex = compiled(Placement(device), lambda g, x: x.split([1, 3])[1].sum() + sum(x.aminmax()), x=[4])
     ex.set_input(x=torch.tensor([4.0, 1, 2, 3]))
     with pytest.raises(tx.BindingError, match="several results") as error:
         ex.debug_get_output("aminmax")
@@ -88,7 +87,7 @@ def test_an_op_with_several_results_lists_them(device):
 
 
 def test_an_unknown_name_lists_the_near_ones(device):
-    ex = compiled(Real(device), mlp, x=[8, 16])
+    ex = compiled(Placement(device), mlp, x=[8, 16])
     with pytest.raises(tx.BindingError, match="input 'x'"):
         ex.debug_get_output("product")
     ex.set_input(x=torch.ones(8, 16))
@@ -99,7 +98,7 @@ def test_an_unknown_name_lists_the_near_ones(device):
 
 
 def test_a_loaded_executor_can_be_inspected(device, tmp_path):
-    compiled(Real(device), mlp, x=[8, 16]).save(tmp_path / "mlp.tx")
+    compiled(Placement(device), mlp, x=[8, 16]).save(tmp_path / "mlp.tx")
     ex, x = tx.load(tmp_path / "mlp.tx", device), torch.randn(8, 16) / 8
     assert ex.check(x=x).ok and len(ex.profile().calls) >= 2
     assert same(ex.debug_get_output("grown"), (x @ ex.debug_get_output("w").cpu()).exp())

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from tritonexec.backends.cuda.gpu import open_gpu
 from tritonexec.errors import BindingError
 from tritonexec.ir.types import INTEGER_OF_WIDTH
-from tritonexec.utils import compat
 from tritonexec.utils.host import is_host
 
 # torch never returns pinned memory to the system, so larger uploads wait for the stream instead.
@@ -20,24 +20,10 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def start() -> None:
-    torch.cuda.init()
-
-
-def stream_getter() -> Callable[[int], int]:
-    return compat.raw_stream_getter()
-
-
 def current_stream_is_external(index: int) -> bool:
     """Whether another library made the stream. torch then uses its handle as its id."""
     stream = torch.cuda.current_stream(index)
     return stream.stream_id == stream.cuda_stream != 0
-
-
-def stall(index: int, cycles: int) -> None:
-    """Keeps the current stream busy for a while."""
-    with torch.cuda.device(index):
-        compat.cuda_sleep(cycles)
 
 
 def torch_name(device: str) -> str:
@@ -100,7 +86,7 @@ def upload(source: torch.Tensor, device: str) -> torch.Tensor:
             return source.to(target, copy=True, memory_format=torch.contiguous_format)
         with torch.cuda.device(target):
             capturing = torch.cuda.is_current_stream_capturing()
-            stream = torch.cuda.Stream() if capturing else torch.cuda.current_stream()
+            stream = open_gpu(device).private_stream if capturing else torch.cuda.current_stream()
             with torch.cuda.stream(stream):
                 result = source.to(target, copy=True, memory_format=torch.contiguous_format)
             stream.synchronize()

@@ -13,12 +13,16 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from cuda.bindings import driver
 
-from tritonexec.backends.cuda import cuda_torch
+from tritonexec.backends.cubins import cuda_major
 from tritonexec.errors import Error, UnsupportedError
 from tritonexec.plan import Binary
+from tritonexec.utils import compat
 
+# The first NVIDIA driver of each major version of CUDA, which runs all of that version's kernels.
+FIRST_DRIVERS = {12: 525, 13: 580}
 DEFAULT_SHARED_BYTES = 48 << 10  # A kernel must ask for more than this.
 STALL_CYCLES = 200_000  # About 100 microseconds: enough for the host to queue what is being timed.
 
@@ -45,15 +49,10 @@ def slot_value(value: float, kind: str) -> int:
     return (int(value) + 2**63) % 2**64 - 2**63
 
 
-def driver_version() -> str:
-    major, rest = divmod(check(driver.cuDriverGetVersion()), 1000)
-    return f"{major}.{rest // 10}"
-
-
 @functools.cache
 def open_gpu(name: str) -> Gpu:
     """The GPU called `cuda:n`."""
-    index, count = int(name.partition(":")[2] or 0), cuda_torch.gpu_count()
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         raise Error(f"there is no device {name!r}: this machine has {count} usable CUDA devices")
     return Gpu(index, is_alone=count == 1)
@@ -63,12 +62,15 @@ class Gpu:
     """A GPU's primary context, which is the one that torch uses."""
 
     def __init__(self, index: int, is_alone: bool) -> None:
-        cuda_torch.start()
+        torch.cuda.init()
         check(driver.cuInit(0))
+        major, rest = divmod(check(driver.cuDriverGetVersion()), 1000)
+        self.cuda_version = major, rest // 10  # The newest that the driver supports.
+        self.require_cuda(min(FIRST_DRIVERS), "tritonexec")
         self.index, self.is_alone = index, is_alone
         self.context = check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(index))))
         self.context_address = int(self.context)
-        self.current_stream = functools.partial(cuda_torch.stream_getter(), index)
+        self.current_stream = functools.partial(compat.raw_stream_getter(), index)
         self._kernels: weakref.WeakValueDictionary[Binary, LoadedKernel] = weakref.WeakValueDictionary()
         self._garbage: deque[tuple[Callable[[Any], Any], Any]] = deque()
         self._collecting = threading.Lock()
@@ -78,6 +80,14 @@ class Gpu:
     def is_reachable(self) -> bool:
         """False in a forked child, which inherits the handles but not the context."""
         return os.getpid() == self._process
+
+    def require_cuda(self, major: int, who: str) -> None:
+        if self.cuda_version[0] < major:
+            needed = f"CUDA {major}" + (
+                f" ({FIRST_DRIVERS[major]} or later)" if major in FIRST_DRIVERS else ""
+            )
+            found = "CUDA {}.{}".format(*self.cuda_version)
+            raise UnsupportedError(f"{who} needs an NVIDIA driver for {needed}, and this one is for {found}")
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -113,14 +123,30 @@ class Gpu:
 
     def time(self, action: Callable[[], object]) -> float:
         """The seconds that this GPU spends on what `action` queues on the current stream."""
-        start, end, stream = Event(self, timed=True), Event(self, timed=True), self.current_stream()
-        cuda_torch.stall(self.index, STALL_CYCLES)
+        # torch's events, because cuda-bindings 13 can read the driver's only from CUDA 12.8 on.
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        stream = torch.cuda.current_stream(self.index)
+        self.stall(STALL_CYCLES)
         start.record(stream)
         action()
         end.record(stream)
-        end.wait()
         with self.current():
-            return float(check(driver.cuEventElapsedTime(start.handle, end.handle))) / 1000
+            end.synchronize()
+            return start.elapsed_time(end) / 1000
+
+    def stall(self, cycles: int) -> None:
+        """Keeps the current stream busy for a while."""
+        with torch.cuda.device(self.index):
+            compat.cuda_sleep(cycles)
+
+    def new_stream(self) -> int:
+        with self.current():
+            return int(check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    @functools.cached_property
+    def private_stream(self) -> torch.cuda.Stream:
+        """A stream that nobody can be capturing. torch hands each of its own 32 to many callers in turn."""
+        return torch.cuda.ExternalStream(self.new_stream(), self.index)
 
     def own(self, owner: object, destroy: Callable[[Any], Any], handle: Any) -> Any:
         """Returns `handle`, which is destroyed once `owner` is gone."""
@@ -148,11 +174,10 @@ class Gpu:
 class Event:
     """A point in a stream."""
 
-    def __init__(self, gpu: Gpu, timed: bool = False) -> None:
-        flags = driver.CUevent_flags
+    def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         with gpu.current():
-            handle = driver.cuEventCreate(flags.CU_EVENT_DEFAULT if timed else flags.CU_EVENT_DISABLE_TIMING)
+            handle = driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self.handle = gpu.own(self, driver.cuEventDestroy, check(handle))
 
     def record(self, stream: int) -> None:
@@ -170,7 +195,10 @@ class LoadedKernel:
     def __init__(self, gpu: Gpu, binary: Binary) -> None:
         self._gpu, self._binary = gpu, binary
         with gpu.current():
-            module = gpu.own(self, driver.cuModuleUnload, check(driver.cuModuleLoadData(binary.cubin)))
+            loaded = driver.cuModuleLoadData(binary.cubin)
+            if loaded[0]:
+                gpu.require_cuda(cuda_major(binary.cubin), f"the kernel {binary.symbol}, as ptxas built it,")
+            module = gpu.own(self, driver.cuModuleUnload, check(loaded))
             self._function = check(driver.cuModuleGetFunction(module, binary.symbol.encode()))
             if binary.shared_bytes > DEFAULT_SHARED_BYTES:
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

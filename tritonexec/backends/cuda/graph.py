@@ -30,6 +30,8 @@ from tritonexec.backends.cuda.queue import Queue
 DEPENDENT_LAUNCH = "TRITONEXEC_DEPENDENT_LAUNCH"
 CUDA_GRAPHS = "TRITONEXEC_CUDA_GRAPHS"
 
+PROGRAMMATIC_EDGES = (12, 3)  # The first CUDA whose graphs have them.
+
 
 @dataclass(frozen=True)
 class KernelNode:
@@ -54,7 +56,7 @@ class Chain:
             for slot in {*launch.arguments, *launch.grid}:
                 self.readers[slot].append(position)
         self.uses_graph = os.environ.get(CUDA_GRAPHS) != "0"
-        overlaps = os.environ.get(DEPENDENT_LAUNCH) != "0"
+        overlaps = os.environ.get(DEPENDENT_LAUNCH) != "0" and queue.gpu.cuda_version >= PROGRAMMATIC_EDGES
         # The first launch never starts early: the work before it may be writing the weights it reads at once.
         self.starts_early = [overlaps and launch.dependent and at > 0 for at, launch in enumerate(launches)]
 
@@ -145,9 +147,10 @@ class Replay:
         rebound = []
         for launch, table, early in zip(chain.launches, self._tables, chain.starts_early):
             parameters = launch.kernel.node_parameters(self._grid(launch), table)
-            node = check(driver.cuGraphAddKernelNode(graph, [], 0, parameters))
-            if nodes:
-                _add_edge(graph, nodes[-1][0], node, early)
+            waits_for = [nodes[-1][0]] if nodes and not early else []
+            node = check(driver.cuGraphAddKernelNode(graph, waits_for, len(waits_for), parameters))
+            if early:
+                _add_programmatic_edge(graph, nodes[-1][0], node)
             nodes.append((node, parameters))
             if slots := [slot for slot in launch.arguments if slot < chain.pointer_count]:
                 rebound.append((itemgetter(*slots), node, parameters))
@@ -164,11 +167,10 @@ class Replay:
             check(driver.cuGraphExecKernelNodeSetParams(self._executable, node, parameters))
 
 
-def _add_edge(graph: Any, first: Any, second: Any, early: bool) -> None:
-    """`second` starts when `first` has ended, or if `early`, when `first` lets its dependents start."""
+def _add_programmatic_edge(graph: Any, first: Any, second: Any) -> None:
+    """`second` starts when `first` lets its dependents start."""
     edge = driver.CUgraphEdgeData()
-    if early:
-        edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        edge.type = int(driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    edge.type = int(driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     add = getattr(driver, "cuGraphAddDependencies_v2", driver.cuGraphAddDependencies)  # CUDA 12 has both.
     check(add(graph, [first], [second], [edge], 1))

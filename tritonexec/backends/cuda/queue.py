@@ -80,9 +80,7 @@ class Queue:
 
     @cached_property
     def _own_stream(self) -> int:
-        with self.gpu.current():
-            handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        return int(self.gpu.own(self, driver.cuStreamDestroy, handle))
+        return int(self.gpu.own(self, driver.cuStreamDestroy, self.gpu.new_stream()))
 
     def _is_on_external_stream(self) -> bool:
         return cuda_torch.current_stream_is_external(self.gpu.index)

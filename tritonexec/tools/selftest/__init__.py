@@ -16,7 +16,7 @@ import triton
 from cuda import bindings
 
 from tritonexec import __version__
-from tritonexec.backends.cuda.gpu import driver_version
+from tritonexec.backends.cuda.gpu import open_gpu
 from tritonexec.backends.cuda.graph import CUDA_GRAPHS, DEPENDENT_LAUNCH
 from tritonexec.tools.selftest.checks import CHECKS
 
@@ -43,9 +43,10 @@ def selftest(device: str) -> bool:
 def _versions(device: str) -> str:
     packages = f"triton {triton.__version__}, cuda-bindings {bindings.__version__}"
     gpu = "{}, sm_{}{}".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
+    cuda = "{}.{}".format(*open_gpu(device).cuda_version)
     return (
         f"tritonexec {__version__}, torch {torch.__version__}, {packages}\n"
-        f"{device}: {gpu}, with a driver for CUDA {driver_version()}"
+        f"{device}: {gpu}, with a driver for CUDA {cuda}"
     )
 
 

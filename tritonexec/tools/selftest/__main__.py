@@ -4,9 +4,9 @@ import json
 import os
 import sys
 
-from tritonexec.tools.selftest.checks import TorchGpu, problems
+from tritonexec.tools.selftest.checks import problems
 
 replies = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)  # What a library prints must not be taken for a reply.
-for problem in problems(sys.argv[2:], TorchGpu(sys.argv[1])):
+for problem in problems(sys.argv[2:], sys.argv[1]):
     print(json.dumps(problem), file=replies)

@@ -1,1 +1,0 @@
-from tests.runtime.conftest import gpu, unchecked  # noqa: F401

@@ -1,3 +1,0 @@
-from tests.runtime.conftest import gpu, gpus, on, unchecked
-
-__all__ = ["gpu", "gpus", "on", "unchecked"]
