@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tritonexec import _moved
+from tritonexec import _moved, _registration
 from tritonexec.errors import BindingError, Error, GraphError, UnsupportedError
 
 __version__ = "0.1.0"
 
 _moved.install()
+_registration.install()
 
 # Imported on first use, so that `tritonexec --help` does not wait for torch.
 _HOMES = {
