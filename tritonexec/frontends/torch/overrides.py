@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 
+from tritonexec.frontends.torch import corrections
 from tritonexec.frontends.torch.definitions import max_pool1d
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, shape_env_of
 from tritonexec.frontends.torch.owners import identity
@@ -38,7 +39,9 @@ class Overrides(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is torch.Tensor.tolist and not isinstance(args[0], FakeTensor):
             self.read_by_tolist.add(identity(args[0]))
-        if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+        if func is torch.Tensor.__getitem__:
+            return corrections.getitem(*_without_positions(*args))
+        if func is torch.Tensor.__setitem__:
             return func(*_without_positions(*args[:2]), *args[2:])
         if func in _FROM_DATA and any(isinstance(x, SYMBOLIC) for x in pytree.tree_leaves((args, kwargs))):
             return _FROM_DATA[func](*args, **kwargs)
@@ -128,6 +131,7 @@ _FROM_DATA: dict[Any, Callable[..., Any]] = {
     torch.Tensor.new_tensor: _new_tensor,
 }
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    **corrections.REPLACEMENTS,
     torch.lstm: lstm,
     torch.masked_select: _masked_select,
     torch.Tensor.masked_select: _masked_select,
