@@ -1,4 +1,4 @@
-"""How a torch source is called: its parameters, the nesting of its results, and the sizes it accepts."""
+"""How a torch source is called: its parameters, the nesting of its results, and the calls it accepts."""
 
 from __future__ import annotations
 
@@ -7,9 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from tritonexec.errors import BindingError, GraphError
+from tritonexec.ir.json.typed import with_fields
+from tritonexec.ir.premises import NO_ACCESSES, Accesses, LayoutRule
 from tritonexec.ir.symbolic import guards
-from tritonexec.ir.trees import TreeSpec, is_array
+from tritonexec.ir.trees import TreeSpec, check_order, is_array
+from tritonexec.ir.types import dtype_name
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,11 @@ class CallSignature:
     parameters: tuple[tuple[str, TreeSpec], ...]
     result: TreeSpec
     guards: tuple[guards.Formula, ...] = ()
+    required: tuple[str, ...] = ()  # The parameters that are baked in with another value than their default.
+    keywords: tuple[str, ...] = ()  # The parameters in `**kwargs`, if their order matters.
+    layouts: tuple[LayoutRule, ...] = ()
+    accesses: Accesses = NO_ACCESSES
+    refused_autocasts: tuple[str, ...] = ()  # Under autocast to these dtypes, the source computes otherwise.
 
     @cached_property
     def is_flat(self) -> bool:
@@ -34,8 +44,11 @@ class CallSignature:
         return sum(1 for _ in self.result.paths())
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The graph's inputs in order. A parameter that holds no tensor may be left out."""
-        if not kwargs and len(args) == self.input_count and (self.is_flat or all(map(is_array, args))):
+        """The graph's inputs in order. Where parameters nest their tensors, `args` may also be just those."""
+        are_inputs = (
+            not kwargs and len(args) == self.input_count and (self.is_flat or all(map(is_array, args)))
+        )
+        if are_inputs and (not self.required or self._nests_tensors):
             return list(args)
         names = [name for name, _ in self.parameters]
         if len(args) > len(names):
@@ -47,6 +60,14 @@ class CallSignature:
             if name in given:
                 raise BindingError(f"the argument {name!r} was given both by position and by name")
             given[name] = value
+        for name in self.required:
+            if name not in given:
+                raise BindingError(
+                    f"the argument {name!r} was left out, but the example's value is baked in, and is not "
+                    "the default: pass that value, or compile again without it"
+                )
+        if self.keywords:
+            check_order("the keyword arguments", self.keywords, [x for x in given if x in self.keywords])
         leaves: list[Any] = []
         for name, tree in self.parameters:
             if name in given:
@@ -57,7 +78,7 @@ class CallSignature:
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         """The graph's outputs, in the structure that the source returns."""
-        if self.result.kind == "tensor":
+        if self._returns_plain_tensor:
             return outputs[0]
         return tuple(outputs) if self._returns_plain_tuple else self.result.build(iter(outputs))
 
@@ -68,26 +89,70 @@ class CallSignature:
                 found = guards.spell_sizes(guard, sizes)
                 raise BindingError(f"the traced graph holds only where {guards.spell(guard)}, got {found}")
 
+    def check_autocast(self, device_type: str) -> None:
+        name = dtype_name(torch.get_autocast_dtype(device_type))
+        if torch.is_autocast_enabled(device_type) and name in self.refused_autocasts:
+            raise BindingError(
+                f"this call is under {name} autocast, which changes what the source computes, and the "
+                "executor was not compiled under it: compile inside the same torch.autocast block, or "
+                f"call inside torch.autocast({device_type!r}, enabled=False)"
+            )
+
+    @property
+    def needs_version_4(self) -> bool:
+        """Whether it holds anything that a reader of the JSON format's version 3 would overlook."""
+        trees = self.result, *(tree for _, tree in self.parameters)
+        parts = (part for tree in trees for _, part in tree.parts())
+        return bool(self._premises_to_json()) or any(part.is_ordered or part.device for part in parts)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "parameters": [[name, tree.to_json()] for name, tree in self.parameters],
             "result": self.result.to_json(),
             "guards": [guards.to_json(guard) for guard in self.guards],
+            **self._premises_to_json(),
         }
 
     @staticmethod
     def from_json(data: Any) -> CallSignature:
-        try:
-            return CallSignature(
-                tuple((str(name), TreeSpec.from_json(tree)) for name, tree in data["parameters"]),
-                TreeSpec.from_json(data["result"]),
-                tuple(guards.from_json(guard) for guard in data["guards"]),
-            )
-        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-            raise GraphError(f"the call signature is malformed: {error!r}") from None
+        names = list[str] | None
+        with_fields(data, "the call signature", parameters=list[tuple[str, Any]], result=Any, guards=list)
+        with_fields(data, "the call signature", required=names, keywords=names, refused_autocasts=names)
+        with_fields(data, "the call signature", layouts=list | None)
+        signature = CallSignature(
+            tuple((name, TreeSpec.from_json(tree)) for name, tree in data["parameters"]),
+            TreeSpec.from_json(data.get("result")),
+            tuple(guards.from_json(guard) for guard in data["guards"]),
+            tuple(data.get("required") or ()),
+            tuple(data.get("keywords") or ()),
+            tuple(map(LayoutRule.from_json, data.get("layouts") or ())),
+            Accesses.from_json(data.get("accesses", [])),
+            tuple(data.get("refused_autocasts") or ()),
+        )
+        if not all(0 <= rule.position < signature.input_count for rule in signature.layouts):
+            raise GraphError("the call signature is malformed: it has a layout for an input that it lacks")
+        return signature
+
+    def _premises_to_json(self) -> dict[str, Any]:
+        premises = {
+            "required": list(self.required),
+            "keywords": list(self.keywords),
+            "layouts": [rule.to_json() for rule in self.layouts],
+            "accesses": self.accesses.to_json(),
+            "refused_autocasts": list(self.refused_autocasts),
+        }
+        return {key: value for key, value in premises.items() if value}
+
+    @cached_property
+    def _nests_tensors(self) -> bool:
+        return any(path for _, tree in self.parameters for path in tree.paths())
+
+    @cached_property
+    def _returns_plain_tensor(self) -> bool:
+        return self.result == TreeSpec("tensor")
 
     @cached_property
     def _returns_plain_tuple(self) -> bool:
         result = self.result
         is_tuple = result.kind == "tuple" and not result.class_name
-        return is_tuple and all(child.kind == "tensor" for child in result.children)
+        return is_tuple and all(child == TreeSpec("tensor") for child in result.children)

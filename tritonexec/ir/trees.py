@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
+import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
+from tritonexec.ir.json.typed import checked, with_fields
 from tritonexec.utils.compat import pytree
 
 MAX_DEPTH = 32
+
+Path = tuple[Any, ...]  # The keys that lead to a part of a value.
 
 _SEQUENCES = ("tuple", "list", "namedtuple")
 _KINDS = ("tensor", "number", "constant", "dict", "record", "object", *_SEQUENCES)
@@ -46,6 +51,8 @@ class TreeSpec:
     class_name: str = ""  # `module:qualified.name`
     known_class: type | None = field(default=None, compare=False)
     contents: Any = field(default=None, compare=False)  # Of a constant, which its owner may edit later.
+    is_ordered: bool = False  # Of a dict, if what the source computes depends on the order of its keys.
+    device: str = ""  # Of a result that the source moves off its usual device, as with `.cpu()`.
 
     @staticmethod
     def of(value: Any, leaves: list[Any], depth: int = 0) -> TreeSpec:
@@ -64,16 +71,24 @@ class TreeSpec:
             return TreeSpec(kind, children, tuple(items))
         return TreeSpec(kind, children, tuple(items), None, f"{cls.__module__}:{cls.__qualname__}", cls)
 
-    def paths(self) -> Iterator[tuple[Any, ...]]:
+    def paths(self) -> Iterator[Path]:
         """The keys that lead to each leaf."""
-        if self.kind in ("tensor", "number"):
-            yield ()
+        return (path for path, part in self.parts() if part.kind in ("tensor", "number"))
+
+    def parts(self, path: Path = ()) -> Iterator[tuple[Path, TreeSpec]]:
+        """This tree and all those inside it, each after `path` and the keys that lead to it."""
+        yield path, self
         for key, child in zip(self.keys, self.children):
-            yield from ((key, *path) for path in child.paths())
+            yield from child.parts((*path, key))
+
+    def with_ordered(self, chosen: Collection[Path], path: Path = ()) -> TreeSpec:
+        """This tree, in which the `chosen` dicts match only those with their keys in the same order."""
+        children = tuple(x.with_ordered(chosen, (*path, key)) for key, x in zip(self.keys, self.children))
+        return dataclasses.replace(self, children=children, is_ordered=path in chosen)
 
     def build(self, leaves: Iterator[Any]) -> Any:
         if self.kind == "tensor":
-            return next(leaves)
+            return next(leaves).to(self.device) if self.device else next(leaves)
         if self.kind == "constant":
             return self.value
         if self.kind == "number":
@@ -121,32 +136,49 @@ class TreeSpec:
                 got = "" if kind == "constant" else f" of {len(items) if kind in _SEQUENCES else list(items)}"
                 found = type(value).__name__ + got
                 raise BindingError(f"{where}: expected a {self.kind} of {wanted}, got a {found}")
+            if self.is_ordered:
+                check_order(f"the keys of {where}", self.keys, list(items))
             for key, child in zip(self.keys, self.children):
                 child.match(items[key], f"{where}[{key!r}]", leaves)
 
     def to_json(self) -> Any:
         if self.kind in ("tensor", "number"):
-            return self.kind
+            return {"kind": "tensor", "device": self.device} if self.device else self.kind
         if self.kind == "constant":
             return {"kind": "constant", "value": _constant_to_json(self.value)}
         data: dict[str, Any] = {"kind": self.kind, "items": [child.to_json() for child in self.children]}
         if self.kind not in ("tuple", "list"):
             data["keys"] = [_constant_to_json(key) for key in self.keys]
+        if self.is_ordered:
+            data["ordered"] = True
         return data | ({"class": self.class_name} if self.class_name else {})
 
     @staticmethod
     def from_json(data: Any, depth: int = 0) -> TreeSpec:
         if data in ("tensor", "number"):
             return TreeSpec(data)
+        with_fields(data, "a structure", kind=str, items=list | None, keys=list | None, device=str | None)
+        if data["kind"] == "tensor" and re.fullmatch(r"cpu|cuda:\d+", data.get("device") or ""):
+            return TreeSpec("tensor", device=data["device"])
         if depth > MAX_DEPTH or data["kind"] not in _KINDS[2:]:
             raise GraphError(f"a structure has an unknown kind, or nests deeper than {MAX_DEPTH}")
         if data["kind"] == "constant":
-            return TreeSpec("constant", value=_constant_from_json(data["value"]))
-        children = tuple(TreeSpec.from_json(each, depth + 1) for each in data["items"])
-        keys = tuple(map(_constant_from_json, data.get("keys", range(len(children)))))
+            return TreeSpec("constant", value=_constant_from_json(data.get("value")))
+        children = tuple(TreeSpec.from_json(each, depth + 1) for each in data.get("items") or ())
+        given = data.get("keys")
+        keys = tuple(range(len(children)) if given is None else map(_constant_from_json, given))
         if len(set(keys)) != len(children) or len(keys) != len(children):
             raise GraphError("a structure's keys do not match its items")
-        return TreeSpec(data["kind"], children, keys, None, str(data.get("class", "")))
+        name, is_ordered = str(data.get("class", "")), bool(data.get("ordered"))
+        return TreeSpec(data["kind"], children, keys, None, name, is_ordered=is_ordered)
+
+
+def check_order(what: str, expected: Sequence[Any], found: Sequence[Any]) -> None:
+    if list(found) != [key for key in expected if key in found]:
+        raise BindingError(
+            f"the source's result depends on the order of {what}, which was {list(expected)} at compile "
+            f"time, but got {list(found)}: keep that order, or compile again"
+        )
 
 
 def is_array(value: Any) -> bool:
@@ -221,7 +253,7 @@ def _same(baked: Any, value: Any) -> bool:
 _TAGGED: dict[str, tuple[type, Callable[[str], Any]]] = {
     "float": (float, float),
     "device": (torch.device, torch.device),
-    "dtype": (torch.dtype, lambda text: vars(torch)[text.removeprefix("torch.")]),
+    "dtype": (torch.dtype, lambda text: vars(torch).get(text.removeprefix("torch."))),
 }
 
 
@@ -236,10 +268,13 @@ def _constant_to_json(value: Any) -> Any:
 def _constant_from_json(data: Any) -> Any:
     if not isinstance(data, dict | list):
         return data
+    if len(checked(data, dict[Literal["text", "float", "device", "dtype"], str], "a constant")) != 1:
+        raise GraphError(f"a constant must have one tag, got {list(data)}")
     ((tag, text),) = dict(data).items()
     if tag == "text":
-        return Foreign(str(text))
+        return Foreign(text)
     cls, parse = _TAGGED[tag]
-    if not isinstance(value := parse(text), cls):
-        raise GraphError(f"{text!r} is not a {tag}")
-    return value
+    with contextlib.suppress(ValueError, RuntimeError):  # The errors of `float` and `torch.device`.
+        if isinstance(value := parse(text), cls):
+            return value
+    raise GraphError(f"{text!r} is not a {tag}")

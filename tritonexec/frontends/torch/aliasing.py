@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from tritonexec.ir.symbolic import algebra
 from tritonexec.ir.symbolic.expr import Index, Symbol, variables_of
 from tritonexec.ir.symbolic.indices import inverse_order, loop_index
 
+_clock = itertools.count(1)
+
 
 @dataclass(eq=False)
 class AliasGroup:
@@ -25,6 +28,8 @@ class AliasGroup:
     value: Value
     outlives_run: bool = False  # An input or a buffer, which writes should change in place.
     is_buffer: bool = False  # A registered buffer of a module.
+    first_write: int = 0  # Times, which only order the accesses. 0 means never.
+    last_read: int = 0
 
 
 @dataclass(eq=False)
@@ -43,6 +48,7 @@ class Alias:
         self.traced.constant = None  # type: ignore[attr-defined]
 
     def read(self) -> Value:
+        self.storage.last_read = next(_clock)
         if self.parent is None:
             return self.storage.value
         if self.cached is None or self.cached[0] is not self.storage.value:
@@ -59,6 +65,7 @@ class Alias:
             self.storage.value = _written_back(base, views, value)
         else:
             self.storage.value = _scattered(base, views, self.read(), value)
+        self.storage.first_write = self.storage.first_write or next(_clock)
         self.cached = self.storage.value, value
 
     def _view_of(self, base: Value) -> Value:

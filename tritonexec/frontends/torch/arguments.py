@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,22 @@ import torch
 from torch.export import Dim
 
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
-from tritonexec.ir.trees import TreeSpec, is_array
+from tritonexec.ir.trees import Path, TreeSpec, is_array
 from tritonexec.ir.types import TensorType
 
 Axes = dict[int, Dim]  # The dynamic axes of one tensor.
+Reordering = Callable[[Sequence[Any]], Sequence[Any]]
+
+KEYWORDS: Path = ()  # Stands for the dict of `**kwargs`. Any other dict's path begins with its parameter.
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How a trace's arguments differ from the usual ones: contiguous tensors, in the example's order."""
+
+    strides: Mapping[int, Sequence[int]] = field(default_factory=dict)  # By the input's position.
+    orders: Mapping[Path, Reordering] = field(default_factory=dict)  # Of the keys, by the dict's path.
+    is_trial: bool = False  # An earlier trace has given the source's warnings, and had its outside effects.
 
 
 @dataclass(frozen=True)
@@ -24,18 +37,57 @@ class Arguments:
     positional: int  # How many are passed by position. The rest are passed by name.
     examples: tuple[Any, ...]  # The tensors in the arguments, flattened.
     variadic: Mapping[str, tuple[str, ...]]  # The parameters that `*args` and `**kwargs` stand for.
+    signature: inspect.Signature
+    variation: Variation
 
     @staticmethod
-    def bind(source: Callable[..., Any], example_inputs: Any) -> Arguments:
+    def bind(
+        source: Callable[..., Any], example_inputs: Any, variation: Variation | None = None
+    ) -> Arguments:
         args, kwargs = _split(example_inputs)
-        values, variadic = _by_name(source, args, kwargs)
+        signature = _signature_of(source)
+        values, variadic = _by_name(signature, args, kwargs)
         examples: list[Any] = []
         parameters = tuple((name, TreeSpec.of(value, examples)) for name, value in values.items())
-        return Arguments(parameters, len(args), tuple(examples), variadic)
+        return Arguments(
+            parameters, len(args), tuple(examples), variadic, signature, variation or Variation()
+        )
 
     @property
     def names(self) -> list[str]:
         return input_names(self.parameters)
+
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """The parameters that `**kwargs` stands for."""
+        groups = (x.name for x in self.signature.parameters.values() if x.kind == x.VAR_KEYWORD)
+        return self.variadic.get(next(groups, ""), ())
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The parameters that hold no tensor, and would have another value if they were left out."""
+        baked = ((name, tree) for name, tree in self.parameters if next(tree.paths(), None) is None)
+        return tuple(name for name, tree in baked if not self._may_be_left_out(name, tree))
+
+    def stand_ins(self) -> list[torch.Tensor]:
+        """Tensors of the examples' types that alias nothing, and have no memory."""
+        likes, strides = map(meta_like, self.examples, self.names), self.variation.strides
+        return [
+            x.new_empty_strided(x.shape, strides[at]) if at in strides else x.new_empty(x.shape)
+            for at, x in enumerate(likes)
+        ]
+
+    def values(self, tensors: Iterable[torch.Tensor]) -> dict[str, Any]:
+        """The arguments by name, in the order of the call, with `tensors` in place of the examples'."""
+        leaves = iter(tensors)
+        values = {name: tree.build(leaves) for name, tree in self.parameters}
+        for path, reorder in self.variation.orders.items():
+            table: Any = values
+            for key in path:
+                table = table[key] if isinstance(table, Mapping) else _member(table, key)
+            for key in reorder(list(table) if path else self.keywords):
+                table[key] = table.pop(key)
+        return values
 
     def dynamic_axes(self, dynamic_shapes: Any) -> list[Axes]:
         """For each tensor, the axes that `dynamic_shapes` makes dynamic."""
@@ -45,6 +97,17 @@ class Arguments:
             by_name = self._specs_by_name(dynamic_shapes)
             specs = [s for name, tree in self.parameters for s in _leaf_specs(tree, by_name.get(name), name)]
         return [_axes(spec, tuple(x.shape), name) for spec, x, name in zip(specs, self.examples, self.names)]
+
+    def _may_be_left_out(self, name: str, tree: TreeSpec) -> bool:
+        """One with no default may be, since leaving it out can mean nothing but the example's value."""
+        if any(name in members for members in self.variadic.values()):
+            return False
+        default = self.signature.parameters[name].default
+        with contextlib.suppress(BindingError):
+            if default is not inspect.Parameter.empty:
+                tree.match(default, name, [])
+            return True
+        return False
 
     def _specs_by_name(self, specs: Any) -> dict[str, Any]:
         names = [name for name, _ in self.parameters]
@@ -88,7 +151,12 @@ def distinct(names: Iterable[str]) -> list[str]:
 
 
 def stand_in(example: Any, name: str) -> torch.Tensor:
-    """A dense tensor of the example's type that aliases nothing, and has no memory."""
+    like = meta_like(example, name)
+    return like.new_empty(like.shape)
+
+
+def meta_like(example: Any, name: str) -> torch.Tensor:
+    """A tensor of the example's type and strides that has no memory."""
     try:
         if isinstance(example, np.ndarray):
             dtype = vars(torch)[example.dtype.name]
@@ -102,7 +170,14 @@ def stand_in(example: Any, name: str) -> torch.Tensor:
         raise UnsupportedError(f"input {name!r}: the dtype {example.dtype} is not supported") from None
     except UnsupportedError as error:
         raise UnsupportedError(f"input {name!r}: {error}") from None
-    return torch.empty(tuple(example.shape), dtype=dtype, device="meta")
+    strides = example.stride() if torch.is_tensor(example) else [n // dtype.itemsize for n in example.strides]
+    if min(strides, default=0) < 0:  # Torch has no such tensor, and a call makes a dense copy of the array.
+        return torch.empty(tuple(example.shape), dtype=dtype, device="meta")
+    return torch.empty_strided(tuple(example.shape), strides, dtype=dtype, device="meta")
+
+
+def _member(container: Any, key: Any) -> Any:
+    return container[key] if isinstance(key, int) else getattr(container, key)
 
 
 def _split(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -117,16 +192,19 @@ def _split(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     )
 
 
-def _by_name(
-    source: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]]:
-    """The arguments in the order of the signature, with `*args` as `args_0`, `args_1` and so on."""
+def _signature_of(source: Callable[..., Any]) -> inspect.Signature:
     if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise UnsupportedError("TorchScript is not supported: give the module that it was made from")
     try:
-        signature = inspect.signature(source.forward if isinstance(source, torch.nn.Module) else source)
+        return inspect.signature(source.forward if isinstance(source, torch.nn.Module) else source)
     except (TypeError, ValueError):  # Built-ins have none.
-        signature = inspect.signature(lambda *args, **kwargs: None)
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _by_name(
+    signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]]:
+    """The arguments in the order of the signature, with `*args` as `args_0`, `args_1` and so on."""
     try:
         bound = signature.bind(*args, **kwargs).arguments
     except TypeError as error:

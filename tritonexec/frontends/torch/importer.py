@@ -16,9 +16,10 @@ from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch import random
 from tritonexec.frontends.torch.aliasing import Alias, AliasGroup
 from tritonexec.frontends.torch.arguments import distinct, input_names
+from tritonexec.frontends.torch.autocast import ready_to_lower
 from tritonexec.frontends.torch.complex_aliases import ComplexAlias, fake_pairs, from_pairs
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, Sizes
-from tritonexec.frontends.torch.exported import Exported, user_inputs, without_vmap
+from tritonexec.frontends.torch.exported import Exported, user_inputs
 from tritonexec.frontends.torch.layouts import changes_layout, layout_error
 from tritonexec.frontends.torch.lowering import AtenLowering
 from tritonexec.frontends.torch.owners import has_identity, identity, may_overlap
@@ -34,15 +35,19 @@ from tritonexec.ir.graph import (
     topological,
     with_inputs,
 )
+from tritonexec.ir.premises import Accesses, Place
+from tritonexec.ir.primitives import Scatter
 from tritonexec.ir.trees import TreeSpec
+from tritonexec.utils import autocast
 from tritonexec.utils.compat import OpOverload, inner_tensors, schema_of, storage_id
 from tritonexec.utils.host import on_host
 from tritonexec.utils.reporting import listed
 
 
-@on_host()
 def import_graph(exported: Exported, device_names: Collection[str]) -> Graph:
-    return _Importer(without_vmap(exported)).run(device_names)
+    exported, around = ready_to_lower(exported)
+    with on_host():
+        return _Importer(exported).run(device_names, around)
 
 
 class _Importer:
@@ -56,7 +61,7 @@ class _Importer:
         self.attributes: set[AliasGroup] = set()  # The weights that are neither parameters nor buffers.
         self.sources: dict[AliasGroup, Value] = {}  # What each input and weight held before the run.
 
-    def run(self, device_names: Collection[str]) -> Graph:
+    def run(self, device_names: Collection[str], around: autocast.State) -> Graph:
         module, signature = self.program.graph_module, self.program.graph_signature
         for guard in self.exported.calling.guards:
             self.sizes.assume(guard)
@@ -80,9 +85,8 @@ class _Importer:
             arguments.append(argument)
             self.by_name[spec.target or node.name] = argument
 
-        walker = Walker(
-            AtenLowering(self.sizes, _writes_in_place(module)), self.exported.module_names, device_names
-        )
+        lowering = AtenLowering(self.sizes, _writes_in_place(module))
+        walker = Walker(lowering, self.exported.module_names, device_names, around)
         results = list(zip(walker.run(module, arguments), signature.output_specs))
         walker.finish()
 
@@ -99,11 +103,17 @@ class _Importer:
             if spec.kind.name.endswith("_MUTATION")
         ]
         self._refuse_ties(assignments)
+        updates = self._updates(assignments, outputs)
+        if all(0 in each.shape for each in values):
+            updates = self._checked(updates)
+        calling = dataclasses.replace(
+            self.exported.calling, guards=tuple(self.sizes.guards), accesses=self._accesses(inputs)
+        )
         graph = Graph(
             tuple(each.node for each in inputs),
             tuple(outputs),
-            (*self._updates(assignments, outputs), *self.g._declared_updates),
-            dataclasses.replace(self.exported.calling, guards=tuple(self.sizes.guards)),
+            (*updates, *self.g._declared_updates),
+            calling,
             tuple(self.g._scope.measures),
             tuple(self.g._scope.conditions),
             self._weight_names(),
@@ -111,6 +121,30 @@ class _Importer:
         _refuse_overlapping_state(graph)
         _refuse_baked_state(graph, self.exported.read_by_tolist)
         return _with_state(graph)
+
+    def _checked(self, updates: Sequence[Update]) -> tuple[Update, ...]:
+        """The updates, made to carry the source's assertions where no output has an element that could."""
+        # A scatter's new elements carry them, so that it still touches no others.
+        carriers = [x.value.inputs[1] if isinstance(x.value.op, Scatter) else x.value for x in updates]
+        checked = []
+        for update, old, new in zip(updates, carriers, self.g._checked([Value(self.g, x) for x in carriers])):
+            if old is not update.value:
+                new = with_inputs(update.value, [new if x is old else x for x in update.value.inputs])
+            checked.append(Update(update.target, new))
+        return tuple(checked)
+
+    def _accesses(self, inputs: Sequence[Value]) -> Accesses:
+        positions = {each.node: position for position, each in enumerate(inputs)}
+        times: dict[int, tuple[str, Place]] = {}
+        for storage, source in self.sources.items():
+            op = source.node.op
+            place = op.name if isinstance(op, Constant) else positions[source.node]
+            if storage.first_write:
+                times[storage.first_write] = "write", place
+            if storage.last_read and source.node in positions:
+                times[storage.last_read] = "read", place
+        order = (times[time] for time in sorted(times))
+        return Accesses(tuple(itertools.dropwhile(lambda access: access[0] == "read", order)))
 
     def _weight_names(self) -> WeightNames:
         names, own = self.exported.tensor_names, dict[Hashable, str]()

@@ -1,0 +1,225 @@
+"""Finds what a trace relies on in its example, by tracing again with other layouts and other dict orders.
+
+Where a trial gives another graph, the call signature gets a rule, and a call that breaks it is refused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tritonexec.errors import Error
+from tritonexec.frontends.torch.arguments import KEYWORDS, Arguments, Reordering, Variation, meta_like
+from tritonexec.frontends.torch.exported import Exported, user_inputs
+from tritonexec.frontends.torch.importer import import_graph
+from tritonexec.frontends.torch.strides import Suspicion, suspects
+from tritonexec.frontends.torch.tracing import trace
+from tritonexec.ir.equivalence import Computation, Numbering
+from tritonexec.ir.graph import Graph
+from tritonexec.ir.premises import CONTIGUOUS, LayoutRule, Pattern, pattern_of
+from tritonexec.ir.trees import Path
+from tritonexec.utils import compat
+from tritonexec.utils.reporting import only_our_errors
+
+Strides = Mapping[int, Sequence[int]]  # By the input's position. An input that is left out is contiguous.
+
+# Reversing changes the order of every two keys, and rotating changes the place of every key.
+_REORDERINGS: tuple[Reordering, ...] = (lambda keys: keys[::-1], lambda keys: [*keys[1:], keys[0]])
+
+
+def capture(
+    source: Any, example_inputs: Any, dynamic_shapes: Any, device_names: Collection[str]
+) -> tuple[Exported, Graph]:
+    """The trace that serves the example, and its graph, whose signature says which other calls it serves."""
+    trials = _Trials(source, example_inputs, dynamic_shapes, device_names)
+    kept, layouts = trials.settle_layouts(trials.first())
+    ordered, arguments = trials.ordered_dicts(kept), trials.arguments
+    graph = _signed(
+        kept.graph,
+        parameters=tuple((name, tree.with_ordered(ordered, (name,))) for name, tree in arguments.parameters),
+        required=arguments.required,
+        keywords=arguments.keywords if KEYWORDS in ordered else (),
+        layouts=layouts,
+    )
+    return kept.exported, graph
+
+
+def capture_exported(exported: Exported, device_names: Collection[str]) -> Graph:
+    """An exported program cannot be traced again, so each input that it may depend on keeps its layout."""
+    fakes = [x for node in user_inputs(exported.program) if torch.is_tensor(x := node.meta["val"])]
+    found = suspects(exported.program)
+    layouts = _rules(found, {at: [pattern_of(_at_example_sizes(fakes[at]))] for at in found})
+    return _signed(import_graph(exported, device_names), layouts=layouts)
+
+
+@dataclass(frozen=True)
+class _Trace:
+    exported: Exported
+    graph: Graph
+    strides: Strides
+    numbering: Numbering
+
+    @cached_property
+    def computation(self) -> Computation:
+        return self.numbering.computation(self.graph)
+
+    @cached_property
+    def results(self) -> tuple[dict[Path, Hashable], Hashable]:
+        """Each part of what a call returns, by its path, so that plain dicts compare as they do in Python."""
+        outputs, parts = iter(self.computation.outputs), dict[Path, Hashable]()
+        for path, x in self.exported.calling.result.parts():
+            keys = frozenset(x.keys) if x.kind == "dict" and not x.class_name else x.keys
+            number = next(outputs) if x.kind in ("tensor", "number") else None
+            parts[path] = x.kind, x.class_name, x.device, keys, repr(x.value), number
+        return parts, self.computation.measures
+
+    def writes_missing_from(self, other: _Trace | None) -> frozenset[int | str] | None:
+        """What this trace updates and `other` leaves alone. None if they differ in anything else."""
+        if other is None or self.results != other.results:
+            return None
+        own, others = self.computation.updates, other.computation.updates
+        return frozenset(place for place, _ in own - others) if others <= own else None
+
+
+class _Trials:
+    def __init__(
+        self, source: Any, example_inputs: Any, dynamic_shapes: Any, device_names: Collection[str]
+    ) -> None:
+        self._given, self._device_names = (source, example_inputs, dynamic_shapes), device_names
+        self._numbering = Numbering()
+        self.arguments = Arguments.bind(compat.uncompiled(source), example_inputs)
+        self._examples = list(map(meta_like, self.arguments.examples, self.arguments.names))
+        self._own_strides = {at: x.stride() for at, x in enumerate(self._examples) if not x.is_contiguous()}
+
+    def first(self) -> _Trace:
+        """On contiguous tensors if possible: every view works on those, and their strides need no guards."""
+        try:
+            return self._trace(Variation())
+        except Error:
+            if not self._own_strides:
+                raise
+        return self._trace(Variation(self._own_strides))  # Such as `_scaled_mm`, which checks its strides.
+
+    def settle_layouts(self, first: _Trace) -> tuple[_Trace, tuple[LayoutRule, ...]]:
+        """The trace to keep, and the rules for its inputs' layouts."""
+        found = suspects(first.exported.program)
+        found = {at: x for at, x in found.items() if x.reads_offset or self._examples[at].numel() > 1}
+        if first.strides or not found:
+            return first, self._as_traced(found, first)
+        own = {at: strides for at, strides in self._own_strides.items() if at in found}
+        as_given = self._trial(Variation(own)) if own else first
+        copied = self._copied_in_other_layouts(first, found)
+        if copied is not None and first.writes_missing_from(as_given) == copied & own.keys():
+            return first, tuple(LayoutRule(at, (CONTIGUOUS,), found[at].cause, True) for at in sorted(copied))
+        if as_given is None:
+            return first, self._as_traced(found, first)
+        if first.writes_missing_from(as_given) == frozenset():
+            return first, self._as_traced(found, first, as_given)
+        return as_given, self._as_traced(found | suspects(as_given.exported.program), as_given)
+
+    def ordered_dicts(self, kept: _Trace) -> list[Path]:
+        """The dicts whose order matters."""
+        parts = (each for name, tree in self.arguments.parameters for each in tree.parts((name,)))
+        keys = {path: part.keys for path, part in parts if part.kind == "dict"}
+        keys[KEYWORDS] = self.arguments.keywords
+
+        @functools.cache
+        def matter(*paths: Path) -> bool:
+            for reorder in _REORDERINGS[: max(len(keys[path]) for path in paths) - 1]:
+                other = self._trial(Variation(kept.strides, dict.fromkeys(paths, reorder)))
+                if kept.writes_missing_from(other) != frozenset() or _guards(other) != _guards(kept):
+                    return True
+            return False
+
+        # Any two dicts are apart in some group, since `zip(a.values(), b.values())` survives reordering both.
+        candidates = [path for path in keys if len(keys[path]) > 1]
+        bits = range(len(candidates).bit_length())
+        groups = [[path for number, path in enumerate(candidates, 1) if number >> bit & 1] for bit in bits]
+        if not any(matter(*group) for group in groups):
+            return []
+        return list(filter(matter, candidates)) or candidates
+
+    def _copied_in_other_layouts(self, first: _Trace, found: Mapping[int, Suspicion]) -> set[int] | None:
+        """The inputs that the source writes only if they are contiguous. None if layouts change any more."""
+        if any(each.reads_offset for each in found.values()):
+            return None
+        # Several inputs go through their layouts out of step, and take turns to be contiguous.
+        choices = {at: [*_other_layouts(self._examples[at].shape), *[()] * (len(found) > 1)] for at in found}
+        unwritten: list[tuple[Strides, frozenset[int | str]]] = []
+        for turn in range(max(map(len, choices.values()))):
+            chosen = ((at, each[(turn + k) % len(each)]) for k, (at, each) in enumerate(choices.items()))
+            strides = {at: each for at, each in chosen if each}
+            if (missing := first.writes_missing_from(self._trial(Variation(strides)))) is None:
+                return None
+            unwritten.append((strides, missing))
+        copied = {at for at in found if any(at in missing for _, missing in unwritten)}
+        return copied if all(missing == copied & strides.keys() for strides, missing in unwritten) else None
+
+    def _as_traced(self, found: Mapping[int, Suspicion], *traces: _Trace) -> tuple[LayoutRule, ...]:
+        """Rules that accept just the layouts of `traces`."""
+
+        def pattern(at: int, each: _Trace) -> Pattern:
+            return pattern_of(self._examples[at]) if at in each.strides else CONTIGUOUS
+
+        return _rules(found, {at: [pattern(at, each) for each in traces] for at in found})
+
+    def _trace(self, variation: Variation) -> _Trace:
+        exported = trace(*self._given, variation)
+        graph = import_graph(exported, self._device_names)
+        return _Trace(exported, graph, variation.strides, self._numbering)
+
+    def _trial(self, variation: Variation) -> _Trace | None:
+        with contextlib.suppress(Error), only_our_errors("tracing"):
+            return self._trace(dataclasses.replace(variation, is_trial=True))
+        return None
+
+
+def _other_layouts(shape: Sequence[int]) -> list[tuple[int, ...]]:
+    """Strides that are not contiguous: spread evenly, spread on the outermost axis, and in other orders."""
+    axes = list(range(len(shape)))
+    dense, outermost = _strides(shape, axes), next(axis for axis in axes if shape[axis] > 1)
+    reversed_, channels_last, transposed = axes[::-1], [0, *axes[2:], *axes[1:2]], [*axes[:-2], *axes[:-3:-1]]
+    candidates = (
+        tuple(2 * stride for stride in dense),
+        tuple(2 * stride if axis <= outermost else stride for axis, stride in enumerate(dense)),
+        *(_strides(shape, order) for order in (reversed_, channels_last, transposed)),
+    )
+    by_pattern = {pattern_of(torch.empty_strided(shape, each, device="meta")): each for each in candidates}
+    return [strides for pattern, strides in by_pattern.items() if pattern != CONTIGUOUS]
+
+
+def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """Those of a tensor with no gaps, whose axes lie in memory in this order, the outermost first."""
+    return torch.empty_permuted(shape, order, device="meta").stride()
+
+
+def _rules(
+    found: Mapping[int, Suspicion], patterns: Mapping[int, Sequence[Pattern]]
+) -> tuple[LayoutRule, ...]:
+    return tuple(
+        LayoutRule(at, tuple(dict.fromkeys(patterns[at])), each.cause, reads_offset=each.reads_offset)
+        for at, each in found.items()
+    )
+
+
+def _at_example_sizes(fake: torch.Tensor) -> torch.Tensor:
+    shape, strides = (
+        [n if isinstance(n, int) else n.node.hint for n in x] for x in (fake.shape, fake.stride())
+    )
+    return torch.empty_strided(shape, strides, device="meta")
+
+
+def _guards(each: _Trace | None) -> Hashable:
+    return each and each.graph.calling and frozenset(each.graph.calling.guards)
+
+
+def _signed(graph: Graph, **rules: Any) -> Graph:
+    assert graph.calling is not None
+    return dataclasses.replace(graph, calling=dataclasses.replace(graph.calling, **rules))
