@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from tritonexec.errors import BindingError
 from tritonexec.frontends.params import open_params
@@ -122,21 +123,28 @@ class Executor(BaseExecutor):
         self.program.save(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The program, the current state, and the inputs that were set. Zero-copy bindings stay behind."""
+        """The program, the current state, and the inputs that were set. Zero-copy bindings stay behind.
+
+        Executors that share weights and state still do if they are pickled or deep-copied together.
+        """
         with self._lock:
-            state = {name: to_numpy(tensor) for name, tensor in self.state.items()}
+            state = {name: to_numpy(tensor) for name, tensor in self._state_to_copy().items()}
             inputs = [
                 (position, to_numpy(slot.given.tensor), slot.is_parameter)
                 for position, slot in enumerate(self._bindings.slots[: len(self._inputs)])
                 if slot is not None and (slot.key is None or slot.is_parameter)
             ]
-        return type(self), (self.program,), (state, inputs)
+        return self._sharing, (self.program, self._storage.shared), (state, inputs)
+
+    def __copy__(self) -> Self:
+        """A deep copy, but for the program, which never changes."""
+        return copy.deepcopy(self, {id(self.program): self.program})
 
     def __setstate__(self, saved: tuple[dict[str, Any], list[tuple[int, Any, bool]]]) -> None:
         state, inputs = saved
         self._set_state({name: adopt(value, f"state {name!r}").tensor for name, value in state.items()})
         for position, value, is_parameter in inputs:
-            self._bindings.set_inputs({position: value}, is_parameter)
+            self._bindings.set_inputs({position: value}, is_parameter, were_set=True)
 
     def __repr__(self) -> str:
         return f"<Executor of {self.program!r}>"

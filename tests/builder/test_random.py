@@ -125,7 +125,7 @@ def test_where_seeds_come_from(device, tmp_path):
         first(lambda: tx.load(tmp_path / "noise.tx", device))
     )
     clone, copy, before = ex.clone(), pickle.loads(pickle.dumps(ex)), ex()[0]
-    assert not clone()[0].equal(before) and copy()[0].equal(before)
+    assert not clone()[0].equal(before) and not copy()[0].equal(before)
     ex.reset_state()
     assert not ex()[0].equal(before)
 

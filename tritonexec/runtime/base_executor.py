@@ -24,9 +24,8 @@ from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.layouts import DENSE, layout_of
 from tritonexec.runtime.names import Key, Names
 from tritonexec.runtime.shapes import Shape
-from tritonexec.runtime.storage import Storage
+from tritonexec.runtime.storage import Shared, Storage
 from tritonexec.runtime.tensors import adopt, duplicate
-from tritonexec.runtime.weights import Weights
 
 Info = tuple[dict[str, tuple[int | str, ...]], dict[str, str]]
 
@@ -38,16 +37,17 @@ class BaseExecutor:
 
     def __init__(self, program: Compiled, share: BaseExecutor | None = None) -> None:
         if share is None:
-            self._start(program, Weights(), {})
+            self._start(program, Shared())
         elif isinstance(share, BaseExecutor):
-            self._start(program, share._storage.weights, share._storage.states)
+            self._start(program, share._storage.shared)
         else:
             raise BindingError(f"share: expected an executor, got {type(share).__name__}")
 
-    def _start(self, program: Compiled, weights: Weights, states: Mapping[str, torch.Tensor]) -> None:
+    def _start(self, program: Compiled, shared: Shared) -> None:
+        has_stream = STREAM in shared.states and shared.states[STREAM].tensor is not None
         self.program = program
         self._lock = threading.RLock()
-        self._storage = Storage(program, weights, states)
+        self._storage = Storage(program, shared)
         self._engine = Engine(program, self._storage)
         self._inputs = Names("input", [port.name for port in program.inputs])
         self._outputs = Names("output", program.output_names)
@@ -55,7 +55,7 @@ class BaseExecutor:
         self._calls = Calls(self._engine, self._inputs, self._outputs)
         self._last: Instance | None = None
         self._states = tuple(self._storage.states.values())
-        self._flags = self._storage.faults.flags
+        self._flags = self._storage.faults.watchlist
         calling = program.calling
         self._flat_count = len(program.inputs) if calling is None or calling.is_flat else -1
         self._output_count = len(program.output_names)
@@ -64,7 +64,7 @@ class BaseExecutor:
         )
         # The finalizer holds the engine and the bindings, so no memory is freed until queued runs are done.
         weakref.finalize(self, self._engine.close, self._bindings).atexit = False
-        if STREAM not in states:
+        if not has_stream:
             self._draw_seed()
         self._engine.load_last(program)
 
@@ -158,7 +158,7 @@ class BaseExecutor:
             self._storage.join()
             result = self._deliver(self._bindings.output(key), out)
             if out is not None:
-                self._storage.faults.check()
+                self._storage.faults.report()
             return result
 
     def get_num_inputs(self) -> int:
@@ -192,7 +192,7 @@ class BaseExecutor:
         """Builds and loads the plan for these inputs, or for the bindings, ahead of time. Runs nothing."""
         with self._lock:
             if not inputs and not named:
-                return self._bindings.prepare().loaded.plan
+                return self._bindings.resolve().instance.loaded.plan
             sized, given = self._sized(inputs, named)
             given += sized.extra_inputs
             layouts = tuple(layout_of(each) if isinstance(each, torch.Tensor) else DENSE for each in given)
@@ -212,7 +212,11 @@ class BaseExecutor:
 
     def reset_state(self) -> None:
         """Gives each state the value it had when the graph was compiled. The random stream goes on."""
-        self._set_state({name: first for name, (first, _) in self.program.states.items() if name != STREAM})
+        with self._lock:
+            self._storage.settle()
+            self._storage.faults.collect()  # A fault of the runs so far must not be blamed on the new state.
+            self._set_state({name: x for name, (x, _) in self.program.states.items() if name != STREAM})
+            self._storage.faults.mend()
 
     def seed(self, seed: int) -> None:
         """Restarts the stream of random numbers. The same seed and the same runs give the same ones."""
@@ -231,19 +235,31 @@ class BaseExecutor:
         """Waits for the queued runs, and raises any error that they met."""
         with self._lock:
             self._storage.wait()
-            self._storage.faults.check()
+            self._storage.faults.report()
 
     def clone(self) -> Self:
         """An executor on the same kernels, weights and loaded parameters, with a copy of the state."""
         with self._lock:
-            twin = object.__new__(type(self))
-            twin._start(self.program, self._storage.weights, {})
-            twin._set_state({name: value for name, value in self.state.items() if name != STREAM})
+            state, twin = self._state_to_copy(), self._sharing(self.program, Shared(self._storage.weights))
+            twin._set_state(state)
             parameters = self._bindings.lend_parameters()
             twin._bindings.bind_inputs(parameters, are_parameters=True)
             if self._states:
                 twin._storage.wait()  # Or a run of this executor, on another stream, could overtake the copy.
             return twin
+
+    @classmethod
+    def _sharing(cls, program: Compiled, shared: Shared) -> Self:
+        executor = object.__new__(cls)
+        executor._start(program, shared)
+        return executor
+
+    def _state_to_copy(self) -> dict[str, torch.Tensor]:
+        """Raises if a failed run has spoilt it. The random stream is left out, so that copies draw apart."""
+        if state := {name: value for name, value in self.state.items() if name != STREAM}:
+            self._storage.settle()
+            self._storage.faults.check()
+        return state
 
     def _set_state(self, values: Mapping[str, torch.Tensor]) -> None:
         with self._lock:
@@ -271,7 +287,7 @@ class BaseExecutor:
         for value, label in zip(self._calls.by_position(args, named), self._inputs.labels):
             is_shape = isinstance(value, tuple | list) and all(isinstance(size, Integral) for size in value)
             given.append(tuple(map(int, value)) if is_shape else adopt(value, label).tensor)
-        return self._engine.size(given), given
+        return self._engine.size(given, is_rehearsal=True), given
 
     def _deliver(self, slot: Slot, out: Any) -> Any:
         if out is None:

@@ -42,6 +42,17 @@ class Slot:
         return self.watched if is_callers else self.given.tensor.detach()
 
 
+@dataclass(frozen=True)
+class Resolved:
+    """What a run on the bindings would use."""
+
+    sized: Sized
+    instance: Instance
+    tensors: list[torch.Tensor]  # The inputs, the outputs and the states.
+    outputs: list[Slot]  # The executor's own storage, which may be new, or what is written of a bound tensor.
+    copies_inputs: bool
+
+
 class Bindings:
     """A slot for each input, then one for each output. A change that is refused changes nothing."""
 
@@ -55,17 +66,24 @@ class Bindings:
         self.tensors: list[torch.Tensor] = []
         self.watched: list[torch.Tensor] = []
         self.pointers: list[int] = []
-        self.has_stages = False  # Whether it ran the earlier stages of a pipeline.
+        self._has_layout_rules = False
         self._written: dict[int, Slot] = {}  # The part of a bound output that a pipeline's last run wrote.
 
     @property
     def _program(self) -> Compiled:
         return self._engine.program
 
-    def set_inputs(self, values: Mapping[Key, Any], are_parameters: bool = False) -> None:
+    def set_inputs(
+        self, values: Mapping[Key, Any], are_parameters: bool = False, were_set: bool = False
+    ) -> None:
+        """Values that `were_set` come from an executor's own storage, whose layout is not the caller's."""
         self._storage.join()
         named = {self._inputs.position(key): value for key, value in values.items()}
         given = {at: self._checked_input(at, value, cast=True) for at, value in named.items()}
+        if (calling := self._program.calling) and not were_set:
+            for rule in calling.layouts:
+                if rule.position in given:
+                    given[rule.position].is_copied_by_source(rule)
         ports, sources = self._program.inputs, {at: each.tensor for at, each in given.items()}
         slots = {at: _own(self.slots[at], source.shape, ports[at]) for at, source in sources.items()}
         targets = {slot.address for slot in slots.values()}
@@ -134,40 +152,51 @@ class Bindings:
                 lent[position] = slot.given.tensor
         return lent
 
-    def size(self) -> Sized:
-        return self._engine.size(
-            [slot.given.tensor for slot in self._required_inputs(range(self._first_output))]
-        )
+    def size(self, is_rehearsal: bool = True) -> Sized:
+        slots = self._required_inputs(range(self._first_output))
+        return self._engine.size([slot.given.tensor for slot in slots], is_rehearsal)
 
-    def prepare(self) -> Instance:
-        """Checks the bindings as a whole, and points the kernels at them."""
-        self.forget()
+    def resolve(self, is_rehearsal: bool = True) -> Resolved:
+        """Checks the bindings as a whole, and points the kernels at them. The last run's outputs stay."""
         self._storage.join()
-        sized, first = self.size(), self._first_output
-        inputs = [*(slot.given.tensor for slot in self.slots[:first] if slot), *sized.extra_inputs]
+        sized, first = self.size(is_rehearsal), self._first_output
+        slots = self._required_inputs(range(first))
+        inputs, copies_inputs = [*(slot.given.tensor for slot in slots), *sized.extra_inputs], False
+        for rule in sized.layouts:
+            slot = slots[rule.position]
+            if slot.key is not None and not slot.is_parameter and slot.given.is_copied_by_source(rule):
+                inputs[rule.position] = duplicate(
+                    slot.given.tensor, sized.program.inputs[rule.position].device
+                )
+                copies_inputs = True
         outputs = [
             sized.fitted(index, self._current(first + index).given) if slot and slot.key is not None else None
             for index, slot in enumerate(self.slots[first:])
         ]
         instance = self._engine.instance_for(sized, inputs, outputs)
-        written = []
-        for position, (bound, shape, port) in enumerate(
-            zip(outputs, sized.output_shapes, sized.program.outputs), first
-        ):
-            if bound is None:
-                self._put(position, slot := _own(self.slots[position], shape, port))
-                bound = slot.given
-            elif sized.earlier is not None:
-                self._written[position] = Slot.of(bound, position)
-            written.append(bound.tensor)
-        states = self._storage.states.values()
-        self.tensors = [*inputs, *written, *states]
-        self.watched = [*(slot.watched for slot in self.slots if slot), *states]
-        self.pointers = instance.bind_or_raise(self.tensors)
-        self.has_stages = sized.earlier is not None
-        if not self._program.value_inputs and not self.has_stages:
-            self.instance = instance
-        return instance
+        parts = enumerate(zip(outputs, sized.output_shapes, sized.program.outputs), first)
+        written = [
+            _own(self.slots[at], shape, port) if bound is None else Slot.of(bound, at)
+            for at, (bound, shape, port) in parts
+        ]
+        tensors = [*inputs, *(slot.given.tensor for slot in written), *self._storage.states.values()]
+        instance.bind_or_raise(tensors)
+        return Resolved(sized, instance, tensors, written, copies_inputs)
+
+    def prepare(self) -> Instance:
+        """Resolves the bindings for a run, whose outputs take the place of the last one's."""
+        self.forget()
+        found = self.resolve(is_rehearsal=False)
+        for position, slot in enumerate(found.outputs, self._first_output):
+            if slot.key is None:
+                self._put(position, slot)
+            elif found.sized.earlier is not None:
+                self._written[position] = slot
+        self.tensors, self.pointers = found.tensors, found.instance.bind_or_raise(found.tensors)
+        self.watched = [*(slot.watched for slot in self.slots if slot), *self._storage.states.values()]
+        if found.sized.is_repeatable and not (found.copies_inputs or self._program.value_inputs):
+            self.instance, self._has_layout_rules = found.instance, bool(found.sized.layouts)
+        return found.instance
 
     def forget(self) -> None:
         """Makes the next run prepare again."""
@@ -177,7 +206,7 @@ class Bindings:
         old = self.slots[position]
         if slot is old:
             return
-        instance, self.instance = self.instance, None
+        instance, self.instance = None if self._has_layout_rules else self.instance, None
         if old is not None:
             self._storage.retire(old)
         self.slots[position] = slot

@@ -115,14 +115,14 @@ def dry_run_of(executor: BaseExecutor) -> Iterator[DryRun]:
     """Locks the executor for the `with` block. Its inputs must be set, and it is left as it was."""
     with executor._lock:
         storage, bindings = executor._storage, executor._bindings
-        storage.faults.check()
-        instance = bindings.prepare()
-        dry_run = DryRun(instance, storage, bindings.tensors, bindings.size if bindings.has_stages else None)
-        try:
-            yield dry_run
-        finally:
-            storage.wait()
-        storage.faults.check()
+        with storage.rehearsal():
+            storage.faults.check()
+            found = bindings.resolve()
+            earlier_stages = None if found.sized.earlier is None else bindings.size
+            try:
+                yield DryRun(found.instance, storage, found.tensors, earlier_stages)
+            finally:
+                storage.wait()
 
 
 def _scratch(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,8 @@ import torch
 
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError, Error
+from tritonexec.ir.premises import NO_ACCESSES, LayoutRule
+from tritonexec.ir.signature import CallSignature
 from tritonexec.plan import Layout, Plan
 from tritonexec.runtime.compiled import Compiled, is_family
 from tritonexec.runtime.instance import Instance
@@ -35,10 +37,20 @@ class Sized:
     sizes: dict[str, int]
     input_shapes: Sequence[Shape]
     output_shapes: Sequence[Shape]
+    calling: CallSignature | None
     # For a pipeline, `program` is its last stage. These are the operands that follow the caller's inputs,
     # and the earlier stages, which have run.
     extra_inputs: Sequence[torch.Tensor] = ()
     earlier: Mapping[Compiled, Sequence[torch.Tensor]] | None = None
+
+    @property
+    def layouts(self) -> Sequence[LayoutRule]:
+        return self.calling.layouts if self.calling else ()
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a later call on tensors of the same types and strides can skip all but the launch."""
+        return self.earlier is None and not any(rule.reads_offset for rule in self.layouts)
 
     def allocators(self) -> list[Callable[[], torch.Tensor]]:
         pairs = zip(self.output_shapes, self.program.outputs)
@@ -66,7 +78,8 @@ class Engine:
         self._plans: LruCache[Plan, LoadedPlan] = LruCache(MAX_PLANS)
         self._instances: LruCache[Hashable, Instance] = LruCache(MAX_INSTANCES)
 
-    def size(self, inputs: Sequence[torch.Tensor | Shape]) -> Sized:
+    def size(self, inputs: Sequence[torch.Tensor | Shape], is_rehearsal: bool = False) -> Sized:
+        """Runs a pipeline's earlier stages. In a rehearsal, no run on the real state follows."""
         program = self.program
         shapes = [tuple(each.shape) if isinstance(each, torch.Tensor) else each for each in inputs]
         if is_family(program):
@@ -87,9 +100,13 @@ class Engine:
         self._plans.limit = max(self._plans.limit, PLANS_PER_STAGE * stages)
         self._instances.limit = max(self._instances.limit, 2 * PLANS_PER_STAGE * stages)
         prelude = Prelude(self)
-        last, extras = prelude.run(program.pipeline, tensors, sizes)
+        self.storage.faults.note_writes(program.states)  # Eager torch may write them before a stage fails.
+        with self.storage.rehearsal() if is_rehearsal else contextlib.nullcontext():
+            last, extras = prelude.run(program.pipeline, tensors, sizes)
         sized = self.size_of(last, [*shapes, *(tuple(each.shape) for each in extras)])
-        return dataclasses.replace(sized, extra_inputs=extras, earlier=prelude.stages)
+        return dataclasses.replace(
+            sized, calling=program.calling, extra_inputs=extras, earlier=prelude.stages
+        )
 
     def size_of(self, program: Compiled, shapes: Sequence[Shape]) -> Sized:
         sizes = solve_sizes(program.inputs, shapes)
@@ -98,7 +115,7 @@ class Engine:
         for port, shape in zip(program.outputs, results):
             if min(shape, default=0) < 0:
                 raise BindingError(f"the sizes {sizes} are too small: output {port.name!r} is {port.type}")
-        return Sized(program, sizes, shapes, results)
+        return Sized(program, sizes, shapes, results, program.calling)
 
     def instance_for(
         self, sized: Sized, inputs: Sequence[torch.Tensor], outputs: Sequence[BoundTensor | None]
@@ -115,7 +132,7 @@ class Engine:
         program, key = sized.program, (sized.program, *sized.input_shapes, inputs, outputs)
         if (instance := self._instances.get(key)) is not None:
             return instance
-        loaded = self.load(program.plan_for(sized.sizes, inputs, outputs), program)
+        loaded = self.load(program.plan_for(sized.sizes, inputs, outputs), program, sized.calling)
         if not self.storage.fits(loaded.plan.arena_sizes):
             self._keep_instances(0)
             self.storage.grow(loaded.plan.arena_sizes)
@@ -124,11 +141,11 @@ class Engine:
         ports = list(zip((*sized.input_shapes, *sized.output_shapes), dtypes, (*inputs, *outputs)))
         return self._instances.put(key, Instance(loaded, sized.sizes, ports, self.storage))
 
-    def load(self, plan: Plan, program: Compiled) -> LoadedPlan:
+    def load(self, plan: Plan, program: Compiled, calling: CallSignature | None) -> LoadedPlan:
         if (loaded := self._plans.get(plan)) is not None:
             return loaded
         with self.storage.loading():
-            loaded = LoadedPlan(plan, program, self.storage)
+            loaded = LoadedPlan(plan, program, self.storage, calling.accesses if calling else NO_ACCESSES)
         for oldest in self._plans.shrink(self._plans.limit - 1):
             for key, instance in self._instances.items():
                 if instance.loaded is oldest:
@@ -140,7 +157,7 @@ class Engine:
     def load_last(self, program: Compiled) -> list[tuple[Plan, LoadedPlan]]:
         """Uploads the weights for the plan that `program` used last, if it is a single graph."""
         plans = () if is_family(program) or program.pipeline else program.plans[-1:]
-        return [(plan, self.load(plan, program)) for plan in plans]
+        return [(plan, self.load(plan, program, program.calling)) for plan in plans]
 
     def switch(self, program: Compiled) -> None:
         """Goes over to a program with other weights. Queued runs keep the old ones until they are done."""
@@ -155,6 +172,7 @@ class Engine:
         """Waits for all queued work. `in_use` is passed only to keep it alive until then."""
         with contextlib.suppress(Error):  # A failed context runs nothing more.
             self.storage.wait()
+        self.storage.faults.close()
 
     def _keep_instances(self, count: int) -> None:
         for instance in self._instances.shrink(count):

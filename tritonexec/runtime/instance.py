@@ -124,15 +124,19 @@ class SteppedRun:
         if self._poisons:
             self._poison(tensors)
         stepper = Stepper(self._loaded, self._sizes, storage, tensors)
-        for part in self._parts:
-            if isinstance(part, Replay):
-                part.launch()
-            else:
-                stepper.run(part)
-        stepper.finish()
+        try:
+            for part in self._parts:
+                if isinstance(part, Replay):
+                    part.launch()
+                else:
+                    stepper.run(part)
+            stepper.finish()
+        except BaseException as error:  # Such as Ctrl-C, between two steps that write state.
+            storage.faults.spoil(type(error).__name__)
+            raise
         storage.leave()
         if self._uses_host:
-            storage.faults.check()
+            storage.faults.report()
         return captured
 
     def _poison(self, tensors: Tensors) -> None:

@@ -11,6 +11,8 @@ import torch
 
 from tritonexec.plan import ALIGNMENT, Layout
 
+Memory = torch.Tensor | np.ndarray[Any, Any]
+
 DENSE = Layout()
 MAX_WORK = 1 << 20  # Deciding overlap is NP-complete. Past this many candidates, assume that there is some.
 
@@ -56,16 +58,15 @@ def raw_array(
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
-def share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
+def share_elements(a: Memory, b: Memory) -> bool:
     """False only where no byte belongs to both, as with the even and odd columns of one matrix."""
     return _may_share(_addresses(a), _addresses(b))
 
 
-def overlaps_itself(tensor: torch.Tensor | np.ndarray[Any, Any]) -> bool:
-    if isinstance(tensor, torch.Tensor):
-        if tensor.is_contiguous():
-            return False
-        tensor = _addresses(tensor)
+def overlaps_itself(memory: Memory) -> bool:
+    if isinstance(memory, torch.Tensor) and memory.is_contiguous():
+        return False
+    tensor = _addresses(memory)
     # Two elements that coincide can be shifted until one has index 0 on the first axis where they differ.
     for _ in range(tensor.ndim if tensor.size else 0):
         if _may_share(tensor[:1], tensor[1:]):
@@ -74,8 +75,10 @@ def overlaps_itself(tensor: torch.Tensor | np.ndarray[Any, Any]) -> bool:
     return False
 
 
-def _addresses(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+def _addresses(tensor: Memory) -> np.ndarray[Any, Any]:
     """An array for NumPy to reason about. It is never read, so it may stand for memory on a GPU."""
+    if isinstance(tensor, np.ndarray):
+        return tensor
     strides = [stride * tensor.itemsize for stride in tensor.stride()]
     return raw_array(tensor.data_ptr(), tensor.shape, strides, tensor.itemsize)
 

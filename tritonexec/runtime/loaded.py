@@ -10,6 +10,7 @@ import torch
 from tritonexec.backends.cuda.gpu import slot_value
 from tritonexec.backends.cuda.graph import Chain, KernelNode, Replay
 from tritonexec.errors import Error
+from tritonexec.ir.premises import Accesses
 from tritonexec.ir.symbolic.algebra import evaluate
 from tritonexec.ir.symbolic.expr import Dim, Expr
 from tritonexec.plan import Buffer, Launch, Plan, Role, Step
@@ -24,7 +25,7 @@ MAX_CHAINS = 64  # A plan has one for each segment of GPU work and each set of e
 class LoadedPlan:
     """A run's tensors are its inputs, its outputs and the states, in that order."""
 
-    def __init__(self, plan: Plan, program: Compiled, storage: Storage) -> None:
+    def __init__(self, plan: Plan, program: Compiled, storage: Storage, accesses: Accesses) -> None:
         self.plan, self._storage = plan, storage
         tensors: dict[Owner, str] = {
             **{(Role.INPUT, i): f"input {port.name!r}" for i, port in enumerate(program.inputs)},
@@ -32,7 +33,9 @@ class LoadedPlan:
             **{(Role.STATE, name): f"state {name!r}" for name in storage.states},
         }
         self.positions = {owner: position for position, owner in enumerate(tensors)}
-        self.hazards = Hazards(plan, self.positions, list(tensors.values()))
+        self.hazards = Hazards(plan, self.positions, list(tensors.values()), accesses)
+        written = (buffer for step in plan.steps for buffer in step.writes)
+        storage.faults.note_writes(str(buffer.key) for buffer in written if buffer.role is Role.STATE)
         self.weights = {
             (buffer.key, buffer.device): storage.weights.get(str(buffer.key), tensor, buffer.device)
             for buffer, tensor in plan.constants.items()

@@ -1,17 +1,22 @@
-"""Decides whether a plan gives the out-of-place result on tensors that share memory."""
+"""Decides whether a plan gives its source's result on tensors that share memory."""
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
 from tritonexec.errors import BindingError
+from tritonexec.ir.premises import Accesses
 from tritonexec.plan import Launch, Plan, Role
 from tritonexec.runtime.layouts import layout_of, share_elements
 
 Owner = tuple[Role, int | str]
+
+BOTH_KEPT = "each must keep its own value"
+SEES_WRITE = "the source reads the first after it has written to the second"
 
 
 def overlapping_pairs(
@@ -29,8 +34,13 @@ def overlapping_pairs(
 class Hazards:
     """When a plan reads and writes each of a run's tensors, which `positions` numbers."""
 
-    def __init__(self, plan: Plan, positions: Mapping[Owner, int], labels: Sequence[str]) -> None:
-        self._plan, self._positions, self._labels = plan, positions, labels
+    def __init__(
+        self, plan: Plan, positions: Mapping[Owner, int], labels: Sequence[str], accesses: Accesses
+    ) -> None:
+        self._plan, self._positions, self._labels, self._accesses = plan, positions, labels, accesses
+        self._places = {
+            position: key for (role, key), position in positions.items() if role is not Role.OUTPUT
+        }
         self._last_read: dict[int, int] = {}
         self._first_write: dict[int, int] = {}
         self._devices: dict[int, set[str]] = defaultdict(set)
@@ -46,19 +56,24 @@ class Hazards:
         # A state must keep its value even where this plan only reads it.
         self._kept = {position for (role, _), position in positions.items() if role is Role.STATE}
         self.written = [position in self._first_write for position in range(len(labels))]
+        # A source may write to a tensor and then restore it, which leaves a plan nothing to write.
+        self._touched = [x or accesses.writes(self._places.get(at)) for at, x in enumerate(self.written)]
 
     def check(self, tensors: Sequence[torch.Tensor], pointers: Sequence[int], extents: Sequence[int]) -> None:
-        for pair in overlapping_pairs(pointers, extents, self.written):
-            read, written = pair if self.written[pair[1]] else reversed(pair)
-            if self.written[read] or read in self._kept:
-                problem = "each must keep its own value"
-            elif not self._is_read_in_time(read, written, tensors):
-                problem = "the first would be read after the second is written"
-            else:
-                continue
-            if share_elements(tensors[read], tensors[written]):
-                names = f"{self._labels[read]} and {self._labels[written]}"
-                raise BindingError(f"{names} overlap in memory, but {problem}: expected separate tensors")
+        for pair in overlapping_pairs(pointers, extents, self._touched):
+            for read, written in itertools.permutations(pair):
+                problem = self._problem(read, written, tensors)
+                if problem and share_elements(tensors[read], tensors[written]):
+                    raise overlap_error(self._labels[read], self._labels[written], problem)
+
+    def _problem(self, read: int, written: int, tensors: Sequence[torch.Tensor]) -> str:
+        if self.written[written] and (self.written[read] or read in self._kept):
+            return BOTH_KEPT
+        if self._accesses.reads_after_writing(self._places.get(read), self._places.get(written)):
+            return SEES_WRITE
+        if self.written[written] and not self._is_read_in_time(read, written, tensors):
+            return "the first would be read after the second is written"
+        return ""
 
     def _is_read_in_time(self, read: int, written: int, tensors: Sequence[torch.Tensor]) -> bool:
         last_read, first_write = self._last_read.get(read, -1), self._first_write[written]
@@ -72,6 +87,10 @@ class Hazards:
         reads = [each for each in step.reads if self._positions.get((each.role, each.key)) == read]
         writes = [each for each in step.writes if self._positions.get((each.role, each.key)) == written]
         return all((a, b) in step.in_place for a in reads for b in writes)
+
+
+def overlap_error(first: str, second: str, problem: str) -> BindingError:
+    return BindingError(f"{first} and {second} overlap in memory, but {problem}: expected separate tensors")
 
 
 def _same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -116,7 +116,7 @@ class Prelude:
 
     def _read(self, tensor: torch.Tensor) -> list[int]:
         values = duplicate(tensor, "cpu").flatten().tolist()
-        self._storage.faults.check()  # After a bad index the values mean nothing.
+        self._storage.faults.report()  # After a bad index the values mean nothing.
         return values
 
     def _operands(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 
@@ -11,23 +12,42 @@ from tritonexec.backends.cuda import cuda_torch
 from tritonexec.backends.cuda.gpu import open_gpu
 from tritonexec.backends.cuda.queue import Queue
 from tritonexec.errors import BindingError
+from tritonexec.ir.primitives.philox import STREAM
 from tritonexec.runtime.compiled import Compiled
-from tritonexec.runtime.faults import Faults
+from tritonexec.runtime.faults import Faults, SharedState, Watchlist
 from tritonexec.runtime.tensors import describe
 from tritonexec.runtime.weights import Weights
 
 
+@dataclass(frozen=True)
+class Shared:
+    """What an executor offers to those made with `share=`.
+
+    Each part pickles and deep-copies as a blank one. So the copies of executors that shared a part share its
+    copy, and each executor fills in the contents.
+    """
+
+    weights: Weights = field(default_factory=Weights)
+    states: Mapping[str, SharedState] = field(default_factory=dict)
+    watchlist: Watchlist = field(default_factory=Watchlist)
+
+
 class Storage:
-    def __init__(self, program: Compiled, weights: Weights, shared: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, program: Compiled, shared: Shared) -> None:
         devices = sorted({program.options.device, *program.options.devices.values()})
         self.queues = {name: Queue(open_gpu(name)) for name in devices if name.startswith("cuda")}
-        self.weights = weights
-        self.faults = Faults(pinned=bool(self.queues))
+        states = {name: shared.states.get(name) or SharedState() for name in program.states}
+        # A failed run only advances the random stream, as it would in eager torch.
+        fragile = {name: state for name, state in states.items() if name != STREAM}
+        watchlist = shared.watchlist if fragile.keys() & shared.states.keys() else Watchlist()
+        self.weights, self.shared = shared.weights, Shared(shared.weights, states, watchlist)
+        self.faults = Faults(bool(self.queues), fragile, watchlist)
         self.arenas: dict[str, torch.Tensor] = {}
         self.states: dict[str, torch.Tensor] = {}
         self._kept_alive: dict[int, object] = {}
         for name, (initial, device) in program.states.items():
-            state = shared[name] if name in shared else cuda_torch.upload(initial.detach(), device)
+            if (state := states[name].tensor) is None:
+                state = states[name].tensor = cuda_torch.upload(initial.detach(), device)
             expected = f"{describe(initial)} on {cuda_torch.torch_name(device)}"
             if (found := f"{describe(state)} on {cuda_torch.device_of(state)}") != expected:
                 raise BindingError(f"state {name!r}: expected {expected}, but the shared one is {found}")
@@ -55,6 +75,29 @@ class Storage:
     def wait(self) -> None:
         for queue in self.queues.values():
             queue.wait()
+
+    def settle(self) -> None:
+        """Waits for the queued runs if any could fail, so that the flags tell of all of them."""
+        if self.faults.watchlist and self.join():
+            self.wait()
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Surrounds runs that write no real state. Their faults are raised at the end, and spoil nothing."""
+        if self.faults.is_rehearsing:
+            yield
+            return
+        self.settle()
+        self.faults.report()
+        self.faults.is_rehearsing = True
+        try:
+            yield
+        finally:
+            try:
+                self.settle()
+                self.faults.report()
+            finally:
+                self.faults.is_rehearsing = False
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,11 @@ import torch
 
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError
+from tritonexec.ir.premises import LayoutRule
 from tritonexec.ir.types import DTYPES, FLOAT8, dtype_name
 from tritonexec.plan import Port
 from tritonexec.runtime.dlpack import from_dlpack
-from tritonexec.runtime.layouts import extent_of, overlaps_itself, raw_array
+from tritonexec.runtime.layouts import Memory, extent_of, overlaps_itself, raw_array
 from tritonexec.runtime.shapes import FIXED_SIZE_ADVICE
 
 DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES}  # NumPy's names are the same.
@@ -34,6 +36,19 @@ class BoundTensor:
     def is_borrowed(self) -> bool:
         """Whether it is another library's GPU memory, whose allocator knows nothing of torch's streams."""
         return not isinstance(self.value, torch.Tensor) and not self.lies_on("cpu")
+
+    @property
+    def memory(self) -> Memory:
+        """Where the caller's elements lie, even if `tensor` is a copy."""
+        return self.value if isinstance(self.value, torch.Tensor | np.ndarray) else self.tensor
+
+    def is_copied_by_source(self, rule: LayoutRule) -> bool:
+        """Whether the source would write to a copy of this input. Raises if `rule` refuses its layout."""
+        if rule.accepts(self.tensor):
+            return False
+        if not rule.copies_others:
+            raise rule.error(self.label, self.tensor)
+        return True
 
     def check_input(self, port: Port) -> None:
         only_sizes_can_differ = (self.tensor.dtype, self.tensor.ndim) == (port.type.dtype, port.type.rank)
@@ -69,8 +84,7 @@ class BoundTensor:
     def check_writable(self) -> None:
         if self.read_only:
             raise BindingError(f"{self.label} is written, but got a read-only value")
-        is_array = isinstance(self.value, np.ndarray)
-        if overlaps_itself(self.value if is_array else self.tensor):
+        if overlaps_itself(self.memory):
             raise BindingError(
                 f"{self.label} is written, but it overlaps itself: expected distinct elements, and shape "
                 f"{list(self.tensor.shape)} has strides {list(self.tensor.stride())}"
@@ -113,7 +127,10 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
 
 
 def adopt(value: Any, label: str, dtype: torch.dtype | None = None, cast: bool = False) -> BoundTensor:
-    """Wraps a caller's value. A Python number is converted to `dtype`, and with `cast` so is an array."""
+    """Wraps a caller's value. A Python number is converted to `dtype`, and with `cast` so is an array.
+
+    A conversion may round a float to another float, and must otherwise keep every value.
+    """
     if isinstance(value, torch.Tensor):
         return _from_torch(value, label)
     if isinstance(value, np.ndarray | np.generic):
@@ -169,17 +186,38 @@ def _from_numpy(value: Any, label: str, cast_to: torch.dtype | None) -> BoundTen
         obstacle = "is not aligned to its element size"
     read_only = not array.flags.writeable or not isinstance(value, np.ndarray)
     if obstacle:
-        array = array.astype(native, order="C")
+        array = _converted(array, native, label)
         steps = list(array.strides)
     # `torch.from_numpy` supports neither bfloat16 nor read-only arrays, so it gets writable integers.
     plain = raw_array(array.ctypes.data, array.shape, steps, native.itemsize, owner=array)
     return BoundTensor(label, value, torch.from_numpy(plain).view(dtype), obstacle, read_only)
 
 
+def _converted(array: np.ndarray[Any, Any], dtype: np.dtype[Any], label: str) -> np.ndarray[Any, Any]:
+    source, target = DTYPES_BY_NAME[array.dtype.name], DTYPES_BY_NAME[dtype.name]
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, order="C")
+        if source == target:
+            return result
+        if source.is_floating_point and target.is_floating_point:
+            lost = np.isfinite(array) > np.isfinite(result)
+            lost |= np.isnan(result) > np.isnan(array)  # One kind of float8 has no infinity.
+        else:  # An integer that wraps to the other sign would wrap back.
+            lost = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+            lost |= ~np.isfinite(result)
+    if lost.any():
+        raise BindingError(
+            f"{label} is {dtype.name}, which cannot hold the {array.dtype.name} value {array[lost].flat[0]}: "
+            "if that loss is meant, convert the array with `astype`"
+        )
+    return result
+
+
 def _from_number(value: float, label: str, dtype: torch.dtype) -> BoundTensor:
     try:
         tensor = torch.tensor(value, dtype=dtype, device="cpu")
-        fits = dtype.is_floating_point or tensor.item() == value
+        held = tensor.item()
+        fits = math.isfinite(held) == math.isfinite(value) if dtype.is_floating_point else held == value
     except (OverflowError, RuntimeError, ValueError):
         fits = False
     if not fits:

@@ -113,7 +113,8 @@ def _rewinding(timer: Timer, rewind: Callable[[], None]) -> Timer:
 def _round_trips(executor: BaseExecutor) -> Timer:
     """Times upload, run and download on a clone, on the host. Loaded parameters stay on the device."""
     shapes = executor.output_shapes()
-    clone, slots = executor.clone(), executor._bindings.slots
+    with torch.random.fork_rng(devices=[]):  # A clone draws its seed from torch's generator.
+        clone, slots = executor.clone(), executor._bindings.slots
 
     def on_host(like: torch.Tensor) -> torch.Tensor:
         if cuda_torch.device_of(like) == "cpu":
@@ -128,7 +129,7 @@ def _round_trips(executor: BaseExecutor) -> Timer:
 
     def upload() -> None:
         for position, tensor in uploads.items():
-            clone.set_input(position, tensor)
+            clone._bindings.set_inputs({position: tensor}, were_set=True)
 
     upload()
     downloads = [on_host(clone.get_output(position)) for position in range(len(shapes))]
