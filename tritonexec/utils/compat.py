@@ -165,7 +165,10 @@ def _patch_here(owner: Any, name: str, replacement: Callable[..., Any]) -> Abstr
 
 def _caller() -> FrameType:
     """The frame that called a patched function."""
-    frame = sys._getframe(1)
+    return past_patches(sys._getframe(1))
+
+
+def past_patches(frame: FrameType) -> FrameType:
     while frame.f_back and frame.f_code.co_filename == __file__:
         frame = frame.f_back
     return frame
@@ -290,18 +293,23 @@ def without_interception() -> AbstractContextManager[Any]:
     return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(_HOOK_KEY))
 
 
-def observe_size_tests(observe: Callable[[Any, bool, FrameType], None]) -> AbstractContextManager[Any]:
-    """Reports each branch on a symbolic size: its sympy condition, its outcome, and the frame it is in."""
-    decide = torch.SymBool.__bool__
+def intercept(cls: type, name: str, around: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Sends each call of a method to `around`: the method, the caller's frame, then its arguments."""
+    original = getattr(cls, name)
+    return _patch_here(cls, name, lambda *args, **kwargs: around(original, _caller(), *args, **kwargs))
 
-    def observed(condition: torch.SymBool) -> bool:
-        outcome, frame = decide(condition), _caller()
-        if frame.f_back and frame.f_code is torch.SymInt.__bool__.__code__:  # As in `if n % 4`.
-            frame = frame.f_back
-        observe(condition.node.expr, outcome, frame)
-        return outcome
 
-    return _patch_here(torch.SymBool, "__bool__", observed)
+@contextmanager
+def unseen_by_export() -> Iterator[None]:
+    """Inside an export, runs code that leaves no trace: no op, `autocast` block or call of a module."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    with ExitStack() as stack:
+        stack.enter_context(disable_proxy_modes_tracing())
+        stack.enter_context(_patch_here(nn.Module, "__call__", nn.Module._wrapped_call_impl))
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
 
 
 def skip_frames_in(*files: str) -> AbstractContextManager[Any]:

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from tritonexec.errors import GraphError
 from tritonexec.frontends.torch.exported import describe, read_pt2
 from tritonexec.frontends.torch.importer import import_graph
+from tritonexec.frontends.torch.size_tests import blaming, no_stride_guards
 from tritonexec.frontends.torch.tracing import trace
 from tritonexec.ir.graph import Graph
 from tritonexec.utils.compat import TRACE_LOCK
@@ -25,9 +26,10 @@ def from_torch(
     is_exported = isinstance(source, ExportedProgram)
     if is_exported and dynamic_shapes is not None:
         raise GraphError("an exported program already has its shapes: give dynamic_shapes to torch.export")
-    with TRACE_LOCK:
+    with TRACE_LOCK, no_stride_guards():
         exported = describe(source) if is_exported else trace(source, example_inputs, dynamic_shapes)
-        return import_graph(exported, device_names)
+        with blaming(exported.fixed_sizes):
+            return import_graph(exported, device_names)
 
 
 def load_pt2(path: str | os.PathLike[str], device_names: Collection[str] = ()) -> Graph:

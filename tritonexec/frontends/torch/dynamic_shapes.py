@@ -304,6 +304,8 @@ class Sizes:
             number = (self.symbols | self.measured)[formula] if isinstance(formula, str) else formula
             return self.g.full((), number, torch.float64 if isinstance(number, float) else torch.int64)
         head, *operands = formula
+        if head in ("/", "float"):
+            operands = [*map(formulas.with_float_powers, operands)]
         return formulas.apply_to_values(head, [self._value(each) for each in operands])
 
 

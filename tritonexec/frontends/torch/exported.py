@@ -38,6 +38,9 @@ class Exported:
     held_twice: frozenset[Hashable] = frozenset()  # The tensors that several attributes hold.
     read_by_tolist: frozenset[Hashable] = frozenset()  # The tensors whose values are baked into the trace.
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)  # By every name that each has.
+    # The inputs' shapes, with sizes of 1, at which the source does something that this trace does not.
+    other_shapes: tuple[tuple[tuple[int, ...], ...], ...] = ()
+    fixed_sizes: Mapping[Any, str] = field(default_factory=dict)  # The line that needed each as a number.
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:

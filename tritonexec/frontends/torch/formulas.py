@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
+from operator import floordiv
 from typing import Any
 
 import sympy
@@ -15,7 +17,7 @@ import torch
 from tritonexec.builder import OPS, Value
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir.symbolic import algebra
-from tritonexec.ir.symbolic.expr import Dim, lower
+from tritonexec.ir.symbolic.expr import Dim, lower, upper
 from tritonexec.ir.symbolic.guards import OPERATORS, Formula
 
 _HEADS = {alias: head for head, each in OPERATORS.items() for alias in each.aliases.split()}
@@ -57,8 +59,20 @@ def apply_to_values(head: str, values: Sequence[Value]) -> Value:
     return result.to(torch.int64) if operator.gives is int else result
 
 
+def with_float_powers(formula: Formula) -> Formula:
+    """For an integer that is about to become a float: `1 / 2**n` must not overflow 64 bits on the way."""
+    if not isinstance(formula, tuple) or formula[0] not in ("+", "*", "pow"):
+        return formula
+    head, *operands = formula
+    return (
+        (head, ("float", operands[0]), operands[1])
+        if head == "pow"
+        else (head, *map(with_float_powers, operands))
+    )
+
+
 def to_dim(formula: Formula, symbols: Mapping[str, Dim]) -> Dim:
-    """Takes floats as exact fractions, so the result may differ from Python's, which rounds them."""
+    """Takes floats as exact fractions, so a result that `has_floats` needs a guard that Python agrees."""
     numerator, denominator = _fraction(formula, symbols)
     return numerator // denominator
 
@@ -75,15 +89,18 @@ def _fraction(formula: Formula, symbols: Mapping[str, Dim]) -> tuple[Dim, Dim]:
     rules: dict[str, Callable[[], tuple[Dim, Dim]]] = {
         "+": lambda: functools.reduce(lambda x, y: (x[0] * y[1] + y[0] * x[1], x[1] * y[1]), parts),
         "*": lambda: functools.reduce(lambda x, y: (x[0] * y[0], x[1] * y[1]), parts),
-        "/": lambda: (a * d, b * c),
-        "//": lambda: (a * d // (b * c), 1),
+        "/": lambda: _quotient(a * d, b * c),
+        "//": lambda: (floordiv(*_quotient(a * d, b * c)), 1),
         "float": lambda: (a, b),
         "floor": lambda: (a // b, 1),
         "trunc": lambda: (a // b, 1),
         "ceil": lambda: (algebra.ceil_div(a, b), 1),
+        "round": lambda: ((2 * a + b) // (2 * b), 1),
     }
     if whole:
-        rules["%"] = lambda: (a % c, 1)
+        rules["%"] = lambda: (a - floordiv(*_quotient(a, c)) * c if lower(c) < 0 else a % c, 1)
+        rules["&"] = lambda: (_masked(a, c), 1)
+        rules["|"] = lambda: (a + c - _masked(a, c), 1)
         rules["min"] = lambda: (functools.reduce(algebra.minimum, tops), 1)
         rules["max"] = lambda: (functools.reduce(algebra.maximum, tops), 1)
         rules["abs"] = lambda: (a if lower(a) >= 0 else algebra.maximum(a, -a), 1)
@@ -93,6 +110,26 @@ def _fraction(formula: Formula, symbols: Mapping[str, Dim]) -> tuple[Dim, Dim]:
     if head not in rules:
         raise UnsupportedError(f"a size cannot be computed with {head!r}")
     return rules[head]()
+
+
+def _quotient(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
+    """With a divisor that is not negative, as the algebra of dimensions needs."""
+    if upper(bottom) <= 0:
+        return -top, -bottom
+    if lower(bottom) < 0 and not isinstance(bottom, int):
+        return top * bottom, bottom * bottom
+    return top, bottom
+
+
+def _masked(a: Dim, b: Dim) -> Dim:
+    """`a & b`, where one is a number: each run of its set bits picks a run of the other's."""
+    size, mask = (a, b) if isinstance(b, int) else (b, a)
+    if not isinstance(mask, int):
+        raise UnsupportedError("a size cannot be computed from the bits of two dynamic sizes")
+    if mask < 0:
+        return size - _masked(size, ~mask)
+    runs = re.finditer("1+", f"{mask:b}"[::-1])
+    return sum(size % (1 << run.end()) - size % (1 << run.start()) for run in runs)
 
 
 def parse_guard(text: str, tensors: Mapping[tuple[Any, ...], Any]) -> Formula:

@@ -6,39 +6,34 @@ import builtins
 import contextlib
 import gc
 import itertools
-import os
 import re
-import sysconfig
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import FrameType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-import sympy
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from tritonexec.errors import Error, GraphError, UnsupportedError
-from tritonexec.frontends.torch import disguise, overrides
+from tritonexec.frontends.torch import disguise, overrides, replay, size_tests
 from tritonexec.frontends.torch.arguments import Arguments, Axes, distinct, stand_in
 from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER, watched
-from tritonexec.frontends.torch.dynamic_shapes import given_names, shape_env_of
+from tritonexec.frontends.torch.dynamic_shapes import given_names
 from tritonexec.frontends.torch.exported import Exported, user_inputs
-from tritonexec.frontends.torch.formulas import of_sympy
 from tritonexec.frontends.torch.layouts import layout_error, layout_of
 from tritonexec.frontends.torch.owners import Owners, has_identity, identity
 from tritonexec.frontends.torch.side_effects import Outcome, Verdict, second_call
-from tritonexec.frontends.torch.snapshot import INSTALLED_FOLDERS, Snapshot
+from tritonexec.frontends.torch.size_arithmetic import python_arithmetic
+from tritonexec.frontends.torch.size_tests import SizeTests, blaming
+from tritonexec.frontends.torch.snapshot import Snapshot
 from tritonexec.ir.signature import CallSignature
-from tritonexec.ir.symbolic.guards import Formula
 from tritonexec.ir.trees import TreeSpec
 from tritonexec.utils import compat
 from tritonexec.utils.reporting import PACKAGE_FOLDER, warn
 
 OWN_FOLDERS = (TORCH_FOLDER, PACKAGE_FOLDER)
-_LAYERS_FOLDER = os.path.dirname(nn.__file__) + os.sep
-_LIBRARY_FOLDERS = (*OWN_FOLDERS, *INSTALLED_FOLDERS, sysconfig.get_path("stdlib"))
 
 Tensors = Sequence[torch.Tensor]
 
@@ -55,7 +50,7 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
     _check_weights(owners)
     with compat.confined_export(owners.modules.values()) as backends_off:
         tracer = _Tracer(source, arguments, axes, owners, overrides.Overrides(backends_off))
-        with _branches() as guards:
+        with blaming(tracer.size_tests.fixed):
             program, outcome = tracer.trace()
         verdict = tracer.judge(outcome)
     verdict.report()
@@ -64,13 +59,15 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         repeat()
     return Exported(
         program,
-        CallSignature(arguments.parameters, outcome.tree, tuple(guards)),
+        CallSignature(arguments.parameters, outcome.tree, tracer.size_tests.guards()),
         given_names([node.meta["val"] for node in user_inputs(program)], axes),
         _tensor_names(owners, tracer.before),
         {f"owner{position}": name for position, name in enumerate(owners.modules)},
         tracer.before.held_twice(),
         frozenset(tracer.overrides.read_by_tolist),
         owners.by_every_name(),
+        other_shapes=tuple(tracer.size_tests.other_shapes),
+        fixed_sizes=tracer.size_tests.fixed,
     )
 
 
@@ -103,7 +100,7 @@ class _Tracer:
         mode: overrides.Overrides,
     ) -> None:
         self.source, self.arguments, self.axes, self.owners = source, arguments, axes, owners
-        self.overrides = mode
+        self.overrides, self.size_tests = mode, SizeTests(axes)
         self.before = self._snapshot({})
 
     def trace(self) -> tuple[ExportedProgram, Outcome]:
@@ -111,9 +108,11 @@ class _Tracer:
         outcomes = []
 
         def run(tensors: Tensors) -> tuple[Any, ...]:
-            with contextlib.ExitStack() as undo, watched():
-                outcomes.append(outcome := self._call(tensors, undo))
-            _forget_stride_guards(tensors)
+            def call(mode: contextlib.AbstractContextManager[Any]) -> Outcome:
+                with contextlib.ExitStack() as undo, watched():
+                    return self._call(tensors, undo, mode)
+
+            outcomes.append(outcome := self.size_tests.run(call, tensors))
             assignments = [(change.old, change.new) for change in outcome.changes if change.is_assignment]
             return (*outcome.results, *itertools.chain(*assignments))
 
@@ -126,7 +125,9 @@ class _Tracer:
 
         def run(tensors: Tensors) -> None:
             with contextlib.ExitStack() as undo, watched():
-                verdicts.append(second_call(lambda inputs: self._call(inputs, undo), tensors))
+                verdicts.append(
+                    second_call(lambda inputs: self._call(inputs, undo, contextlib.nullcontext()), tensors)
+                )
             raise _Abandoned
 
         with contextlib.suppress(_Abandoned):
@@ -141,13 +142,15 @@ class _Tracer:
         with (
             _preserved(self.before),
             _explained(names),
-            compat.skip_frames_in(overrides.__file__),
+            compat.skip_frames_in(overrides.__file__, replay.__file__, size_tests.__file__),
             torch.no_grad(),
             disguise.ops_as_on_host(),
         ):
             return torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
 
-    def _call(self, tensors: Tensors, undo: contextlib.ExitStack) -> Outcome:
+    def _call(
+        self, tensors: Tensors, undo: contextlib.ExitStack, mode: contextlib.AbstractContextManager[Any]
+    ) -> Outcome:
         """Calls the source. Its changes stay until `undo` is closed."""
         leaves, count = iter(tensors), self.arguments.positional
         values = {name: tree.build(leaves) for name, tree in self.arguments.parameters}
@@ -156,7 +159,7 @@ class _Tracer:
             list(map(layout_of, tensors)),
         )
         items, snapshot = list(values.items()), self._snapshot(values)
-        with compat.watch_threads() as is_only_thread, self.overrides:
+        with compat.watch_threads() as is_only_thread, python_arithmetic(), self.overrides, mode:
             undo.callback(lambda: snapshot.restore(is_only_thread()))
             result = self.source(*(value for _, value in items[:count]), **dict(items[count:]))
         for name, value in items:
@@ -258,44 +261,6 @@ def _devices(owners: Owners, examples: Sequence[Any]) -> list[torch.device]:
     given = [each for each in own if isinstance(each, torch.device) and each.type not in ("cpu", "meta")]
     usual = next(itertools.chain(weights, given), torch.device("cpu"))
     return [each if isinstance(each, torch.device) and each in weights else usual for each in own]
-
-
-@contextlib.contextmanager
-def _branches() -> Iterator[list[Formula]]:
-    """Collects the tests of sizes that the user's own code branches on.
-
-    Torch assumes that a dynamic size is at least 2, so it settles `if n == 1` with no guard, and then
-    accepts 1 all the same. Libraries that support export are written for that; other code may not be.
-    """
-    guards: list[Formula] = []
-
-    def note(condition: Any, outcome: bool, frame: FrameType) -> None:
-        file = frame.f_code.co_filename
-        if file.startswith(OWN_FOLDERS) and not file.startswith(_LAYERS_FOLDER):
-            return
-        if condition.free_symbols and not compat.is_data_dependent(condition):
-            held = condition if outcome else ~condition
-            if not file.startswith(_LIBRARY_FOLDERS) or _rules_out_a_size(held):
-                guards.append(of_sympy(held))
-
-    with compat.observe_size_tests(note):
-        yield guards
-
-
-def _rules_out_a_size(test: Any) -> bool:
-    """Whether `test` is like `n != 64` or `n - 1 != 1`, and not one that torch takes for granted."""
-    if not isinstance(test, sympy.Ne):
-        return False
-    return not any(a.is_Symbol and b in (0, 1) for a, b in itertools.permutations(test.args))
-
-
-def _forget_stride_guards(tensors: Sequence[torch.Tensor]) -> None:
-    """Torch rules out the sizes at which a tensor would have other strides: `table[:n, :n]` at its full size.
-
-    A graph's values have no strides, and `_branches` has noted what the source itself rules out.
-    """
-    if shape_env := shape_env_of(tensors):
-        shape_env.guards[:] = [each for each in shape_env.guards if not isinstance(each.expr, sympy.Ne)]
 
 
 @contextlib.contextmanager

@@ -32,12 +32,21 @@ def _infix(
     return Operator(on_numbers, on_tensors, aliases, is_infix=True, gives=gives)
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    """Exact for integers, as long as the result is within a float's range."""
+    rounded = math.pow(base, exponent)
+    return base**exponent if isinstance(base, int) and isinstance(exponent, int) else rounded
+
+
 OPERATORS = {
     "+": _infix(lambda *terms: sum(terms), "add", "Add"),
     "*": _infix(lambda *factors: math.prod(factors), "mul", "Mul Mult"),
     "/": _infix(operator.truediv, "div", "IntTrueDiv FloatTrueDiv Div", gives=float),
     "//": _infix(operator.floordiv, "floor_divide", "FloorDiv CleanDiv"),
     "%": _infix(operator.mod, "remainder", "Mod PythonMod"),
+    "&": _infix(operator.and_, "bitwise_and", "BitwiseFn_bitwise_and BitAnd"),
+    "|": _infix(operator.or_, "bitwise_or", "BitwiseFn_bitwise_or BitOr"),
+    "^": _infix(operator.xor, "bitwise_xor", "BitwiseFn_bitwise_xor BitXor"),
     "==": _infix(operator.eq, "eq", "Equality Eq"),
     "!=": _infix(operator.ne, "ne", "Unequality NotEq"),
     "<": _infix(operator.lt, "lt", "StrictLessThan Lt"),
@@ -56,7 +65,7 @@ OPERATORS = {
     "round": Operator(round, "round", "RoundToInt round", gives=int),
     "float": Operator(float, "positive", "ToFloat float sym_float", gives=float),
     "sqrt": Operator(math.sqrt, "sqrt", "OpaqueUnaryFn_sqrt sqrt _sym_sqrt", gives=float),
-    "pow": Operator(math.pow, "pow", "Pow PowByNatural FloatPow"),
+    "pow": Operator(_power, "pow", "Pow PowByNatural FloatPow"),
 }
 _ATOMS: dict[type, str] = {FloorDiv: "//", Mod: "%", Min: "min", Max: "max"}
 
@@ -76,6 +85,8 @@ class SizeRule:
 
     @staticmethod
     def from_json(data: Any) -> SizeRule:
+        if not (isinstance(data, list) and len(data) == 2):
+            raise GraphError("a rule about sizes must be a guard and its text")
         return SizeRule(from_json(data[0]), str(data[1]))
 
 
@@ -134,6 +145,7 @@ def to_json(formula: Formula) -> Any:
 def from_json(data: Any, depth: int = 0) -> Formula:
     if isinstance(data, int | float | str):
         return data
-    if depth > MAX_DEPTH or not isinstance(data, list) or data[0] not in OPERATORS:
+    head = data[0] if isinstance(data, list) and data else None
+    if depth > MAX_DEPTH or not isinstance(head, str) or head not in OPERATORS:
         raise GraphError(f"a guard has an unknown operator, or nests deeper than {MAX_DEPTH}")
     return (data[0], *(from_json(each, depth + 1) for each in data[1:]))

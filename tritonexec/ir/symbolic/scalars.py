@@ -87,7 +87,9 @@ def apply(function: str, dtype: torch.dtype, *elements: Element, at_most: AtMost
         return _compare(function, operands[0], operands[1], at_most)
     if function == "div" and dtype.is_floating_point:
         return algebra.exact_div(*operands)
-    return _ARITHMETIC[function](*operands) if function in _ARITHMETIC else UNKNOWN
+    result = _ARITHMETIC[function](*operands) if function in _ARITHMETIC else UNKNOWN
+    may_wrap = result is not UNKNOWN and dtype not in _SIZE_DTYPES and not fits(result, dtype)
+    return UNKNOWN if may_wrap else result
 
 
 def _compare(function: str, a: Dim, b: Dim, at_most: AtMost) -> bool | None:

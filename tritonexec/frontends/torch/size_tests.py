@@ -1,0 +1,270 @@
+"""The tests of dynamic sizes that a trace relies on, as guards.
+
+Torch assumes that a dynamic size is at least 2, so it settles `if n > 1` with no guard, and then accepts 1
+all the same. Here every test that the source makes is a guard. Most tests of 1 change nothing, as in
+`is_causal = n > 1 and mask is None`, so the source is replayed with those sizes at 1, and the guard admits
+them if it makes the same calls.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+import sympy
+import torch
+from torch import nn
+from torch.fx.experimental import sym_node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from tritonexec.errors import Error
+from tritonexec.frontends.torch import size_arithmetic
+from tritonexec.frontends.torch.arguments import Axes
+from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER
+from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, shape_env_of
+from tritonexec.frontends.torch.formulas import of_sympy
+from tritonexec.frontends.torch.replay import Diverged, Recording, Replay
+from tritonexec.frontends.torch.side_effects import Outcome
+from tritonexec.ir.symbolic.guards import Formula
+from tritonexec.utils import compat
+from tritonexec.utils.reporting import PACKAGE_FOLDER
+
+_OWN_FOLDERS = (TORCH_FOLDER, PACKAGE_FOLDER)
+_LAYERS_FOLDER = os.path.dirname(nn.__file__) + os.sep
+_PLACES_SHOWN = 3
+_MAX_COMBINATIONS = 255  # Of sizes at 1: all those of eight.
+_MAX_REPLAYS = 15
+
+# The helpers in torch that test sizes only to choose or to describe strides.
+_HELPERS_FOLDER = os.path.join(TORCH_FOLDER, "_prims_common")
+_ABOUT_STRIDES = re.compile("contiguous|strides|dense|channels_last|physical_perm|memory_format")
+_STRIDE_FRAMES = 12  # How far up from a test such a function can be.
+
+# The code that only passes on a test of its caller's, as in `if n % 4`, `n + (n > 1)` and `max([n, 2])`.
+_NUMBER_FILES = (torch.__file__, sym_node.__file__, size_arithmetic.__file__)
+_MIN_MAX = "_tensor_min_max"
+
+Shapes = tuple[tuple[int, ...], ...]
+Call = Callable[[AbstractContextManager[Any]], Outcome]
+
+
+class SizeTests:
+    """Watches one export."""
+
+    def __init__(self, axes: Sequence[Axes]) -> None:
+        self.other_shapes: list[Shapes] = []  # With sizes of 1 at which the source does something else.
+        self.fixed: dict[Any, str] = {}  # Each size that the source took as a plain number, and the place.
+        self._axes, self._recording = axes, Recording()
+        self._shape_env: Any = None
+        self._tests: dict[Any, None] = {}  # The source's conditions, each as it came out.
+        self._inner: set[Any] = set()  # Those made inside a torch call, which a replay does not repeat.
+        self._torchs: list[Any] = []  # Torch's own guards.
+
+    def run(self, call: Call, tensors: Sequence[torch.Tensor]) -> Outcome:
+        """Calls the source. `call` does that inside the given mode, and undoes what the source changes."""
+        self._shape_env = shape_env = shape_env_of(tensors)
+        if shape_env is None:
+            return call(contextlib.nullcontext())
+        with _deciding(self._note_test), compat.intercept(ShapeEnv, "evaluate_expr", self._note_number):
+            outcome = call(self._recording)
+        # Export refuses a guard on a named size unless it can prove it, so it is shown none.
+        self._torchs, shape_env.guards[:] = list(filter(_may_matter, shape_env.guards)), []
+        self._admit_ones(call, outcome, tensors)
+        return outcome
+
+    def guards(self) -> tuple[Formula, ...]:
+        """Ends the watch, once the export has returned."""
+        if self._shape_env is None:
+            return ()
+        self._shape_env.guards[:0] = self._torchs
+        conditions = map(self._shape_env.replace, [*self._tests, *(each.expr for each in self._torchs)])
+        return tuple(of_sympy(each) for each in dict.fromkeys(conditions) if _is_about_inputs(each))
+
+    def _note_test(self, decide: Callable[[], bool], condition: Any, frame: FrameType) -> bool:
+        outcome, file = decide(), frame.f_code.co_filename
+        if _is_about_inputs(condition) and (
+            file.startswith(_LAYERS_FOLDER) or not file.startswith(_OWN_FOLDERS)
+        ):
+            held = condition if outcome else ~condition
+            self._tests[held] = None
+            self._inner |= {held} if self._recording.is_in_call else set()
+        return outcome
+
+    def _note_number(
+        self, evaluate: Any, frame: FrameType, env: Any, size: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if isinstance(size, sympy.Expr) and _is_about_inputs(size) and size not in self.fixed:
+            places = [
+                each for each in traceback.extract_stack(frame) if not each.filename.startswith(_OWN_FOLDERS)
+            ]
+            self.fixed[size] = f"{places[-1].filename}:{places[-1].lineno}: {places[-1].line}"
+        return evaluate(env, size, *args, **kwargs)
+
+    def _admit_ones(self, call: Call, outcome: Outcome, tensors: Sequence[torch.Tensor]) -> None:
+        """Widens the tests that torch took for granted to the sizes of 1 at which they change nothing."""
+        replaced = self._shape_env.replace
+        tests, inner = [*map(replaced, self._tests)], {*map(replaced, self._inner)}
+        doubtful: dict[Any, None] = {}
+        paths = []
+        for path, failing in itertools.islice(self._paths_of_ones(tests, tensors), _MAX_REPLAYS):
+            if inner.isdisjoint(failing) and path.repeats(call, self._recording, outcome, self._shape_env):
+                doubtful |= dict.fromkeys(failing)
+                paths.append(sympy.And(*path.conditions))
+            else:
+                self.other_shapes.append(tuple(tuple(int(path.value(n)) for n in x.shape) for x in tensors))
+        if paths:
+            widened = sympy.Or(sympy.And(*doubtful), *paths)
+            self._tests = dict.fromkeys([*(each for each in tests if each not in doubtful), widened])
+
+    def _paths_of_ones(
+        self, tests: Sequence[Any], tensors: Sequence[torch.Tensor]
+    ) -> Iterator[tuple[_Path, list[Any]]]:
+        """Each choice of sizes to be 1 that torch's guards allow but some `tests` do not, with those."""
+        torchs = [self._shape_env.replace(each.expr) for each in self._torchs]
+        used = {symbol for each in (*tests, *torchs) for symbol in each.free_symbols}
+        # Until the export ends, torch has a symbol for each of the axes that share a name.
+        sizes: dict[Any, set[Any]] = {}
+        for x, axes in zip(tensors, self._axes):
+            for axis, dim in axes.items():
+                if isinstance(size := x.shape[axis], torch.SymInt) and size.node.expr.is_Symbol:
+                    sizes.setdefault(getattr(dim, "__name__", size.node.expr), set()).add(size.node.expr)
+        tested = dict.fromkeys(frozenset(each) for each in sizes.values() if each & used)
+        choices = (each for count in range(len(tested)) for each in itertools.combinations(tested, count + 1))
+        example = dict(self._shape_env.backed_var_to_val)
+        for choice in itertools.islice(choices, _MAX_COMBINATIONS):
+            ones = dict.fromkeys(itertools.chain(*choice), sympy.S.One)
+            if (failing := _failing(tests, example | ones)) and not _failing(torchs, example | ones):
+                yield _Path(ones, example), failing
+
+
+class _Path:
+    """The way through the source where some sizes are 1, and the others are as in the example."""
+
+    def __init__(self, ones: dict[Any, Any], example: dict[Any, Any]) -> None:
+        self._ones, self._example = ones, example
+        self.conditions = [sympy.Eq(symbol, 1) for symbol in ones]
+
+    def value(self, number: Any) -> Any:
+        return self._with_ones(number).xreplace(self._example)
+
+    def repeats(self, call: Call, recording: Recording, first: Outcome, shape_env: Any) -> bool:
+        """Whether the source makes the recorded calls here too, and returns and keeps the same."""
+        if not recording.can_replay:
+            return False
+        replay = Replay(recording, self._same_number)
+        try:
+            with compat.unseen_by_export(), shape_env.suppress_guards(), contextlib.ExitStack() as stack:
+                stack.enter_context(_deciding(self._decide))
+                stack.enter_context(compat.intercept(ShapeEnv, "evaluate_expr", self._refuse_other_guards))
+                for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+                    stack.enter_context(compat.intercept(torch.SymInt, f"__{name}__", self._compare))
+                second = call(replay)
+        except (Diverged, Exception):
+            return False
+        ends = (
+            [repr(each.tree), each.results, [(x.name, x.is_assignment and x.new) for x in each.changes]]
+            for each in (first, second)
+        )
+        return replay.is_finished and replay.same(*ends)
+
+    def _compare(self, compare: Any, _: FrameType, a: Any, b: Any) -> Any:
+        """A plain bool where the ones settle it: `n > 1 and flag` passes a false test on to torch."""
+        test = compare(a, b)
+        settled = self._with_ones(test) if isinstance(test, torch.SymBool) else None
+        return bool(settled) if settled in (sympy.true, sympy.false) else test
+
+    def _decide(self, decide: Callable[[], bool], condition: Any, frame: FrameType) -> bool:
+        if not _is_about_inputs(condition):
+            return decide()
+        condition = sympy.sympify(condition.xreplace(self._ones))
+        outcome = bool(condition.xreplace(self._example))
+        self.conditions.append(condition if outcome else ~condition)
+        return outcome
+
+    def _refuse_other_guards(
+        self, evaluate: Any, _: FrameType, env: Any, x: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if _is_about_inputs(x):
+            raise Diverged
+        return evaluate(env, x, *args, **kwargs)
+
+    def _same_number(self, a: Any, b: Any) -> bool:
+        if not isinstance(a, SYMBOLIC) and not isinstance(b, SYMBOLIC):
+            return repr(a) == repr(b)
+        kinds = {x.node.pytype if isinstance(x, SYMBOLIC) else type(x) for x in (a, b)}
+        return len(kinds) == 1 and self._with_ones(a) == self._with_ones(b)
+
+    def _with_ones(self, number: Any) -> Any:
+        expression = number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+        return sympy.sympify(expression.xreplace(self._ones))
+
+
+@contextlib.contextmanager
+def blaming(fixed: Mapping[Any, str]) -> Iterator[None]:
+    """Adds to an error the lines that fixed a dynamic size, since the failure shows only later."""
+    try:
+        yield
+    except Error as error:
+        if places := list(dict.fromkeys(fixed.values()))[:_PLACES_SHOWN]:
+            note = "A dynamic size is fixed at its value in the example, since it is needed as a plain number"
+            error.args = ("\n  at ".join([f"{error}\n{note}", *places]),)
+        raise
+
+
+def no_stride_guards() -> AbstractContextManager[Any]:
+    """Torch guards on whatever decides a tensor's strides, which a graph's values do not have."""
+
+    def evaluate(original: Any, caller: FrameType, env: Any, *args: Any, **kwargs: Any) -> Any:
+        frames = itertools.islice(traceback.walk_stack(caller), _STRIDE_FRAMES)
+        helpers = (
+            each.f_code.co_name for each, _ in frames if each.f_code.co_filename.startswith(_HELPERS_FOLDER)
+        )
+        is_stride = any(map(_ABOUT_STRIDES.search, helpers))
+        with env.suppress_guards() if is_stride else contextlib.nullcontext():
+            return original(env, *args, **kwargs)
+
+    return compat.intercept(ShapeEnv, "evaluate_expr", evaluate)
+
+
+@contextlib.contextmanager
+def _deciding(decide: Callable[[Callable[[], bool], Any, FrameType], bool]) -> Iterator[None]:
+    """Gives each branch on a size to `decide`, with torch's own decision, the condition and the caller."""
+
+    def as_bool(_: Any, frame: FrameType, test: torch.SymBool) -> bool:
+        while frame.f_back and (
+            frame.f_code.co_filename in _NUMBER_FILES or frame.f_code.co_name == _MIN_MAX
+        ):
+            frame = compat.past_patches(frame.f_back)
+        return decide(test.node.bool_, test.node.expr, frame)
+
+    with (
+        compat.intercept(torch.SymBool, "__bool__", as_bool),
+        compat.intercept(torch.SymBool, "__int__", lambda *args: int(as_bool(*args))),
+    ):
+        yield
+
+
+def _failing(tests: Iterable[Any], sizes: dict[Any, Any]) -> list[Any]:
+    def holds(test: Any) -> bool:
+        try:
+            return not _is_about_inputs(test) or bool(test.xreplace(sizes))
+        except (ArithmeticError, AssertionError):  # A divisor has become 0.
+            return False
+
+    return [test for test in tests if not holds(test)]
+
+
+def _is_about_inputs(expression: Any) -> bool:
+    return bool(expression.free_symbols) and not compat.is_data_dependent(expression)
+
+
+def _may_matter(guard: Any) -> bool:
+    """Torch rules out the sizes at which a view has other strides: `table[:n, :n]` at its full size."""
+    return not isinstance(guard.expr, sympy.Ne) and "IsNonOverlappingAndDense" not in str(guard.expr)
