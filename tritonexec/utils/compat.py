@@ -443,8 +443,11 @@ def _false_elsewhere(test: Any) -> Iterator[None]:
         test.__code__, test.__kwdefaults__ = original.__code__, None
 
 
-def capture_stock_modules(backend: Callable[..., Any]) -> None:
-    """Has Dynamo capture stock modules that it would leave to eager torch. Other backends see no change."""
+def capture_stock_modules(backend: Callable[..., Any]) -> Callable[[], bool]:
+    """Has Dynamo capture stock modules that it would leave to eager torch. Other backends see no change.
+
+    Returns a test of whether Dynamo is capturing its caller for `backend`.
+    """
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables.builder import VariableBuilder
     from torch.nn.modules import transformer
@@ -462,11 +465,14 @@ def capture_stock_modules(backend: Callable[..., Any]) -> None:
                 return wrap_module(builder, module)
         return wrap_module(builder, module)
 
+    def is_capturing() -> bool:
+        return torch.compiler.is_dynamo_compiling() and is_tracing_for_backend()
+
     def is_known_causal(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
         """Torch's version branches on the mask's values, which makes Dynamo skip the whole model."""
-        if torch.compiler.is_dynamo_compiling() and is_tracing_for_backend():
-            return is_causal is True
-        return detect_causal_mask(mask, is_causal, size)
+        return is_causal is True if is_capturing() else detect_causal_mask(mask, is_causal, size)
 
+    vars(is_known_causal)["__prepare_scriptable__"] = lambda: detect_causal_mask  # For `torch.jit.script`.
     VariableBuilder.wrap_module = wrap_recurrent_layers_too  # type: ignore[method-assign, assignment]
     transformer._detect_is_causal_mask = is_known_causal
+    return is_capturing

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tritonexec.errors import UnsupportedError
+from tritonexec.frontends.torch.encoders import padding_dropped
 from tritonexec.utils import compat
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -20,7 +21,7 @@ TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
     """Surrounds a call of the source."""
-    with _traceable_data(), compat.fake_all_arithmetic(), _unedited_arrays():
+    with _traceable_data(), compat.fake_all_arithmetic(), _unedited_arrays(), padding_dropped():
         yield
 
 

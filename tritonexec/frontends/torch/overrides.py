@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 
-from tritonexec.frontends.torch import corrections
+from tritonexec.frontends.torch import corrections, strides
 from tritonexec.frontends.torch.definitions import max_pool1d
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, shape_env_of
 from tritonexec.frontends.torch.owners import identity
@@ -138,4 +138,5 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.istft: istft,
     torch.max_pool1d: max_pool1d,
     F.max_pool1d: _max_pool1d,
+    **strides.WATCHED,
 }

@@ -18,7 +18,7 @@ from torch.export import Dim, ExportedProgram
 
 from tritonexec.errors import Error, GraphError, UnsupportedError
 from tritonexec.frontends.torch import disguise, overrides, replay, size_tests
-from tritonexec.frontends.torch.arguments import Arguments, Axes, distinct, stand_in
+from tritonexec.frontends.torch.arguments import Arguments, Axes, Variation, distinct
 from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER, watched
 from tritonexec.frontends.torch.dynamic_shapes import given_names
 from tritonexec.frontends.torch.exported import Exported, user_inputs
@@ -38,13 +38,16 @@ OWN_FOLDERS = (TORCH_FOLDER, PACKAGE_FOLDER)
 Tensors = Sequence[torch.Tensor]
 
 
-def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
+def trace(
+    source: Any, example_inputs: Any, dynamic_shapes: Any, variation: Variation | None = None
+) -> Exported:
     source = compat.uncompiled(source)
     if not callable(source) or isinstance(source, type):
         raise GraphError(f"expected a function or an instance of a module, got {source!r}")
-    arguments = Arguments.bind(source, example_inputs)
+    arguments = Arguments.bind(source, example_inputs, variation)
     axes = arguments.dynamic_axes(dynamic_shapes)
-    _check_examples(arguments, axes)
+    if not arguments.variation.is_trial:
+        _check_examples(arguments, axes)
     compat.record_lines_of(source)
     owners = Owners.of(source)
     _check_weights(owners)
@@ -53,10 +56,11 @@ def trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         with blaming(tracer.size_tests.fixed):
             program, outcome = tracer.trace()
         verdict = tracer.judge(outcome)
-    verdict.report()
-    # The user's own variables show one call, however many traces it took to judge the source.
-    for repeat in outcome.outside_effects:
-        repeat()
+    if not arguments.variation.is_trial:
+        verdict.report()
+        # The user's own variables show one call, however many traces it took to judge the source.
+        for repeat in outcome.outside_effects:
+            repeat()
     return Exported(
         program,
         CallSignature(arguments.parameters, outcome.tree, tracer.size_tests.guards()),
@@ -136,7 +140,7 @@ class _Tracer:
 
     def _export(self, run: Callable[[Tensors], Any]) -> ExportedProgram:
         names, examples = self.arguments.names, self.arguments.examples
-        tensors = compat.seemingly_on(_devices(self.owners, examples), map(stand_in, examples, names))
+        tensors = compat.seemingly_on(_devices(self.owners, examples), self.arguments.stand_ins())
         flat = _Flat(run, list(self.owners.modules.values()))
         shapes = (tuple(self.axes),) if any(self.axes) else None
         with (
@@ -152,8 +156,7 @@ class _Tracer:
         self, tensors: Tensors, undo: contextlib.ExitStack, mode: contextlib.AbstractContextManager[Any]
     ) -> Outcome:
         """Calls the source. Its changes stay until `undo` is closed."""
-        leaves, count = iter(tensors), self.arguments.positional
-        values = {name: tree.build(leaves) for name, tree in self.arguments.parameters}
+        values, count = self.arguments.values(tensors), self.arguments.positional
         held, layouts = (
             {name: _tensor_ids(value) for name, value in values.items()},
             list(map(layout_of, tensors)),
