@@ -11,7 +11,8 @@ from torch.export import ExportedProgram
 from tritonexec.errors import GraphError
 from tritonexec.frontends.torch.exported import describe, read_pt2
 from tritonexec.frontends.torch.importer import import_graph
-from tritonexec.frontends.torch.size_tests import blaming, no_stride_guards
+from tritonexec.frontends.torch.premises import capture, capture_exported
+from tritonexec.frontends.torch.size_tests import no_stride_guards
 from tritonexec.frontends.torch.tracing import trace
 from tritonexec.ir.graph import Graph
 from tritonexec.utils.compat import TRACE_LOCK
@@ -20,16 +21,22 @@ __all__ = ["from_torch", "load_pt2"]
 
 
 def from_torch(
-    source: Any, example_inputs: Any = None, dynamic_shapes: Any = None, device_names: Collection[str] = ()
+    source: Any,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
+    device_names: Collection[str] = (),
+    caller_guards_layouts: bool = False,
 ) -> Graph:
     """Nodes inside a submodule whose qualified name is in `device_names` get that virtual device."""
     is_exported = isinstance(source, ExportedProgram)
     if is_exported and dynamic_shapes is not None:
         raise GraphError("an exported program already has its shapes: give dynamic_shapes to torch.export")
     with TRACE_LOCK, no_stride_guards():
-        exported = describe(source) if is_exported else trace(source, example_inputs, dynamic_shapes)
-        with blaming(exported.fixed_sizes):
-            return import_graph(exported, device_names)
+        if is_exported:
+            return capture_exported(describe(source), device_names)
+        if caller_guards_layouts:
+            return import_graph(trace(source, example_inputs, dynamic_shapes), device_names)
+        return capture(source, example_inputs, dynamic_shapes, device_names)[1]
 
 
 def load_pt2(path: str | os.PathLike[str], device_names: Collection[str] = ()) -> Graph:
