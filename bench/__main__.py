@@ -1,8 +1,8 @@
 """Measures tritonexec beside eager PyTorch and torch.compile, and checks every answer.
 
-With a GPU and no arguments it takes all measurements, within ten minutes on 16 cores. With no GPU it
-reports launches, arenas and compile times for sm_90, and the host's share of a call.
-`python -m bench kernels` prints the counted costs of each kernel.
+With a GPU it times the headline models first, and stops within ten minutes. Run it again to go on with the
+rest, and with the slow peers. With no GPU it reports launches, arenas and compile times for sm_90, and the
+host's share of a call. `python -m bench kernels` prints the counted costs of each kernel.
 """
 
 from __future__ import annotations
@@ -20,17 +20,28 @@ from pathlib import Path
 
 import torch
 
-from bench import generation, growth, kernels
+from bench import kernels
 from bench.chart import draw
-from bench.jobs import Job, run_jobs
-from bench.report import Report, format_report, is_peer, make_report, read_report, went_wrong
+from bench.device import is_rehearsal
+from bench.jobs import OUT_OF_TIME, Job, Limits, run_jobs
+from bench.report import (
+    Report,
+    format_record,
+    format_report,
+    has_figures,
+    is_peer,
+    make_report,
+    read_report,
+    went_wrong,
+)
 from bench.runners import RUNNERS
+from bench.schedule import STUDIES, plan_jobs
 from bench.worker import Record
 from bench.workloads import WORKLOADS
+from tritonexec.utils.atomic import write_atomically
 
-STUDIES = ("dynamic", "generate", "scaling", "soak", "sanitizer")
 DEFAULT_MINUTES = 9.5
-TUNING_SECONDS = 8  # A guess at what our tuner adds to a workload's turn.
+HOST_BYTES_PER_PROCESS = 8 << 30  # With Inductor's compilers, and a 1B model's weights.
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -48,7 +59,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--minutes",
         type=float,
-        help=f"drop what is unfinished by then (on a GPU without --jobs: {DEFAULT_MINUTES})",
+        help=f"leave what is unfinished by then to the next run (on a GPU without --jobs: {DEFAULT_MINUTES})",
     )
     add("--output", type=Path, default=Path("bench-results"), help="the folder for JSON, chart and logs")
     add("--show", type=Path, metavar="JSON", help="print and draw an earlier report, and measure nothing")
@@ -57,88 +68,78 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"there is no {', '.join(unknown)}; choose from {', '.join(names)}")
     if options.jobs is not None and options.jobs < 1:
         parser.error("--jobs must be at least 1")
-    options.names = list(dict.fromkeys(options.names)) or names
-    options.small |= options.interpret
+    options.resumes = not options.names and options.runners == list(RUNNERS)
+    options.names = options.names or names
     has_gpu = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
     options.device = "cpu" if options.interpret else "cuda" if has_gpu else None
-    is_preset = options.device == "cuda" and options.jobs is None
-    options.minutes = options.minutes or (DEFAULT_MINUTES if is_preset else math.inf)
-    options.jobs = options.jobs or (2 * len(os.sched_getaffinity(0)) if is_preset else 1)
+    options.small |= options.interpret or is_rehearsal()
     return options
 
 
-def plan_jobs(
-    names: Sequence[str], runners: Sequence[str], device: str | None, small: bool
-) -> list[list[Job]]:
-    """The stages of a run. Inductor's tuner takes minutes, so it comes last."""
-    first: list[Job] = []
-    second: list[Job] = []
-    where = {"device": device or "cpu", "small": small}
-    together = [name for name in RUNNERS if name in runners and name != "compile-tuned"]
-    for name in (name for name in names if name in WORKLOADS):
-        if device is None:
-            first.append(Job("host.offline", {"workload": name, "small": small}))
-            continue
-        if together:
-            seconds = len(together) + TUNING_SECONDS * ("tritonexec-tuned" in together)
-            first.append(Job("comparison.compare", {"workload": name, "runners": together, **where}, seconds))
-        if "compile-tuned" in runners:
-            arguments = {"workload": name, "runners": ["compile-tuned"], **where}
-            second.append(Job("comparison.compare", arguments, compiles_in_turn=True))
-    if "dynamic" in names:
-        first.append(Job("dynamic.sweep", where))
-        if device:
-            streamed = [
-                name for name in ("eager", "compile", "reduce-overhead", "tritonexec") if name in runners
-            ]
-            first.append(Job("dynamic.against_static", where))
-            first += [Job("dynamic.stream", {"runner": name, **where}) for name in streamed]
-    if "generate" in names and device:
-        first += [
-            Job(
-                "generation.generate", {"runner": name, "batch": batch, **where}, 12 if name == "eager" else 3
-            )
-            for batch in generation.BARE_STEPS
-            for name in generation.RUNNERS
-            if name in runners
-        ]
-    if "soak" in names and device:
-        first.append(Job("robustness.soak", {"workload": "bert_1x128", **where}))
-    if "scaling" in names:
-        second += [Job("host.scaling", {"nodes": nodes}) for nodes in ((10, 100) if small else (1000, 10000))]
-        second += [
-            Job("growth.scaling", {"workload": make.__name__, "length": length})
-            for make, size in growth.SIZES.items()
-            for length in ((2,) if small else (size, 10 * size))
-        ]
-    if "sanitizer" in names and device == "cuda":
-        second += [
-            Job("robustness.sanitize", {"tool": tool, "device": device}) for tool in ("memcheck", "racecheck")
-        ]
-    return [first, second]
+def limits_of(options: argparse.Namespace) -> Limits:
+    if options.device != "cuda":
+        return Limits(options.jobs or 1, seconds=60 * (options.minutes or math.inf))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    processes = max(1, min(len(os.sched_getaffinity(0)) // 2, memory // HOST_BYTES_PER_PROCESS))
+    minutes = options.minutes or (math.inf if options.jobs else DEFAULT_MINUTES)
+    return Limits(options.jobs or processes, torch.cuda.mem_get_info()[0] / 2**30, 60 * minutes)
 
 
-def measure(options: argparse.Namespace) -> Report:
-    stages = plan_jobs(options.names, options.runners, options.device, options.small)
-    if not any(stages):
+def earlier_report(options: argparse.Namespace) -> Report:
+    """What is in the output folder, if it was measured on this machine with this code. Or an empty report."""
+    empty = make_report([], options.device, options.small, 0)
+    with contextlib.suppress(OSError, ValueError):
+        found = read_report(options.output / "report.json")
+        if all(found.get(key) == empty[key] for key in ("machine", "small")):
+            return found
+    return empty
+
+
+def unfinished(jobs: Sequence[Job], records: Sequence[Record]) -> list[Job]:
+    cut_off = {each["job"] for each in records if each.get("skipped") == OUT_OF_TIME}
+    finished = {each["job"] for each in records} - cut_off
+    return [job for job in jobs if job.label not in finished]
+
+
+def measure(options: argparse.Namespace) -> tuple[Report, list[Record]]:
+    """The report, and those of its records that this run took."""
+    jobs = plan_jobs(options.names, options.runners, options.device, options.small)
+    if not jobs:
         sys.exit(f"measuring {', '.join(options.names)} needs a GPU")
-    records: list[Record] = []
-    start = time.monotonic()
-    with contextlib.suppress(KeyboardInterrupt):
-        run_jobs(stages, options.jobs, options.output / "logs", 60 * options.minutes, records)
-    report = make_report(records, options.device, options.small, time.monotonic() - start)
-    (options.output / "report.json").write_text(json.dumps(report, indent=1) + "\n")
-    return report
+    earlier, start = earlier_report(options), time.monotonic()
+    if options.resumes:
+        jobs = unfinished(jobs, earlier["records"]) or jobs
+    labels = {job.label for job in jobs}
+    kept, new = [each for each in earlier["records"] if each["job"] not in labels], list[Record]()
+
+    def write(waiting: Sequence[Job]) -> Report:
+        left = [job.labelled(job.subject | {"skipped": OUT_OF_TIME}) for job in waiting]
+        seconds = (earlier["seconds"] if kept else 0) + time.monotonic() - start
+        report = make_report([*kept, *new, *left], options.device, options.small, seconds)
+        with write_atomically(options.output / "report.json") as file:
+            file.write(json.dumps(report, indent=1).encode() + b"\n")
+        return report
+
+    def note(record: Record | None, waiting: Sequence[Job]) -> None:
+        if record is not None:
+            new.append(record)
+            print(format_record(record), file=sys.stderr, flush=True)
+        write(waiting)
+
+    print(
+        f"Starting {len(jobs)} jobs. Results are written to {options.output} as they come.", file=sys.stderr
+    )
+    return write(run_jobs(jobs, limits_of(options), options.output / "logs", note)), new
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exits with 1 if tritonexec failed or gave a wrong answer anywhere. A missed target is only noted."""
+    """Exits with 1 if tritonexec failed, gave a wrong answer or timed nothing. A missed target is noted."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if [*arguments[:1]] == ["kernels"]:
         return kernels.main(arguments[1:])
     options = parse(arguments)
     if options.show is None:
-        report = measure(options)
+        report, new = measure(options)
     else:
         try:
             report = read_report(options.show)
@@ -148,6 +149,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if chart := draw(report):
         options.output.mkdir(parents=True, exist_ok=True)
         (options.output / "speedup.svg").write_text(chart, encoding="utf-8")
+    if (
+        options.show is None
+        and options.resumes
+        and any(each.get("skipped") == OUT_OF_TIME for each in report["records"])
+    ):
+        print("Run the same command again to go on.", file=sys.stderr)
+    if options.show is None and not any(map(has_figures, new)):
+        print("Nothing was timed. See the logs, or allow more --minutes.", file=sys.stderr)
+        return 1
     return int(any(went_wrong(each) and not is_peer(each) for each in report["records"]))
 
 

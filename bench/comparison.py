@@ -59,7 +59,7 @@ def compare(workload: str, runners: Sequence[str], device: str, small: bool) -> 
                 right = answer
                 if RUNNERS[name].quantises:
                     right = Answer(dequantised_by_torchao(copy.deepcopy(module), str(spec.weights)), sets[0])
-                _measure(ready[name], RUNNERS[name].captured, sets, right, where, record)
+                _measure(ready.pop(name), RUNNERS[name].captured, sets, right, where, record)
         yield record | shared
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import gc
+import math
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,6 +19,16 @@ Call = Callable[[], Any]
 
 ROUNDS = 7
 ROUND_SECONDS = 0.03
+
+
+@cache
+def is_rehearsal() -> bool:
+    """On the tests' simulated GPU every study runs and checks its answers, and no clock is read."""
+    return torch.cuda.is_available() and torch.cuda.get_device_name().startswith("Simulated")
+
+
+def now() -> float:
+    return math.nan if is_rehearsal() else time.perf_counter()
 
 
 @dataclass(frozen=True)
@@ -38,14 +49,14 @@ class Device:
         def one_round(repeats: int) -> float:
             sequence = [*calls] * repeats
             self.synchronize()
-            start = time.perf_counter()
+            start = now()
             for call in sequence:
                 call()
             self.synchronize()
-            return (time.perf_counter() - start) / repeats
+            return (now() - start) / repeats
 
         seconds = one_round(1)
-        if seconds > 10 * ROUND_SECONDS and not self.is_gpu:  # The interpreter, which needs no finer figure.
+        if is_rehearsal() or (seconds > 10 * ROUND_SECONDS and not self.is_gpu):  # No finer figure is needed.
             return seconds / len(calls) * 1e6
         for _ in range(3):  # torch.compile records its CUDA graphs on later calls, and clocks have to rise.
             seconds = one_round(max(1, int(ROUND_SECONDS / seconds)))
@@ -54,7 +65,7 @@ class Device:
 
     def copy_bandwidth(self) -> float:
         """Bytes read and written per second by a copy that is far larger than the caches."""
-        source = torch.rand(1 << (28 if self.is_gpu else 22), device=self.name)
+        source = torch.rand(1 << (28 if self.is_gpu and not is_rehearsal() else 22), device=self.name)
         return 2e6 * source.nbytes / self.microseconds([partial(torch.empty_like(source).copy_, source)])
 
     def captured(self, call: Call) -> Call:
@@ -109,6 +120,7 @@ class Device:
 @contextmanager
 def compile_clock(record: dict[str, Any]) -> Iterator[None]:
     """Notes the time that passes, and the CPU time of this process and of the compilers that it ran."""
-    wall, cpu = time.perf_counter(), sum(os.times()[:4])
+    wall, cpu = now(), sum(os.times()[:4])
     yield
-    record.update(compile_s=time.perf_counter() - wall, compile_cpu_s=sum(os.times()[:4]) - cpu)
+    if not is_rehearsal():
+        record.update(compile_s=now() - wall, compile_cpu_s=sum(os.times()[:4]) - cpu)

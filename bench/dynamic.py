@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import statistics
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 import tritonexec as tx
 from bench.answers import Answer
-from bench.device import Device
+from bench.device import Device, now
 from bench.host import without_kernels
 from bench.runners import Function
 from bench.worker import TURN, Record, Study, noting_failure
@@ -58,9 +57,9 @@ def sweep(device: str, small: bool) -> Study:
         seconds = []
         for x in map(request, range(1, longest + 1)):
             where.synchronize()
-            start = time.perf_counter()
+            start = now()
             ex(x)
-            seconds.append(time.perf_counter() - start)
+            seconds.append(now() - start)
     yield {
         "lengths": longest,
         "plans": len(ex.program.plans),

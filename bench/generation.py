@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import tritonexec as tx
-from bench.device import Device, compile_clock
+from bench.device import Device, compile_clock, now
 from bench.llama import LlamaConfig
 from bench.worker import TURN, Record, Study, noting_failure
 
@@ -65,10 +64,10 @@ def _seconds(where: Device, call: Callable[..., object]) -> float:
     times = []
     for _ in range(_ROUNDS):
         where.synchronize()
-        start = time.perf_counter()
+        start = now()
         call()
         where.synchronize()
-        times.append(time.perf_counter() - start)
+        times.append(now() - start)
     return min(times)
 
 

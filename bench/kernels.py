@@ -23,7 +23,7 @@ def build(workload: str, target: str = "sm_90", small: bool = False) -> Plan:
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench kernels", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"the workloads (default: all): {', '.join(WORKLOADS)}")
-    parser.add_argument("--target", default="sm_90", choices=("sm_80", "sm_90"), help="the default is sm_90")
+    parser.add_argument("--target", default="sm_90", help="the architecture (default: sm_90)")
     parser.add_argument("--small", action="store_true", help="use the small configurations")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in WORKLOADS]:

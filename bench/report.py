@@ -13,9 +13,12 @@ from typing import Any
 import torch
 
 import tritonexec as tx
+from bench.device import is_rehearsal
+from bench.jobs import OUT_OF_TIME
 from bench.runners import RUNNERS
 from bench.worker import Record
 from bench.workloads import WORKLOADS
+from tritonexec.program.saved.plans import fingerprint
 
 VERSION = 1
 BOUND_RUN_US = 3.5  # The target for the smallest graph.
@@ -32,6 +35,9 @@ def make_report(records: Sequence[Record], device: str | None, small: bool, seco
         "torch": str(torch.__version__),
         "triton": metadata.version("triton"),
         "tritonexec": tx.__version__,
+        "sources": fingerprint([])["sources"],
+        "device": device,
+        "is_simulated": is_rehearsal(),
     }
     rated = [_rated(each, records) for each in records]
     return {"version": VERSION, "machine": machine, "small": small, "seconds": seconds, "records": rated}
@@ -51,6 +57,10 @@ def is_peer(record: Record) -> bool:
 
 def went_wrong(record: Record) -> bool:
     return "failure" in record or record.get("correct") is False
+
+
+def has_figures(record: Record) -> bool:
+    return "failure" not in record and "skipped" not in record
 
 
 def _rated(record: Record, records: Sequence[Record]) -> Record:
@@ -173,6 +183,12 @@ def _table(records: Sequence[Record]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns))
 
 
+def format_record(record: Record) -> str:
+    """One line, to show a result as it comes."""
+    figure = f"{record['us']:.1f} µs" if "us" in record else "done"
+    return f"{record['job']} {record.get('runner', '')}: {_note(record, small=True) or figure}"
+
+
 def describe_machine(report: Report) -> str:
     machine = report["machine"]
     sizes = ", small configurations" if report["small"] else ""
@@ -180,14 +196,22 @@ def describe_machine(report: Report) -> str:
     return f"{machine['gpu'] or 'No GPU'}, {machine['cores']} cores, {versions}{sizes}"
 
 
+def _subject(record: Record) -> str:
+    return str(record.get("job") or f"{record['study']} {record.get('workload', '')}".strip())
+
+
 def format_report(report: Report) -> str:
     order = {name: position for position, name in enumerate(WORKLOADS)}
     sections = [f"{describe_machine(report)}. Measured in {report['seconds']:.0f} s."]
+    if report["machine"].get("is_simulated"):
+        sections = [f"{describe_machine(report)}. A rehearsal: nothing was timed, and no GPU was used."]
+    if left := [each for each in report["records"] if each.get("skipped") == OUT_OF_TIME]:
+        sections.append(f"Not measured, for lack of time: {', '.join(map(_subject, left))}.")
     for study, title in _TITLES.items():
         records = [
             {"runner": ", ".join(each.get("runners", [])), **each, "note": _note(each, report["small"])}
             for each in report["records"]
-            if each["study"] == study
+            if each["study"] == study and each not in left
         ]
         if records:
             records.sort(key=lambda each: (order.get(each.get("workload", ""), 0), not is_peer(each)))

@@ -15,7 +15,7 @@ import torch
 
 import tritonexec as tx
 from bench.answers import Answer
-from bench.device import Device
+from bench.device import Device, is_rehearsal
 from bench.worker import TURN, Study
 from bench.workloads import WORKLOADS
 
@@ -68,6 +68,13 @@ def soak(workload: str, device: str, small: bool) -> Study:
 
 def sanitize(tool: str, device: str) -> Study:
     """Runs this module, and so the small models, under one of compute-sanitizer's tools."""
+    if is_rehearsal():  # The tool needs a real GPU.
+        yield {
+            "tool": tool,
+            "summary": "run without the tool",
+            "correct": run_small_models(device, SANITIZED),
+        }
+        return
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
     if program is None:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import tritonexec as tx
+from bench.device import is_rehearsal
 from bench.quantising import with_torchao
 from bench.workloads import Inputs, Workload
 
@@ -62,14 +63,14 @@ def _tuned_torch_compile(module: nn.Module, inputs: Inputs, workload: Workload) 
 
 
 def _aot_inductor(module: nn.Module, inputs: Inputs, workload: Workload) -> Function:
+    if is_rehearsal():  # A package calls the driver itself, so the program is only exported.
+        return torch.export.export(module, inputs).module()
     from torch._inductor import aoti_compile_and_package, aoti_load_package
 
     package = aoti_compile_and_package(torch.export.export(module, inputs))
     return aoti_load_package(package, run_single_threaded=True)  # Without that, it cannot be captured.
 
 
-# In the order of measurement. A capture that fails can spoil its process, so captures come last. The
-# default plan is made before the tuned one, or it would find the tuner's winners in the cache.
 RUNNERS = {
     "eager": Runner(lambda module, *_: module, compiles=False),
     "compile": _torch_compile(None),

@@ -6,20 +6,29 @@ yields records. They go to standard output as lines of JSON, and a line on stand
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import importlib
 import json
+import math
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+import torch._dynamo  # Both compilers import it on first use, and imports are not compile time.
+
+from bench.device import is_rehearsal
+
 Record = dict[str, Any]
 Study = Iterator[Record]
 
 TURN: Record = {"waiting": True}
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 @contextmanager
@@ -29,24 +38,34 @@ def noting_failure(record: Record) -> Iterator[None]:
         yield
     except Exception as error:
         traceback.print_exc()
-        record["failure"] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        if isinstance(error, torch.OutOfMemoryError):
+            record["skipped"] = "it does not fit in this GPU's memory"
+        else:
+            record["failure"] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+def _without_nans(record: Record) -> Record:
+    """A rehearsal's clock gives NaN, and so does every figure that comes from it."""
+    return {
+        key: value for key, value in record.items() if not (isinstance(value, float) and math.isnan(value))
+    }
 
 
 def main(study: str, arguments: str) -> None:
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # Or it might stay paused for ever.
     channel = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever a library prints goes to the log.
     outcome: Record = {}
     with noting_failure(outcome):
-        import torch
-        import torch._dynamo  # Both compilers import it on first use, and imports are not compile time.
-
         torch.set_grad_enabled(False)
+        if is_rehearsal():  # Inductor launches its kernels through a driver that is not simulated.
+            torch.compiler.set_stance("force_eager")
         module, _, function = study.rpartition(".")
         for record in getattr(importlib.import_module(f"bench.{module}"), function)(**json.loads(arguments)):
             if record == TURN:  # Or each collection would walk all that the compilers left behind.
                 gc.collect()
                 gc.freeze()
-            print(json.dumps(record), file=channel)
+            print(json.dumps(_without_nans(record)), file=channel)
             if record == TURN and not sys.stdin.readline():
                 break
     print(json.dumps({"finished": True, **outcome}), file=channel)

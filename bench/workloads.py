@@ -28,6 +28,7 @@ class Workload:
     is_model: bool = False
     has_state: bool = False
     memory_bound: bool = False  # At best it moves its inputs, outputs and matrices once, as fast as a copy.
+    gib: float = 0.3  # The most that its weights, state, inputs and outputs take.
     max_launches: int | None = None
     speedup: float | None = None  # The target against the fastest peer.
     copy_share: float | None = None  # The target as a share of a copy's bandwidth.
@@ -228,8 +229,11 @@ def _decode(small: bool, **sizes: int) -> Built:
     )
 
 
-def _streaming(make: Callable[[bool], Built]) -> Workload:
-    return Workload(make, memory_bound=True, max_launches=1, copy_share=0.97)
+_DECODER_GIB = 2.9
+
+
+def _streaming(make: Callable[[bool], Built], gib: float = 0.6) -> Workload:
+    return Workload(make, memory_bound=True, gib=gib, max_launches=1, copy_share=0.97)
 
 
 def _model(make: Callable[[bool], Built], max_launches: int, speedup: float, **traits: Any) -> Workload:
@@ -240,13 +244,15 @@ def _decoder(
     per_layer: int, against: tuple[str, float], weights: str | None = None, **sizes: int
 ) -> Workload:
     launches = per_layer * LlamaConfig.layers + 3
-    return Workload(partial(_decode, **sizes), True, True, True, launches, weights=weights, against=against)
+    return Workload(
+        partial(_decode, **sizes), True, True, True, _DECODER_GIB, launches, weights=weights, against=against
+    )
 
 
 WORKLOADS = {
     "add_sub_4": Workload(partial(_add_sub, 4), max_launches=1, call_us=10),
     "add_sub_1m": Workload(partial(_add_sub, 2**20), max_launches=1, call_us=10),
-    "add_sub_64m": _streaming(partial(_add_sub, 2**26)),
+    "add_sub_64m": _streaming(partial(_add_sub, 2**26), gib=1.3),
     "bias_gelu": _streaming(_bias_gelu),
     "transpose_add": _streaming(_transpose_add),
     "pixel_shuffle": _streaming(_pixel_shuffle),
@@ -272,7 +278,9 @@ WORKLOADS = {
     "resnet50_32": _model(partial(_resnet, 32), 58, 1.35),
     "mobilenet_v2_1": _model(_mobilenet, 55, 1.5),
     "convnext_t_1": _model(_convnext, 83, 1.5),
-    "decode_1b": _model(_decode, 6 * LlamaConfig.layers + 3, 1.35, has_state=True, memory_bound=True),
+    "decode_1b": _model(
+        _decode, 6 * LlamaConfig.layers + 3, 1.35, has_state=True, memory_bound=True, gib=_DECODER_GIB
+    ),
     "decode_1b_8k": _decoder(6, ("decode_1b", 1.05), context=8192),
     "decode_1b_x8": _decoder(6, ("decode_1b", 1.25), sequences=8),
     "decode_1b_int8": _decoder(5, ("decode_1b", 1 / 1.6), "int8"),

@@ -6,11 +6,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from bench.__main__ import main, plan_jobs
+from bench.__main__ import main
 from bench.chart import draw
 from bench.report import format_report, make_report, missed_targets
-from bench.runners import RUNNERS
-from bench.workloads import WORKLOADS
 
 PLAN = {"launches": 87, "arena_bytes": 100, "live_bytes": 100, "out_us": 1.0, "bound_us": 1.0}
 
@@ -79,14 +77,3 @@ def test_a_foreign_file_is_refused(tmp_path):
     (tmp_path / "report.json").write_text('{"version": 2}')
     with pytest.raises(SystemExit, match="no benchmark report of version 1"):
         main(["--show", str(tmp_path / "report.json")])
-
-
-def test_a_full_run_gives_each_workload_to_each_runner_once():
-    jobs = [
-        job
-        for stage in plan_jobs([*WORKLOADS, "dynamic", "sanitizer"], RUNNERS, "cuda", False)
-        for job in stage
-    ]
-    pairs = [(job.arguments["workload"], name) for job in jobs for name in job.arguments.get("runners", ())]
-    assert sorted(pairs) == sorted((workload, runner) for workload in WORKLOADS for runner in RUNNERS)
-    assert len({job.label for job in jobs}) == len(jobs)

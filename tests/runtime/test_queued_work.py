@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -89,7 +89,7 @@ def test_first_runs_while_another_thread_waits_for_the_device(device):
     program, x = tx.compile(graph(two_kernels, x=[4]), device=device).program, torch.ones(4, device=device)
     with ThreadPoolExecutor(1) as pool:
         results = pool.submit(lambda: [tx.Executor(program)(x) for _ in range(100)])
-        while not results.done():
+        while wait([results], timeout=0.001).not_done:
             torch.cuda.synchronize()
     assert all(same(y, two_kernels(None, x.cpu())) for y in results.result())
 

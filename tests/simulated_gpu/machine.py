@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 HOST = "host"
-RUNTIME = ctypes.CDLL(None)  # runtime.c, which was preloaded.
+RUNTIME = ctypes.PyDLL(None)  # runtime.c. Holding the GIL stops other threads from outrunning `catch_up`.
 RUNTIME.simulated_context.restype = RUNTIME.simulated_capture_mode.restype = ctypes.POINTER(ctypes.c_int)
 RUNTIME.simulated_describe.argtypes = [
     ctypes.c_int,
