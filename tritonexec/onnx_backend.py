@@ -10,7 +10,6 @@ import torch
 
 import tritonexec as tx
 from tritonexec.frontends.onnx import from_onnx, require_onnx
-from tritonexec.ir.blame import as_graph_error
 from tritonexec.runtime.tensors import to_numpy
 
 require_onnx()
@@ -58,12 +57,18 @@ class Backend(base.Backend):
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[np.ndarray, ...]:
         names = [name for name in node.input if name]
-        with as_graph_error("the inputs must be arrays of ONNX's element types"):
-            given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs))
-            if missing := [name for name in names if name not in given]:
-                raise tx.BindingError(f"there is no value for the input {missing[0]!r}")
-            arrays = {name: np.asarray(_operand(given[name])) for name in names}
-            declared = [_value_info(name, each) for name, each in arrays.items()]
+        given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs))
+        if missing := [name for name in names if name not in given]:
+            raise tx.BindingError(f"there is no value for the input {missing[0]!r}")
+        operands = {name: _operand(given[name]) for name in names}
+        try:
+            arrays = {name: np.asarray(each) for name, each in operands.items()}
+            types = {name: onnx.helper.np_dtype_to_tensor_dtype(each.dtype) for name, each in arrays.items()}
+        except (KeyError, TypeError, ValueError) as error:
+            raise tx.GraphError(f"the inputs must be arrays of ONNX's element types: {error}") from None
+        declared = [
+            onnx.helper.make_tensor_value_info(name, types[name], x.shape) for name, x in arrays.items()
+        ]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         opset = onnx.helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
         model = onnx.helper.make_model(
@@ -77,11 +82,6 @@ class Backend(base.Backend):
         if kind == "CUDA":
             return (index or "0").isdecimal() and int(index or 0) < torch.cuda.device_count()
         return kind == "CPU"
-
-
-def _value_info(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
-    element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    return onnx.helper.make_tensor_value_info(name, element_type, array.shape)
 
 
 def _operand(value: Any) -> Any:

@@ -40,6 +40,8 @@ MODELS = {
     "gpt_neo": ("gpt_neo", {"attention_types": [[["local"], 1]], "window_size": 4, "num_layers": 1}),
     "bart": ("bart", DECODER),
     "pegasus": ("pegasus", DECODER),
+    "mvp": ("mvp", DECODER),
+    "trocr": ("trocr", DECODER | {"use_learned_position_embeddings": False, "pad_token_id": 1}),
     "mistral": ("mistral", {"sliding_window": 6}),
 }
 
@@ -108,7 +110,9 @@ def test_dynamic_rope_scaling_is_right_or_refused(device):
         assert_same_tokens(generator, model, prompts(200))
 
 
-@pytest.mark.parametrize("name", ["gpt_neo", "bart", pytest.param("pegasus", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name", ["gpt_neo", "bart", *(pytest.param(x, marks=pytest.mark.long) for x in ("pegasus", "mvp"))]
+)
 def test_masks_and_positions_taken_from_the_length_of_the_cache(name, device):
     for inputs in (prompts(7), prompts(131, 2), padded(prompts(3, 1), 2)):
         assert_same_tokens(*pair(name, device), inputs)
@@ -123,6 +127,19 @@ def test_padding_between_tokens_is_right_or_refused(name, device):
         assert_same_tokens(*pair(name, device), inputs)
     except tx.UnsupportedError as error:
         assert "padding between its tokens" in str(error)
+
+
+@pytest.mark.long
+def test_positions_counted_from_the_pad_tokens_are_right_or_refused(device):
+    def with_pad_token(inputs):
+        return inputs | {"input_ids": inputs["input_ids"].clamp(min=2).where(inputs["attention_mask"] > 0, 1)}
+
+    for lengths in [(7, 2), (131,)]:
+        assert_same_tokens(*pair("trocr", device), with_pad_token(prompts(*lengths)))
+    try:
+        assert_same_tokens(*pair("trocr", device), with_pad_token(prompts(131, 3)))
+    except tx.UnsupportedError as error:
+        assert "pad tokens" in str(error)
 
 
 @pytest.mark.long

@@ -13,7 +13,7 @@ import torch
 from tritonexec.errors import UnsupportedError
 from tritonexec.ir.blame import node_label
 from tritonexec.ir.graph import Graph, Input, Node, Output, State
-from tritonexec.ir.primitives import Pointwise, Reduce, Reshape
+from tritonexec.ir.primitives import Pointwise, Reduce, Reshape, Scan
 from tritonexec.ir.primitives.reference import evaluate
 from tritonexec.ir.specialise import map_expressions, symbols_in
 from tritonexec.ir.symbolic.expr import Dim
@@ -29,6 +29,14 @@ def counts_back_from_last_key(graph: Graph, capacity: int) -> bool:
 
     map_expressions(tuple(node.op for node in graph.nodes), note)
     return any(capacity + shift - _chunk_length(graph) in sizes for shift in (-1, 0, 1))
+
+
+def counts_within_chunk(graph: Graph) -> bool:
+    """Whether the model numbers its tokens by a running count, as of those that are not the pad token."""
+    scans = ((node.type, node.op.axis) for node in graph.nodes if isinstance(node.op, Scan))
+    return any(
+        x.dtype in (torch.int32, torch.int64) and x.shape[axis] == _chunk_length(graph) for x, axis in scans
+    )
 
 
 def with_whole_prompt(graph: Graph) -> Graph:

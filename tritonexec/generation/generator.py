@@ -20,6 +20,7 @@ from tritonexec.generation import assumptions, sampling
 from tritonexec.generation.request import Request, defaults_of, read_request
 from tritonexec.generation.turns import Turns
 from tritonexec.ir.graph import Graph
+from tritonexec.ir.json.typed import instance_of, with_fields
 from tritonexec.program.buckets import bucket_of
 from tritonexec.program.saved.contents import read_saved, save_program
 from tritonexec.runtime.tensors import duplicate
@@ -42,6 +43,7 @@ class Traits:
     reads_cache_length: bool = False  # Padding then moves the text, so none may be added or dropped.
     window: int | None = None  # In longer text than this, it matters how many slots lie between two tokens.
     restart_length: int | None = None  # Text that reaches this length is read again from its start.
+    counts_pad_tokens: bool = False  # It would forget those of a prompt's earlier chunks.
 
 
 class TextGenerator:
@@ -124,7 +126,11 @@ class TextGenerator:
             raise GraphError(
                 f"{saved.name} is not a generator of version 1 to {VERSION}, as `TextGenerator.save` writes"
             )
-        limits, traits = (fields["max_length"], fields["max_batch"]), Traits(**fields.get("traits", {}))
+        with_fields(fields, f"the generator in {saved.name}", max_length=int, max_batch=int, defaults=dict)
+        limits, traits = (
+            (fields["max_length"], fields["max_batch"]),
+            instance_of(Traits, fields.get("traits", {})),
+        )
         generator = object.__new__(cls)
         generator._start(Executor(saved.on(device)), *limits, fields["defaults"], traits)
         return generator
@@ -141,6 +147,11 @@ class TextGenerator:
             )
         if not 0 <= int(prompts.min()) <= int(prompts.max()) < self._vocabulary:
             raise BindingError(f"input_ids must be from 0 to {self._vocabulary - 1}")
+        if self._traits.counts_pad_tokens and length > self._chunk and (prompts == request.pad_token).any():
+            raise UnsupportedError(
+                f"this model counts its pad tokens, so a prompt of over {self._chunk} tokens can have none: "
+                "pass such rows one at a time, without padding"
+            )
         passes_window = window is not None and int(request.span.sum(1).max()) + request.new_tokens > window
         if passes_window and not request.span.equal(request.mask):
             raise UnsupportedError(
@@ -267,5 +278,6 @@ def trace_step(model: Any, max_length: int, max_batch: int) -> tuple[Graph, Trai
         reads_length,
         0 if reads_length or step.is_right_aligned else steps.shortest_window(model),
         steps.restart_length(model, max_length) if assumptions.reads_last_position(graph) else None,
+        reads_length and assumptions.counts_within_chunk(graph),
     )
     return steps.with_model_names(graph), traits

@@ -65,7 +65,8 @@ class Request:
         """
         lengths = self.mask.sum(1)
         width = int(lengths.max()) + (int(self.mask.int().argmax(1).min()) if keeps_padding else 0)
-        prompts = (self.given * self.mask).gather(1, self.mask.argsort(dim=1, stable=True))
+        ids = self.given.clamp(min=0) if keeps_padding else self.given * self.mask
+        prompts = ids.gather(1, self.mask.argsort(dim=1, stable=True))
         return prompts[:, -width:], width - lengths
 
     @property

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import cache_utils
 
 from tritonexec.errors import Error, UnsupportedError
@@ -66,7 +67,8 @@ class Step(nn.Module):
         """
         cache = _Cache(self, filled, tokens.shape[1])
         positions = (cache.new_slots - starts[:, None]).clamp(min=0)
-        logits = self._logits(tokens.clamp(min=0), cache, cache.shown_slots >= starts[:, None], positions)
+        with _RangesOfKnownLength():
+            logits = self._logits(tokens.clamp(min=0), cache, cache.shown_slots >= starts[:, None], positions)
         chosen = next_tokens(logits, seen, settings)
         seen.scatter_(1, chosen.clamp(min=0), True)
         filled += tokens.shape[1]
@@ -118,6 +120,26 @@ def with_model_names(graph: Graph) -> Graph:
     aliases = {own(alias): own(name) for alias, name in graph.weight_names.aliases.items()}
     baked = {own(name): tensor for name, tensor in graph.weight_names.baked.items()}
     return dataclasses.replace(graph.map(renamed), weight_names=WeightNames(aliases, baked))
+
+
+class _RangesOfKnownLength(TorchFunctionMode):
+    """Tells a trace that `arange(length, length + n)` has `n` elements, though `length` is a tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sums: list[tuple[Tensor, Any, Tensor]] = []  # A start, a count, and their sum.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.arange and len(args) == 2:
+            for start, count, end in self.sums:
+                if args[0] is start and args[1] is end:
+                    return (steps := torch.arange(count, **kwargs)) + start.to(steps.dtype)
+        result = func(*args, **kwargs)
+        is_sum = func in (Tensor.add, Tensor.__add__, Tensor.__radd__) and len(args) == 2 and not kwargs
+        if is_sum and isinstance(args[1], int | torch.SymInt) and result.ndim == 0:
+            self.sums.append((*args, result))
+        return result
 
 
 class _Probe(cache_utils.DynamicCache):

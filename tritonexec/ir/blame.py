@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tritonexec.errors import Error, GraphError
+from tritonexec.errors import Error
 
 _NODE_PREFIX = re.compile(r"""node (['"]).*?\1( \(.*?\))?: """, re.DOTALL)
 
@@ -16,7 +16,6 @@ _UNEXPECTED = (
     AssertionError,
     AttributeError,
     LookupError,
-    MemoryError,
     RuntimeError,
     TypeError,
     ValueError,
@@ -40,12 +39,16 @@ def blame(place: str) -> Iterator[None]:
 
 
 @contextmanager
-def as_graph_error(problem: str) -> Iterator[None]:
-    """For code that acts on a file's contents, where Python's own errors mean that the file is malformed."""
+def diagnosed(check: Callable[[], None]) -> Iterator[None]:
+    """For code that acts on part of a file. If it trips, `check` raises where that part is to blame.
+
+    Otherwise the exception goes on as it is, since the fault is ours.
+    """
     try:
         yield
-    except _UNEXPECTED as error:
-        raise GraphError(f"{problem} ({type(error).__name__}: {error!s:.300})") from error
+    except _UNEXPECTED:
+        check()
+        raise
 
 
 def reason(error: Error) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import tritonexec as tx
+from tests.damage import unless_refused
 from tests.frontends.json.test_graph_json import FIXTURE, document
-from tritonexec.builder import OPS
+from tritonexec.builder import OPS, GraphBuilder
 from tritonexec.frontends.json import graph_from_json
 from tritonexec.ir.json.writer import graph_to_json
 
@@ -54,6 +55,7 @@ def with_size(size, **declaration):
         (document([node("to", "x", "float8")]), "not one of the dtypes"),
         (document([node("unbind", "x")]), "has 2 results"),
         (document([node("prim.add", "x")]), "add takes 2 operands"),
+        (document([node("prim.permute", order=[0])]), "it takes 1 inputs, got 0"),
         (document([node("prim.permute", "x")]), "'order' is missing"),
         (document([node("prim.remap", "x", shape=[3], index=["i0", 0])]), "leaves an axis of size 2"),
         (document([node("zeros", 2**40, 2**40)]), r"limit of 2\*\*62"),
@@ -122,9 +124,7 @@ def places(data):
 
 
 def require_graph_or_error(data):
-    try:
-        graph = graph_from_json(data)
-    except tx.Error:
+    if (graph := unless_refused(graph_from_json, data)) is None:
         return False
     assert str(graph_from_json(graph_to_json(graph))) == str(graph)
     return True
@@ -153,3 +153,10 @@ def test_every_op_on_odd_arguments():
             arguments = rng.choices([*ODDITIES, *["x", 1, 0] * 4], k=rng.randrange(4))
             loaded += require_graph_or_error(document([node(op, "x", *arguments)]))
     assert loaded > len(OPS)
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_file(monkeypatch, tmp_path):
+    monkeypatch.setattr(GraphBuilder, "emit", lambda *_: None.type)
+    (tmp_path / "graph.json").write_text(json.dumps(document([node("exp", "x")])))
+    with pytest.raises(tx.Error, match=r"(?s)AttributeError.*fault in tritonexec"):
+        tx.load_graph(tmp_path / "graph.json")

@@ -1,6 +1,5 @@
 """Each kind of bad file or graph gets a message that names its cause."""
 
-import contextlib
 import random
 import sys
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 import tritonexec as tx
+from tests.damage import unless_refused
 from tests.frontends.onnx.models import floats, onnx, outputs, parse
 from tritonexec.frontends.onnx import from_onnx
 
@@ -116,8 +116,7 @@ def test_damaged_files_end_in_a_graph_or_an_error(tmp_path):
         for _ in range(rng.randint(1, 2)):
             damaged[rng.randrange(len(data))] = rng.choice([0, 1, 2, 7, 127, 255, rng.randrange(256)])
         path.write_bytes(damaged)
-        with contextlib.suppress(tx.Error):
-            graphs += bool(tx.load_graph(path))
+        graphs += bool(unless_refused(tx.load_graph, path))
     assert graphs
 
 

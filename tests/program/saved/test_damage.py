@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import tritonexec as tx
+from tests.damage import unless_refused
 from tests.program.saved.models import stateful
 from tritonexec.ir.types import DTYPES
+from tritonexec.program.saved import records
 from tritonexec.program.saved.contents import _saved_in, from_bytes, to_bytes
 from tritonexec.utils import container
 
@@ -108,11 +110,15 @@ def test_malformed_contents_under_a_right_checksum_give_a_program_or_an_error(pr
     for _ in range(150):
         document = mutated(json.loads(bytes(container.as_bytes(tensors[part]))), rng)
         changed = written({**tensors, part: container.as_tensor(json.dumps(document).encode())})
-        try:
-            _saved_in(changed, None).program(program.options)
-        except tx.Error:
-            refused += 1
+        refused += unless_refused(lambda x: _saved_in(x, None).program(program.options), changed) is None
     assert 30 < refused < 150
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_file(data, monkeypatch):
+    monkeypatch.setattr(records, "graph_from_json", lambda *_: None.nodes)
+    with pytest.raises(tx.Error, match=r"(?s)AttributeError.*fault in tritonexec") as caught:
+        from_bytes(data, "cpu")
+    assert not isinstance(caught.value, tx.GraphError)
 
 
 def test_a_malformed_header_gives_tensors_or_an_error(data):

@@ -6,7 +6,8 @@ import functools
 import inspect
 import re
 import reprlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+import typing
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
@@ -17,6 +18,7 @@ from tritonexec.errors import GraphError
 from tritonexec.ir.blame import blame
 from tritonexec.ir.json.expressions import Scope, read_size
 from tritonexec.ir.json.schema import SPECIAL_FLOATS, expect, hint, read_dtype, read_number
+from tritonexec.ir.json.typed import fits
 from tritonexec.ir.primitives.checks import require
 
 
@@ -95,6 +97,17 @@ def read_argument(data: Any, words: Collection[str], names: Collection[str], sco
         if takes_value:
             raise GraphError(f"nothing is named {reprlib.repr(data)}{hint(data, names)}") from None
         raise
+
+
+def require_annotated_types(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    signature, annotations = _signature(op), typing.get_type_hints(OPS[op])
+    for key, value in signature.bind(*args, **kwargs).arguments.items():
+        parameter = signature.parameters[key]
+        for each in value if parameter.kind is Parameter.VAR_POSITIONAL else [value]:
+            require(
+                fits(each, annotations[key]),
+                f"{key!r}: expected {parameter.annotation}, got {reprlib.repr(each)}",
+            )
 
 
 def references(argument: Any) -> Iterator[str]:

@@ -14,12 +14,12 @@ from tritonexec.builder import OPS, GraphBuilder, Value
 from tritonexec.custom import built_in
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.json import calls
-from tritonexec.ir.blame import as_graph_error, blame, node_label
+from tritonexec.ir.blame import blame, diagnosed, node_label
 from tritonexec.ir.graph import Constant, Graph, Input, Measure, Node, Op, Origin, State, Stored
 from tritonexec.ir.json import primitives, schema
 from tritonexec.ir.json.control import BRANCH, LOOP, read_control
 from tritonexec.ir.json.custom import read_custom
-from tritonexec.ir.json.expressions import read_size, read_symbols
+from tritonexec.ir.json.expressions import read_size, read_symbol, read_symbols
 from tritonexec.ir.json.schema import CUSTOM, expect, field, hint, only_keys
 from tritonexec.ir.json.tensors import CONTENT_KEYS, raw_bytes, read_contents, read_nibbles
 from tritonexec.ir.primitives import Remap, Reshape
@@ -47,8 +47,7 @@ def graph_from_json(
     is_body: bool = False,
 ) -> Graph:
     """A body may use sizes that its inputs do not have."""
-    with as_graph_error("the graph is malformed"):
-        return _GraphReader(data, load_tensor, custom_ops or {}, depth=is_body).graph()
+    return _GraphReader(data, load_tensor, custom_ops or {}, depth=is_body).graph()
 
 
 def _check_header(data: Any) -> None:
@@ -126,17 +125,11 @@ class _GraphReader:
     def _measure(self, entry: Entry) -> Measure:
         with blame("'measures'"):
             only_keys(entry, ("size", "value", "axis", "bound", "comment"))
-            symbol, node = (
-                read_size(field(entry, "size", str), self.scope),
-                self._value(field(entry, "value", str)).node,
-            )
-            if not isinstance(symbol, Symbol):
-                raise GraphError(f"{symbol} is not the name of a size")
+            symbol = read_symbol(field(entry, "size", str), self.scope)
+            node = self._value(field(entry, "value", str)).node
             if "axis" in entry:
-                is_valid = (
-                    isinstance(node.op, Control | Input)
-                    and node.type.shape[field(entry, "axis", int)] is symbol
-                )
+                size = dict(enumerate(node.type.shape)).get(field(entry, "axis", int))
+                is_valid = isinstance(node.op, Control | Input) and size is symbol
             else:
                 is_valid = node.type == TensorType((), torch.int64)
             require(is_valid, f"{node.type} cannot give the size {symbol}")
@@ -253,8 +246,7 @@ class _GraphReader:
 
     def _run(self, call: _NodeCall) -> None:
         args, device = calls.resolved(call.args, self.values), _device(call.entry)
-        with as_graph_error("its arguments do not fit the op"):
-            results = (self._composite if call.op in OPS else self._primitive)(call, args, device)
+        results = (self._composite if call.op in OPS else self._primitive)(call, args, device)
         require(
             len(results) == len(call.names), f"the op has {len(results)} results: 'name' must list as many"
         )
@@ -264,7 +256,11 @@ class _GraphReader:
 
     def _composite(self, call: _NodeCall, args: tuple[Any, ...], device: str | None) -> list[Node]:
         kwargs = {key: calls.resolved(each, self.values) for key, each in call.kwargs.items()}
-        with self.builder.on(device), self.builder.origin(call.op, ", ".join(call.names)):
+        with (
+            self.builder.on(device),
+            self.builder.origin(call.op, ", ".join(call.names)),
+            diagnosed(lambda: calls.require_annotated_types(call.op, args, kwargs)),
+        ):
             result = calls.builder_op(self.builder, call.op)(*args, **kwargs)
         nodes = [each.node for each in ([result] if isinstance(result, Value) else result)]
         # An op with several results, or one that changes nothing, has no node of the name given to it yet.
@@ -281,6 +277,7 @@ class _GraphReader:
             op = read_control(call.op, call.kwargs, self.scope, self.bodies)
         else:
             op = primitives.read_primitive(call.op, call.kwargs, self.scope)
+            primitives.require_operand_count(op, len(args))
         origin = _origin(call.entry, call.names[0], name)
         node = Node.make(op, [each.node for each in args], origin, device)
         if isinstance(op, Remap):

@@ -6,7 +6,6 @@ import os
 from typing import TYPE_CHECKING
 
 from tritonexec.errors import UnsupportedError
-from tritonexec.ir.blame import as_graph_error
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -32,5 +31,4 @@ def from_onnx(source: ModelProto | str | os.PathLike[str]) -> Graph | GraphFamil
     from tritonexec.frontends.onnx.parser import parse_model
     from tritonexec.frontends.onnx.specialisation import convert
 
-    with as_graph_error("the ONNX model is malformed"):
-        return convert(parse_model(source))
+    return convert(parse_model(source))

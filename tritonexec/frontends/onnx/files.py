@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import onnx
@@ -74,14 +75,14 @@ def read_external(tensor: onnx.TensorProto, nbytes: int, model_path: Path | None
             file.seek(offset)
             if file.readinto(data.numpy().data) != nbytes:
                 raise GraphError(f"{subject} changed while it was read")
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError) as error:  # The offset may be no number, or the location no path.
         raise GraphError(f"cannot read {subject}: {error}") from None
     return data
 
 
 def _confined(location: str, model_path: Path, subject: str) -> Path:
     folder = model_path.parent.resolve()
-    path = (folder / location).resolve()
+    path = Path(os.path.realpath(folder / location))
     climbs = Path(location).is_absolute() or ".." in Path(location).parts
     # Download caches link both the model and its data into one folder, so that folder is allowed too.
     if climbs or not (path.is_relative_to(folder) or path.parent == model_path.resolve().parent):

@@ -14,6 +14,7 @@ from tritonexec.builder import GraphBuilder, Value
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx import schemas
 from tritonexec.frontends.onnx.cases import Assumptions, Case, Undetermined, can_specialise
+from tritonexec.frontends.onnx.diagnosis import require_well_formed
 from tritonexec.frontends.onnx.folding import (
     COMPUTED,
     SMALL,
@@ -28,7 +29,7 @@ from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
 from tritonexec.frontends.onnx.narrow import Nibbles, element_type
 from tritonexec.frontends.onnx.open_sizes import NeedsSizes, importing, measured
 from tritonexec.frontends.onnx.parser import MAX_NESTING, parse_function
-from tritonexec.ir.blame import as_graph_error, blame
+from tritonexec.ir.blame import blame, diagnosed
 from tritonexec.ir.family import Member
 from tritonexec.ir.graph import Graph, Input, Node, Output, topological
 from tritonexec.ir.primitives import Reduce, Reshape, Scan, TopK
@@ -110,7 +111,7 @@ class _OnnxImporter:
     @contextmanager
     def errors_at(self, operator: Operator, frame: _Frame) -> Iterator[None]:
         try:
-            with blame(str(operator)), as_graph_error("its inputs and attributes do not fit together"):
+            with blame(str(operator)):
                 try:
                     yield
                 except NeedsSizes as need:
@@ -143,6 +144,12 @@ class _OnnxImporter:
         name = frame.prefix + next(filter(None, operator.outputs))
         if operator.function:
             return self.call(operator.function, operands, attributes, replace(frame, prefix=f"{name}/"))
+        with diagnosed(lambda: require_well_formed(operator, operands, attributes)):
+            return self.lower_op(operator, operands, attributes, name, frame)
+
+    def lower_op(
+        self, operator: Operator, operands: list[Any], attributes: dict[str, Any], name: str, frame: _Frame
+    ) -> Sequence[Any]:
         _require_matching_types(operator, operands)
         lowering = LOWERINGS.get(operator.key)
         call = _CallInFrame(self.g, operator.opset, operands, operator.outputs, self, frame)

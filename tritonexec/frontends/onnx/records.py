@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import reprlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from tritonexec.errors import GraphError
 from tritonexec.frontends.onnx.model import Body, Model, Operator, Reference
 from tritonexec.ir.json.expressions import SizeWriter, read_size, read_symbols
+from tritonexec.ir.json.typed import checked, instance_of, shaped, with_fields
 from tritonexec.ir.symbolic.expr import Expr
 from tritonexec.ir.types import DTYPES, INT4, TensorType, dtype_name
 
@@ -46,27 +50,32 @@ def write_model(model: Model, store: Callable[[torch.Tensor], str]) -> dict[str,
     return {"model": write(model), "sizes": sizes.declarations}
 
 
-def read_model(record: dict[str, Any], load: Callable[[str], torch.Tensor]) -> Model:
-    scope = read_symbols(record["sizes"])
-
-    def entries(data: dict[str, Any]) -> dict[str, Any]:
-        return {key: read(each) for key, each in data.items()}
-
-    readers: dict[str, Callable[..., Any]] = {
-        "tensor": lambda name, dtype, shape: load(name).view(-1).view(_DTYPES[dtype]).view(shape),
-        "tuple": lambda *items: tuple(map(read, items)),
-        "list": lambda *items: list(map(read, items)),
-        "dict": entries,
-        "size": lambda text: read_size(text, scope),
-        "bytes": base64.b64decode,
-        "dtype": _DTYPES.__getitem__,
-        "float": float,
-    }
+def read_model(record: Any, load: Callable[[str], torch.Tensor]) -> Model:
+    scope = read_symbols(with_fields(record, "the ONNX model", sizes=dict, model=list)["sizes"])
 
     def read(data: Any) -> Any:
-        if not isinstance(data, list):
-            return data
-        kind, *rest = data
-        return _CLASSES[kind](**entries(*rest)) if kind in _CLASSES else readers[kind](*rest)
+        match data:
+            case None | int() | str():
+                return data
+            case ["tensor", name, str(dtype), shape] if dtype in _DTYPES:
+                raw = load(name).view(-1).view(torch.uint8)
+                if len(raw) % _DTYPES[dtype].itemsize == 0:
+                    return shaped(raw.view(_DTYPES[dtype]), shape)
+            case ["tuple", *items]:
+                return tuple(map(read, items))
+            case ["list", *items]:
+                return list(map(read, items))
+            case ["dict", dict(entries)]:
+                return {key: read(each) for key, each in entries.items()}
+            case [str(kind), dict(entries)] if kind in _CLASSES:
+                return instance_of(_CLASSES[kind], read(["dict", entries]))
+            case ["size", text]:
+                return read_size(text, scope)
+            case ["dtype", str(dtype)] if dtype in _DTYPES:
+                return _DTYPES[dtype]
+            case ["bytes" | "float" as kind, str(text)]:
+                with suppress(ValueError):
+                    return base64.b64decode(text) if kind == "bytes" else float(text)
+        raise GraphError(f"the ONNX model is malformed: it holds {reprlib.repr(data)}")
 
-    return read(record["model"])
+    return checked(read(record["model"]), Model, "the ONNX model")

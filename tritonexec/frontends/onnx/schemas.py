@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
+import torch
 from onnx import defs, helper
 
 from tritonexec.errors import GraphError, UnsupportedError
@@ -81,11 +83,7 @@ def function_body(
     """The op in terms of others, with the defaults of its attributes."""
     schema: Any = find_schema(operator.op, operator.domain, operator.opset)
     if schema.has_context_dependent_function:
-        node = helper.make_node(operator.op, operator.inputs, operator.outputs, domain=operator.domain)
-        for name, value in attributes.items():
-            value = onnx.GraphProto.FromString(value.serialised) if isinstance(value, Body) else value
-            kind: Any = int(schema.attributes[name].type)
-            node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+        node = _node_proto(schema, operator, attributes)
         try:
             serialised = schema.get_context_dependent_function_with_opset_version(
                 _nearest(schema.context_dependent_function_opset_versions, operator.opset),
@@ -110,6 +108,31 @@ def function_body(
         each.default_value for each in schema.attributes.values() if each.default_value.name
     )
     return function
+
+
+def check_types(
+    operator: Operator, attributes: Mapping[str, Any], types: Sequence[TensorType | None]
+) -> None:
+    """Asks ONNX's own inference whether the op takes inputs of these types, with these attributes."""
+    schema = find_schema(operator.op, operator.domain, operator.opset)
+    if schema is None or any(isinstance(each, torch.Tensor) for each in attributes.values()):
+        return
+    inputs = tuple("" if each is None else f"input {at}" for at, each in enumerate(types))
+    outputs = tuple(f"output {at}" if name else "" for at, name in enumerate(operator.outputs))
+    node = _node_proto(schema, replace(operator, inputs=inputs, outputs=outputs), attributes)
+    try:
+        onnx.shape_inference.infer_node_outputs(schema, node, dict(zip(inputs, map(_type_proto, types))))
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise GraphError(str(error)) from None
+
+
+def _node_proto(schema: defs.OpSchema, operator: Operator, attributes: Mapping[str, Any]) -> onnx.NodeProto:
+    node = helper.make_node(operator.op, operator.inputs, operator.outputs, domain=operator.domain)
+    for name, value in attributes.items():
+        value = onnx.GraphProto.FromString(value.serialised) if isinstance(value, Body) else value
+        kind: Any = int(schema.attributes[name].type)
+        node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+    return node
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:

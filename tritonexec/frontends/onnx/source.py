@@ -13,9 +13,9 @@ from tritonexec.errors import BindingError, GraphError
 from tritonexec.frontends.onnx import records, require_onnx
 from tritonexec.frontends.onnx.cases import Case, Undetermined
 from tritonexec.frontends.onnx.model import Body, Model
-from tritonexec.ir.blame import as_graph_error
 from tritonexec.ir.family import MAX_VALUE_ELEMENTS, Member, Shapes, Source
 from tritonexec.ir.specialise import sizes_of
+from tritonexec.utils.reporting import only_our_errors
 
 MAX_CASES = 64
 
@@ -92,7 +92,7 @@ class OnnxSource(Source):
         from tritonexec.frontends.onnx.specialisation import most_general
 
         try:
-            with as_graph_error("the ONNX model is malformed"):
+            with only_our_errors("compiling"):
                 return most_general(self.model, case)
         except GraphError as error:
             raise BindingError(f"the model cannot take these inputs: {error}") from error

@@ -14,6 +14,7 @@ from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.onnx.files import read_external
 from tritonexec.ir import types
 from tritonexec.ir.json.tensors import unpack_nibbles
+from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import SIGNED_4, UNSIGNED_4
 
 ELEMENT_TYPES = {dtype: int(from_torch_dtype(dtype)) for dtype in types.DTYPES}
@@ -32,31 +33,29 @@ def dtype_of(code: int) -> torch.dtype:
 
 def read_tensor(proto: TensorProto, model_path: Path | None) -> torch.Tensor:
     dtype, shape = dtype_of(proto.data_type), list(proto.dims)
-    try:
-        if min(shape, default=0) < 0:
-            raise ValueError("a size is negative")
-        if 0 in shape:
-            return torch.empty(shape, dtype=dtype)
-        data = _read_bytes(proto, model_path)
-        if dtype in types.INT4:
-            return unpack_nibbles(data, dtype, shape)
-        return (data != 0 if dtype == torch.bool else data.view(dtype)).reshape(shape)
-    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-        raise GraphError(
-            f"the data of tensor {proto.name!r} does not fit its shape {shape}: {error}"
-        ) from None
+    problem = f"the data of tensor {proto.name!r} does not fit its shape {shape}"
+    require(min(shape, default=0) >= 0, f"{problem}: a size is negative")
+    require(len(shape) <= 64 and math.prod(filter(None, shape)) < 1 << 60, f"{problem}, which is too large")
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype)
+    data = _read_bytes(proto, model_path, problem)
+    if dtype in types.INT4:
+        return unpack_nibbles(data, dtype, shape)
+    return (data != 0 if dtype == torch.bool else data.view(dtype)).reshape(shape)
 
 
-def _read_bytes(proto: TensorProto, model_path: Path | None) -> torch.Tensor:
+def _read_bytes(proto: TensorProto, model_path: Path | None, problem: str) -> torch.Tensor:
     """The elements as little-endian bytes, wherever they are stored. Types under 8 bits stay packed."""
     tensor = TensorProtoTensor(proto)
     if proto.data_location == TensorProto.EXTERNAL:
         return read_external(proto, tensor.nbytes, model_path)
     # onnx_ir would read a field that is meant for another element type.
     has_data = proto.HasField("raw_data") or getattr(proto, helper.tensor_dtype_to_field(proto.data_type))
-    data = bytearray(tensor.tobytes() if has_data else b"")
-    if len(data) != tensor.nbytes:
-        raise ValueError(f"expected {tensor.nbytes} bytes, got {len(data)}")
+    try:
+        data = bytearray(tensor.tobytes() if has_data else b"")
+    except (AssertionError, TypeError, ValueError) as error:  # Only onnx_ir's decoder runs here.
+        raise GraphError(f"{problem}: {error}") from None
+    require(len(data) == tensor.nbytes, f"{problem}: expected {tensor.nbytes} bytes, got {len(data)}")
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
@@ -65,11 +64,10 @@ def read_sparse_tensor(proto: SparseTensorProto, model_path: Path | None) -> tor
     shape, name = list(proto.dims), proto.values.name
     if math.prod(shape) > _MAX_DENSIFIED_ELEMENTS:
         raise UnsupportedError(f"sparse tensors of over {_MAX_DENSIFIED_ELEMENTS} elements are not supported")
-    try:
-        dense = values.new_zeros(shape)
-        (dense if indices.ndim == 2 else dense.view(-1)).index_put_(
-            tuple(indices.t().reshape(-1, len(values))), values
-        )
-    except (IndexError, TypeError, RuntimeError) as error:
-        raise GraphError(f"the sparse tensor {name!r} does not fit its shape {shape}: {error}") from None
-    return dense
+    problem = f"the sparse tensor {name!r} does not fit its shape {shape}"
+    limits = torch.tensor(shape if indices.ndim == 2 else [math.prod(shape)], dtype=torch.int64)
+    is_list = values.ndim == 1 and indices.dtype == torch.int64 and min(shape, default=-1) >= 0
+    require(is_list and indices.shape in (values.shape, (*values.shape, len(shape))), problem)
+    indices = indices.reshape(len(values), len(limits))
+    require(((indices >= 0) & (indices < limits)).all(), f"{problem}: an index is out of range")
+    return values.new_zeros(limits.tolist()).index_put_(indices.unbind(1), values).reshape(shape)

@@ -88,6 +88,12 @@ def read_symbols(declarations: Any) -> dict[str, Dim]:
     return dict(symbols)
 
 
+def read_symbol(data: Any, scope: Scope) -> Symbol:
+    if not isinstance(symbol := read_size(data, scope), Symbol):
+        raise GraphError(f"{symbol} is not the name of a size")
+    return symbol
+
+
 def read_size(data: Any, scope: Scope) -> Dim:
     if type(data) is int and -(1 << 63) <= data < 1 << 63:
         return data

@@ -34,6 +34,15 @@ _CLASSES: dict[str, Any] = {
 QUANTISED = PRIMITIVE + "quantised"  # Only a saved program has it.
 NAMES = frozenset([*_CLASSES, *(PRIMITIVE + function for function in FUNCTIONS)]) - {QUANTISED}
 
+# The least and the most operands of the primitives that do not take just one. Some count their own.
+_OPERAND_COUNTS = {
+    **dict.fromkeys((primitives.Full, primitives.Iota), (0, 0)),
+    **dict.fromkeys((Pointwise, primitives.Matmul, primitives.Attention, primitives.Concat), (0, math.inf)),
+    **dict.fromkeys((primitives.Gather, Quantised), (1, math.inf)),
+    primitives.Scatter: (2, math.inf),
+    primitives.Pad: (2, 2),
+}
+
 
 @functools.cache
 def _attributes(kind: Any) -> dict[str, tuple[Any, Any]]:
@@ -79,6 +88,13 @@ def read_primitive(name: str, arguments: dict[str, Any], scope: Scope) -> Op:
         if kind is Remap and key == "shape":
             scope = {**scope, **{f"i{axis}": Var(f"i{axis}", size) for axis, size in enumerate(values[key])}}
     return kind(**values)
+
+
+def require_operand_count(op: Op, count: int) -> None:
+    least, most = _OPERAND_COUNTS.get(type(op), (1, 1))
+    require(
+        least <= count <= most, f"it takes {'' if least == most else 'at least '}{least} inputs, got {count}"
+    )
 
 
 def read_type(entry: dict[str, Any], scope: Scope) -> TensorType:

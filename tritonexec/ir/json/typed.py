@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import reprlib
 import types
 import typing
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
+
+import torch
 
 from tritonexec.errors import GraphError
 
@@ -49,6 +52,15 @@ def with_fields(record: Any, what: str, /, **annotations: Any) -> dict[str, Any]
             found = reprlib.repr(record[key]) if key in record else "missing"
             raise GraphError(f"{what} is malformed: its {key!r} is {found}")
     return record
+
+
+def shaped(tensor: torch.Tensor, shape: Any) -> torch.Tensor:
+    is_shape = fits(shape, list[int]) and all(type(size) is int and 0 <= size < 1 << 60 for size in shape)
+    if not is_shape or math.prod(shape) != tensor.numel():
+        raise GraphError(
+            f"a tensor is malformed: {tensor.numel()} elements have the shape {reprlib.repr(shape)}"
+        )
+    return tensor.view(shape)
 
 
 def instance_of(kind: type[T], fields: Any) -> T:

@@ -16,8 +16,8 @@ from typing import Any
 
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import Error, GraphError
-from tritonexec.ir.blame import as_graph_error
 from tritonexec.ir.family import Source
+from tritonexec.ir.json.typed import checked, instance_of, with_fields
 from tritonexec.ir.primitives.custom import custom_calls
 from tritonexec.options import Options, Target
 from tritonexec.program import devices as machine
@@ -28,6 +28,7 @@ from tritonexec.program.saved.tensor_store import TensorStore
 from tritonexec.utils import container
 from tritonexec.utils.atomic import write_atomically
 from tritonexec.utils.host import is_host, on_host
+from tritonexec.utils.reporting import only_our_errors
 
 CustomOps = Mapping[str, Any] | Iterable[Any] | None
 Devices = Mapping[str, machine.Device] | None
@@ -107,7 +108,10 @@ class Saved:
         with _loading(self.name):
             program = self.place(options)
             if self.has_current_plans and (renamed := renaming(self.options, options)):
-                for part, records in zip(program.parts, self.store.get_json("plans.json"), strict=True):
+                plans = checked(self.store.get_json("plans.json"), list[list | None], "the list of plans")
+                if len(plans) != len(program.parts):
+                    raise GraphError("it is malformed: its plans do not match its graphs")
+                for part, records in zip(program.parts, plans):
                     for variant, plan in (
                         plans_from_json(records, self.store, part, renamed) if records else ()
                     ):
@@ -137,15 +141,29 @@ def _tensors_of(program: Program) -> container.Tensors:
 def _parse(tensors: container.Tensors, custom_ops: Mapping[str, Any], name: str) -> Saved:
     store = TensorStore(tensors)
     manifest, reader = store.get_json("program.json"), Reader(store, custom_ops, lambda: _loading(name))
-    place = reader.program(manifest)
-    is_current = bool(manifest["plans_made_by"]) and manifest["plans_made_by"] == fingerprint(reader.graphs)
+    with_fields(
+        manifest,
+        "the manifest",
+        device=str,
+        devices=dict[str, str],
+        targets=dict,
+        precision=str | None,
+        weights=str | None,
+    )
+    place, maker = reader.program(manifest), manifest.get("plans_made_by")
+    is_current = bool(maker) and maker == fingerprint(reader.graphs)
     options = Options(
         machine.real_device(manifest["device"], must_exist=False),
         machine.real_devices(manifest["devices"], must_exist=False),
-        {device: Target(**fields) for device, fields in manifest["targets"].items()} if is_current else {},
-        None if manifest["precision"] is None else str(manifest["precision"]),
-        weights=manifest.get("weights") and str(manifest["weights"]),
+        {device: instance_of(Target, fields) for device, fields in manifest["targets"].items()}
+        if is_current
+        else {},
+        manifest.get("precision"),
+        weights=manifest.get("weights"),
     )
+    gpus = {each for each in (options.device, *options.devices.values()) if not is_host(each)}
+    if is_current and not gpus <= options.targets.keys():
+        raise GraphError("it is malformed: it does not say which GPU its plans are for")
     virtual = {node.device for graph in reader.graphs for node in graph.nodes if node.device}
     return Saved(name, place, virtual, options, is_current, store)
 
@@ -194,9 +212,9 @@ def _by_name(custom_ops: CustomOps) -> Mapping[str, Any]:
 @contextlib.contextmanager
 def _loading(name: str) -> Iterator[None]:
     """Names the file in an error. A file may be malformed even though its checksum is right."""
-    try:
-        with as_graph_error("it is malformed"):
+    with only_our_errors(f"loading {name}"):
+        try:
             yield
-    except Error as error:
-        kind = GraphError if type(error) is Error else type(error)
-        raise kind(f"cannot load {name}: {error}") from None
+        except Error as error:
+            kind = GraphError if type(error) is Error else type(error)
+            raise kind(f"cannot load {name}: {error}") from error.__cause__

@@ -5,11 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tritonexec.ir.json.expressions import Scope, SizeWriter, read_size
+from tritonexec.ir.json.expressions import Scope, SizeWriter, read_size, read_symbol
 from tritonexec.ir.json.primitives import read_type, write_attribute
+from tritonexec.ir.json.typed import with_fields
 from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.guards import SizeRule
 from tritonexec.pipeline import Choose, Pipeline, Read, Repeat, Stage, Step
+
+_TENSORS: dict[str, Any] = {"reads": list[int], "writes": list[int]}
+_CALL = _TENSORS | {"label": str, "types": list[dict]}
+_STEP_FIELDS: dict[str, dict[str, Any]] = {
+    "read": {"tensor": int, "sizes": list},
+    "stage": _TENSORS | {"sizes": list[str], "program": dict},
+    "branch": _CALL | {"condition": int | str, "then": dict | str, "else": dict | str},
+    "loop": _CALL | {"count": int | str, "carried": int, "conditional": bool, "body": dict},
+}
 
 
 def write_pipeline(
@@ -39,7 +49,10 @@ def write_pipeline(
     }
 
 
-def read_pipeline(record: dict[str, Any], read_stage: Callable[[Any], Any], scope: Scope) -> Pipeline:
+def read_pipeline(record: Any, read_stage: Callable[[Any], Any], scope: Scope) -> Pipeline:
+    with_fields(
+        record, "a pipeline", operands=list[dict], steps=list[dict], results=list[int], conditions=list
+    )
     count = len(record["operands"])
 
     def written(numbers: list[int]) -> tuple[int, ...]:
@@ -53,20 +66,25 @@ def read_pipeline(record: dict[str, Any], read_stage: Callable[[Any], Any], scop
 
     def step(data: dict[str, Any]) -> Step:
         nonlocal count
+        with_fields(data, "a step", kind=str)
+        require(
+            data["kind"] in _STEP_FIELDS, f"it is malformed: no step is of the kind {data['kind']!r:.100}"
+        )
+        with_fields(data, "a step", **_STEP_FIELDS[data["kind"]])
         if data["kind"] == "read":
-            symbols: Any = tuple(scope[each] for each in data["sizes"])
+            symbols = tuple(read_symbol(each, scope) for each in data["sizes"])
             return Read(written([data["tensor"]])[0], symbols)
         reads, writes = written(data["reads"]), tuple(data["writes"])
         count += len(writes)
         if data["kind"] == "stage":
             return Stage(read_stage(data["program"]), reads, tuple(data["sizes"]), writes)
-        common = str(data["label"]), reads, writes, tuple(read_type(each, scope) for each in data["types"])
+        common = data["label"], reads, writes, tuple(read_type(each, scope) for each in data["types"])
         if data["kind"] == "branch":
             return Choose(
                 *common, read_size(data["condition"], scope), body(data["then"]), body(data["else"])
             )
         trips = read_size(data["count"], scope)
-        return Repeat(*common, trips, body(data["body"]), int(data["carried"]), bool(data["conditional"]))
+        return Repeat(*common, trips, body(data["body"]), data["carried"], data["conditional"])
 
     steps = tuple(map(step, record["steps"]))
     operands = tuple(read_type(each, scope) for each in record["operands"])

@@ -10,21 +10,31 @@ import dataclasses
 import enum
 import functools
 import json
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from tritonexec import plan
+from tritonexec.errors import GraphError
 from tritonexec.ir.graph import Origin
+from tritonexec.ir.json.schema import read_dtype
+from tritonexec.ir.json.typed import fits, instance_of
+from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic import expr
-from tritonexec.ir.types import DTYPES, TensorType, dtype_name
+from tritonexec.ir.types import TensorType, dtype_name
 from tritonexec.program.buckets import Variant
 
 _PLAN_CLASSES = [each for each in vars(plan).values() if getattr(each, "__module__", "") == plan.__name__]
-_EXPRESSIONS = [expr.Symbol, expr.Var, expr.FloorDiv, expr.Mod, expr.Min, expr.Max, expr.Sum]
+# Each kind of expression, with the types of its arguments.
+_EXPRESSIONS: dict[Any, Any] = {
+    expr.Symbol: tuple[str, int, float],
+    expr.Var: tuple[str, expr.Dim],
+    expr.Sum: list[tuple[expr.Monomial, int]],
+    **dict.fromkeys((expr.FloorDiv, expr.Mod, expr.Min, expr.Max), tuple[expr.Dim, expr.Dim]),
+}
 _CLASSES = {each.__name__: each for each in (*_PLAN_CLASSES, *_EXPRESSIONS, Variant, Origin, TensorType)}
-_DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
 
 
 def write_records(root: Any, refer: Callable[[Any], Any]) -> list[Any]:
@@ -65,34 +75,53 @@ def write_records(root: Any, refer: Callable[[Any], Any]) -> list[Any]:
 
 
 def read_records(records: list[Any], resolve: Callable[[Any], Any], renamed: Mapping[str, str]) -> Any:
-    """The inverse of `write_records`, with devices `renamed`. Malformed records raise Python's own errors."""
+    """The inverse of `write_records`, with devices `renamed`."""
     values: list[Any] = []
     for record in records:
-        if not isinstance(record, list):
-            values.append(record)
-        elif record[0] == "dtype":
-            values.append(_DTYPES[record[1]])
-        elif record[0] == "reference":
-            values.append(resolve(record[1]))
-        else:
-            values.append(_assemble(record[0], [values[each] for each in record[1:]], renamed))
+        match record:
+            case None | int() | float() | str():
+                values.append(record)
+            case ["dtype", name]:
+                values.append(read_dtype(name))
+            case ["reference", reference]:
+                values.append(resolve(reference))
+            case [str(kind), *parts] if all(type(at) is int and 0 <= at < len(values) for at in parts):
+                values.append(_assemble(kind, [values[at] for at in parts], renamed))
+            case _:
+                raise GraphError(f"a plan's record is malformed: {reprlib.repr(record)}")
     return values[-1]
 
 
 def _assemble(kind: str, parts: list[Any], renamed: Mapping[str, str]) -> Any:
-    if kind in ("tuple", "set"):
-        return tuple(parts) if kind == "tuple" else frozenset(parts)
+    problem = f"a plan's record of a {kind:.40} is malformed"
+    if kind == "tuple":
+        return tuple(parts)
+    if kind == "set":
+        require(fits(parts, list[tuple[plan.Buffer, ...]]), problem)
+        return frozenset(parts)
     if kind == "mapping":
-        return dict(zip(parts[::2], parts[1::2], strict=True))
+        require(len(parts) % 2 == 0 and fits(parts[::2], list[plan.Buffer | str]), problem)
+        return dict(zip(parts[::2], parts[1::2]))
+    require(kind in _CLASSES, problem)
     cls = _CLASSES[kind]
-    if not hasattr(cls, "__dataclass_fields__"):
+    if issubclass(cls, enum.Enum):
+        require(parts in ([each.value] for each in cls), problem)
         return cls(*parts)
-    fields = dict(zip(_field_names(kind), parts, strict=True))
+    if cls in _EXPRESSIONS:
+        require(parts and fits(parts, _EXPRESSIONS[cls]), problem)
+        return cls(*parts)
+    require(len(parts) == len(_field_names(kind)), problem)
+    fields = dict(zip(_field_names(kind), parts))
+
+    def device(name: Any) -> str:
+        require(isinstance(name, str) and name in renamed, problem)
+        return renamed[name]
+
     if "device" in fields:
-        fields["device"] = renamed[fields["device"]]
-    if cls is plan.Plan:
-        fields["arena_sizes"] = {renamed[device]: size for device, size in fields["arena_sizes"].items()}
-    return cls(**fields)
+        fields["device"] = device(fields["device"])
+    if cls is plan.Plan and isinstance(fields["arena_sizes"], dict):
+        fields["arena_sizes"] = {device(name): size for name, size in fields["arena_sizes"].items()}
+    return instance_of(cls, fields)
 
 
 @functools.cache

@@ -14,7 +14,9 @@ import torch
 import tritonexec
 from tritonexec.compiler.transfers import HostProgram, OnHost
 from tritonexec.custom.call import custom_digest
+from tritonexec.errors import GraphError
 from tritonexec.ir.graph import Graph
+from tritonexec.ir.json.typed import checked
 from tritonexec.options import Options
 from tritonexec.plan import Plan
 from tritonexec.program.buckets import Variant
@@ -51,13 +53,19 @@ def plans_from_json(
     hosts = {op.function.serial: op.function for op in ops if isinstance(op, OnHost)}
 
     def resolve(reference: Any) -> Any:
-        if "tensor" in reference:
-            return store.get(reference["tensor"]).view(reference["shape"])
-        return store.get_bytes(reference["cubin"]) if "cubin" in reference else hosts[reference["host"]]
+        match reference:
+            case {"tensor": name, "shape": shape}:
+                return store.get_shaped(name, shape)
+            case {"cubin": name}:
+                return store.get_bytes(name)
+            case {"host": int(serial)} if serial in hosts:
+                return hosts[serial]
+        raise GraphError("it is malformed: a plan refers to something that the file lacks")
 
-    return [
-        (variant, plan) for variant, plan in read_records(records, resolve, renamed) if _is_compiled(plan)
-    ]
+    pairs = checked(
+        read_records(records, resolve, renamed), tuple[tuple[Variant, Plan], ...], "a list of plans"
+    )
+    return [(variant, plan) for variant, plan in pairs if _is_compiled(plan)]
 
 
 def renaming(saved: Options, options: Options) -> dict[str, str] | None:

@@ -13,7 +13,8 @@ from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.json import graph_from_json
 from tritonexec.ir.family import GraphFamily, Member
 from tritonexec.ir.graph import Graph, WeightNames
-from tritonexec.ir.json.expressions import SizeWriter, read_size, read_symbols
+from tritonexec.ir.json.expressions import SizeWriter, read_size, read_symbol, read_symbols
+from tritonexec.ir.json.typed import with_fields
 from tritonexec.ir.json.writer import graph_to_json
 from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.symbolic.guards import SizeRule
@@ -70,8 +71,8 @@ class Reader:
         self.graphs: list[Graph] = []  # Of all the parts so far.
 
     def program(self, record: Record) -> Placer:
+        example = with_fields(record, "a program", example=dict[str, int])["example"]
         family, members = self._family(record["family"]) if "family" in record else (None, [])
-        example = {name: int(size) for name, size in record["example"].items()}
         own: Callable[..., Program]
         if "pipeline" in record:
             own = self._staged(record)
@@ -83,7 +84,7 @@ class Reader:
         def place(options: Options) -> Program:
             program = own(options, example, family)
             ranges = {symbol.name: symbol for symbol in program.symbols}
-            if not all(ranges[name].lo <= size <= ranges[name].hi for name, size in example.items()):
+            if not all(x in ranges and ranges[x].lo <= size <= ranges[x].hi for x, size in example.items()):
                 raise GraphError("it is malformed: its example's sizes are out of range")
             for member, make in members:
                 assert program.cases is not None
@@ -96,14 +97,24 @@ class Reader:
         return graph_from_json(data, self._store.get, self._custom_ops, is_body)
 
     def _prepared(self, record: Record) -> Prepared:
+        with_fields(record, "a program", graph=dict, rules=list)
         self.graphs.append(graph := self._graph(record["graph"]))
         recipe = functools.cache(lambda: self._recipe(record["recipe"])) if "recipe" in record else None
         return Prepared(graph, graph, tuple(map(SizeRule.from_json, record["rules"])), recipe)
 
     def _recipe(self, name: str) -> Recipe:
         with self._reading():
-            record = self._store.get_json(name)
-            baked = {key: self._store.get(at).view(shape) for key, (at, shape) in record["baked"].items()}
+            record = with_fields(
+                self._store.get_json(name),
+                "a recipe",
+                template=dict,
+                values=dict,
+                strides=dict[str, list[int]],
+                aliases=dict[str, str],
+                baked=dict[str, tuple[str, Any]],
+                stored=list[str],
+            )
+            baked = {key: self._store.get_shaped(at, shape) for key, (at, shape) in record["baked"].items()}
             values = self._graph(record["values"])
             names = WeightNames(dict(record["aliases"]), baked)
             return Recipe(
@@ -111,15 +122,21 @@ class Reader:
             )
 
     def _staged(self, record: Record) -> Callable[..., Program]:
+        with_fields(record, "a program in stages", sizes=dict, bounds=list[tuple[str, Any]])
         scope = read_symbols(record["sizes"])
         pipeline = read_pipeline(record["pipeline"], self.program, scope)
-        bounds: Any = {scope[s]: b if b is None else read_size(b, scope) for s, b in record["bounds"]}
-        calling = record["calling"] and CallSignature.from_json(record["calling"])
+        bounds: Any = {
+            read_symbol(s, scope): b if b is None else read_size(b, scope) for s, b in record["bounds"]
+        }
+        calling = None if record.get("calling") is None else CallSignature.from_json(record["calling"])
         return lambda options, *rest: StagedProgram(
             pipeline.map(lambda make: make(options)), calling, bounds, options, *rest
         )
 
     def _family(self, record: Record) -> tuple[GraphFamily, list[tuple[Member, Placer]]]:
+        with_fields(record, "a family", inputs=dict, outputs=list[str], value_inputs=list[int], members=list)
+        for each in record["members"]:
+            with_fields(each, "a member of a family", inputs=dict, premise=dict)
         members = [
             (
                 Member(
@@ -134,8 +151,10 @@ class Reader:
             from tritonexec.frontends.onnx.source import OnnxSource
 
             source = OnnxSource.from_json(self._store.get_json(record["model"]), self._store.get)
-        inputs, outputs = self._graph(record["inputs"]).inputs, tuple(map(str, record["outputs"]))
-        return GraphFamily(inputs, outputs, tuple(map(int, record["value_inputs"])), source), members
+        inputs, outputs = self._graph(record["inputs"]).inputs, tuple(record["outputs"])
+        if not all(0 <= at < len(inputs) for at in record["value_inputs"]):
+            raise GraphError("it is malformed: a family reads an input that it lacks")
+        return GraphFamily(inputs, outputs, tuple(record["value_inputs"]), source), members
 
 
 def _graph(graph: Graph, store: TensorStore) -> Record:

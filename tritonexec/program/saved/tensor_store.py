@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tritonexec.errors import GraphError
+from tritonexec.ir.json.typed import shaped
 from tritonexec.utils.container import as_bytes, as_tensor
 from tritonexec.utils.files import read_json
 
@@ -55,6 +56,9 @@ class TensorStore:
         if not isinstance(name, str) or name not in self.tensors:
             raise GraphError(f"it holds no tensor {name!r:.100}")
         return self.tensors[name]
+
+    def get_shaped(self, name: Any, shape: Any) -> torch.Tensor:
+        return shaped(self.get(name), shape)
 
     def get_bytes(self, name: Any) -> bytes:
         return as_bytes(self.get(name)).tobytes()

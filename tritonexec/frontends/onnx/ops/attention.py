@@ -37,6 +37,7 @@ def attention(
     softmax_precision: int = 0,
     qk_matmul_output_mode: int = 0,
 ) -> object:
+    require((k.shape[1] if k.ndim == 4 else 1) != 0, "it has no key heads")
     if softcap or call.wants(3) or softmax_precision == TensorProto.DOUBLE or q.dtype != v.dtype:
         return USE_BODY
     require(q.ndim == k.ndim == v.ndim in (3, 4), "q, k and v must all have 3 axes, or all 4")

@@ -288,6 +288,12 @@ def scan(
     def scanning(operands: Sequence[Value]) -> list[Value]:
         require(0 < num_scan_inputs <= len(operands), f"it cannot scan {num_scan_inputs} of its inputs")
         state, scanned = list(operands[:-num_scan_inputs]), list(operands[-num_scan_inputs:])
+        for lists, most in (
+            ((scan_input_axes, scan_input_directions, directions), len(scanned)),
+            ((scan_output_axes, scan_output_directions), len(body.outputs) - len(state)),
+        ):
+            require(max(map(len, lists)) <= most, "it lists more axes or directions than it has tensors")
+        require(all(each.ndim for each in scanned), "it cannot scan a scalar")
         for i, axis in enumerate(scan_input_axes):
             scanned[i] = scanned[i].movedim(axis_of(axis, scanned[i].ndim), 0)
         for i, backwards in enumerate(scan_input_directions or directions):
@@ -310,5 +316,6 @@ def scan(
     lengths, *batched = operands  # Opset 8 has a batch axis, and lengths for its members.
     if lengths is not None:
         raise UnsupportedError("a Scan with sequence lengths is not supported")
+    require(batched and all(each.ndim for each in batched), "its inputs must have a batch axis")
     members = [scanning([each[i] for each in batched]) for i in range(steps_of(batched[0].shape[0]))]
     return tuple(map(_stacked, zip(*members)))

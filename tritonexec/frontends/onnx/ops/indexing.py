@@ -45,6 +45,7 @@ def _elements(x: Value, indices: Value, axis: int) -> tuple[Axes, list[Value]]:
 
 def _tuples(x: Value, indices: Value, batch: int) -> tuple[Axes, list[Value]]:
     """The last axis of `indices` holds positions along the axes of `x` that follow `batch` shared ones."""
+    require(indices.ndim > 0, "its indices must have an axis")
     depth, outer = exact(indices.shape[-1]), indices.shape[:-1]
     require(0 <= batch <= len(outer) and 0 < depth <= x.ndim - batch, f"{indices.node.type} cannot index {x}")
     same_shape(x.shape[:batch], outer[:batch])

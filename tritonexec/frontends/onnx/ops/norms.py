@@ -120,6 +120,7 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def local_response_norm(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
+    require(size > 0, f"its size must be positive, got {size}")
     wide = floating(x)
     squares = (wide * wide).movedim(1, -1).pad(((size - 1) // 2, size // 2))
     total = squares.unfold(-1, size, 1).sum(-1).movedim(-1, 1)

@@ -14,6 +14,7 @@ from tritonexec.frontends.onnx.open_sizes import require_within, same
 from tritonexec.frontends.onnx.ops.linalg import matmul
 from tritonexec.frontends.onnx.ops.windows import conv
 from tritonexec.frontends.onnx.tensors import dtype_of
+from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.types import FLOAT8, INT4
 
 
@@ -25,6 +26,7 @@ def _aligned(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Valu
     if not block_size:
         same(parameter.numel(), x.shape[axis], "the counts of scales and of slices")
         return along(parameter.flatten(), axis, x.ndim)
+    require(parameter.ndim == x.ndim, "a scale or zero point for each block must have the rank of the data")
     require_within(x.shape[axis], parameter.shape[axis] * block_size, "its blocks do not cover the axis")
     return compatible(parameter.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis]), x)[0]
 

@@ -1,0 +1,82 @@
+"""Says whose fault it is when lowering a node raises one of Python's own exceptions.
+
+The exception proves nothing about the file, since a fault of ours raises the same ones. The node is called
+malformed only if one of these checks finds what is wrong with it. They are too slow to run on every node.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tritonexec.builder import Value
+from tritonexec.errors import GraphError
+from tritonexec.frontends.onnx import schemas
+from tritonexec.frontends.onnx.lowering import LOWERINGS, Lowering
+from tritonexec.frontends.onnx.model import MICROSOFT, Operator
+from tritonexec.ir.json.typed import fits
+from tritonexec.ir.primitives.checks import require
+
+_HEADS = 3, 4  # The heads have an axis of their own, or share the last.
+# For the ops whose ranks ONNX's inference does not check, the ranks that each input may have. None is any.
+_RANKS: dict[str, tuple[int | tuple[int, ...] | None, ...]] = {
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), (3, 3, 3, 2, 1, 3, 3, 2)),
+    "NonMaxSuppression": (3, 3),
+    f"{MICROSOFT}.Attention": (3, 2, 1, None, 5, 4),
+    f"{MICROSOFT}.EmbedLayerNormalization": (2, 2, 2, 2, 2, 1, 1, 2, 2),
+    f"{MICROSOFT}.GroupQueryAttention": (3, 3, 3, 4, 4, None, None, 2, 2, 2, 4, 1),
+    f"{MICROSOFT}.MultiHeadAttention": ((3, 5), (*_HEADS, 5), _HEADS, 1, None, 4, 4, 4),
+    f"{MICROSOFT}.RotaryEmbedding": (_HEADS, None, 2, 2),
+}
+
+
+def require_well_formed(operator: Operator, operands: Sequence[Any], attributes: Mapping[str, Any]) -> None:
+    if lowering := LOWERINGS.get(operator.key):
+        _require_signature(lowering, operands, attributes)
+    for at, (x, ranks) in enumerate(zip(operands, _RANKS.get(operator.key, ()))):
+        if isinstance(x, Value) and ranks is not None:
+            allowed = ranks if isinstance(ranks, tuple) else (ranks,)
+            require(
+                x.ndim in allowed,
+                f"its input {at} must have {' or '.join(map(str, allowed))} axes, got {x.node.type}",
+            )
+    if not operator.subgraphs and all(isinstance(each, Value | None) for each in operands):
+        schemas.check_types(operator, attributes, [None if x is None else x.node.type for x in operands])
+
+
+def _require_signature(lowering: Lowering, operands: Sequence[Any], attributes: Mapping[str, Any]) -> None:
+    """A lowering's signature is all the schema that onnxruntime's own ops have."""
+    given = list(operands)
+    while given and given[-1] is None:
+        given.pop()
+    signature = inspect.Signature([each for each in lowering.parameters.values() if each.name != "call"])
+    try:
+        arguments = signature.bind(*given, **attributes).arguments
+    except TypeError as error:
+        raise GraphError(f"its inputs and attributes do not fit the op: {error}") from None
+    for name, value in arguments.items():
+        parameter, annotation = signature.parameters[name], _annotations(lowering).get(name, Any)
+        is_read = isinstance(value, Value) and lowering.inputs.index(parameter) in lowering.readers
+        if (
+            is_read
+            or parameter.kind is parameter.VAR_KEYWORD
+            or (value is None and parameter.default is not parameter.empty)
+        ):
+            continue
+        for each in value if parameter.kind is parameter.VAR_POSITIONAL else [value]:
+            found = (
+                "absent"
+                if each is None
+                else "a tensor"
+                if isinstance(each, Value)
+                else f"a {type(each).__name__}"
+            )
+            require(fits(each, annotation), f"its {name} cannot be {found}")
+
+
+@functools.cache
+def _annotations(lowering: Lowering) -> dict[str, Any]:
+    return typing.get_type_hints(lowering.function)
