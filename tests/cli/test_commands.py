@@ -166,7 +166,7 @@ def test_an_onnx_file_runs(cli):
         ("run model.json -i x=x.npy -i x=x.npy", "given twice"),
         ("run model.json -i x.npy -i k.npy -i k.npy", "3 tensors were given"),
         ("run model.json -i k.npy -i k.npy", "input 'x'"),
-        ("run model.json -i x.npy -i halves.npy", "cannot hold the file's float64 values"),
+        ("run model.json -i x.npy -i halves.npy", "cannot hold the float64 value"),
         ("run model.json -i pickled.npy", "cannot read pickled.npy"),
         ("run model.json -i cut.npz", "cannot read cut.npz"),
         ("run model.json -i x.npy --size n=2", "files were given"),

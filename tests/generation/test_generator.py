@@ -138,12 +138,15 @@ def test_a_bad_request_is_refused_before_it_starts(arguments, message, llama, mo
 
 def test_models_that_cannot_be_held_are_refused():
     t5 = transformers.T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, vocab_size=20)
-    beams = make("llama")
+    beams, broken = make("llama"), make("llama")
+    broken.lm_head.register_forward_hook(lambda *_: 1 / 0)
     beams.generation_config.num_beams = 4
     for model, message in [
         (make("mamba"), "MambaForCausalLM (caches more|does not keep)"),
         (transformers.T5ForConditionalGeneration(t5), "has an encoder"),
         (beams, "num_beams=4"),
+        (broken, "raised ZeroDivisionError in eager torch"),
+        ("gpt2", "expected a causal language model"),
         (torch.nn.Linear(2, 2), "expected a causal language model"),
     ]:
         with pytest.raises(tx.Error, match=message):

@@ -1,5 +1,8 @@
 """Mistakes and limits are told, in tritonexec's own errors and warnings."""
 
+import errno
+from pathlib import Path
+
 import pytest
 import torch
 from torch.export import Dim
@@ -9,6 +12,7 @@ from tests.frontends.torch.checks import check_calls
 from tritonexec import compiler
 from tritonexec.compiler import passes
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS = ({0: Dim("n")},)
 
 
@@ -61,3 +65,54 @@ def test_an_internal_failure_is_wrapped(device, monkeypatch, stage):
     with pytest.raises(tx.Error, match=r"(?s)IndexError.*report it") as caught:
         tx.compile(torch.relu, (torch.ones(3),), dynamic_shapes=ROWS, device=device)(torch.ones(3))
     assert isinstance(caught.value.__cause__, IndexError)
+
+
+def assert_no_fault_of_ours(call, message):
+    with pytest.raises(tx.Error, match=message) as caught:
+        call()
+    assert "fault in tritonexec" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: tx.build(torch.relu, (torch.ones(3),), misspelt=1),
+            "unexpected keyword argument 'misspelt'",
+        ),
+        (lambda: tx.compile(torch.relu, (torch.ones(3),), "cpu"), "too many positional"),
+        (lambda: tx.compile(), "missing a required argument: 'source'"),
+        (lambda: tx.TextGenerator(), "missing a required argument: 'model'"),
+        (lambda: tx.load_graph(FIXTURES / "graph_v1.json", custom_ops=3), "custom_ops must be"),
+        (lambda: tx.load(FIXTURES / "program_v1.tx", "cpu", custom_ops={1: 2}), "custom_ops must be"),
+        (lambda: tx.load("a\0b"), "expected the path"),
+        (lambda: tx.compile(FIXTURES / "graph_v1.json", device="cpu", dump="a\0b"), "cannot dump"),
+    ],
+)
+def test_a_wrong_argument_is_no_fault_of_ours(call, message):
+    assert_no_fault_of_ours(call, message)
+
+
+@pytest.mark.parametrize(
+    ("failure", "advice"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), "space on its disk"),
+        (OSError(errno.ENOMEM, "Cannot allocate memory"), "Free some memory"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "Free some memory"),
+        (RuntimeError("std::bad_alloc"), "Free some memory"),
+        (RuntimeError("CUDA error: out of memory"), "Free some memory"),
+    ],
+    ids=str,
+)
+def test_a_full_disk_or_memory_is_no_fault_of_ours(failure, advice, monkeypatch):
+    def fail(*args, **kwargs):
+        raise failure
+
+    monkeypatch.setattr(passes, "optimise", fail)
+    assert_no_fault_of_ours(lambda: tx.compile(FIXTURES / "graph_v1.json", device="cpu"), advice)
+
+
+def test_an_exception_in_the_users_code_is_no_fault_of_ours():
+    assert_no_fault_of_ours(
+        lambda: tx.compile(lambda x: {}[x.ndim], (torch.ones(3),), device="cpu"), "KeyError"
+    )

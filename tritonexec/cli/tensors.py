@@ -18,6 +18,7 @@ from tritonexec.ir.symbolic.expr import lower, upper
 from tritonexec.ir.types import DTYPES, dtype_name
 from tritonexec.plan import Port
 from tritonexec.program.program import Program
+from tritonexec.runtime.tensors import adopt, to_numpy
 from tritonexec.utils.atomic import write_atomically
 
 FORMATS = (".npy", ".npz", ".safetensors")
@@ -157,12 +158,11 @@ def _read(path: str) -> dict[str, torch.Tensor]:
 
 def _converted(tensor: torch.Tensor, port: Port) -> torch.Tensor:
     """NumPy's defaults are 64 bits wide, so floats are rounded, and integers narrowed where they fit."""
-    converted = tensor if tensor.is_complex() else tensor.to(port.type.dtype)
-    rounded = tensor.is_floating_point() and converted.is_floating_point()
-    if converted.dtype != port.type.dtype or not (rounded or torch.equal(converted.to(tensor.dtype), tensor)):
-        found = dtype_name(tensor.dtype)
-        raise BindingError(f"input {port.name!r} is {port.type}, which cannot hold the file's {found} values")
-    return converted
+    if tensor.dtype not in DTYPES:
+        raise BindingError(
+            f"input {port.name!r} is {port.type}, which cannot hold {dtype_name(tensor.dtype)} values"
+        )
+    return adopt(to_numpy(tensor), f"input {port.name!r}", port.type.dtype, cast=True).tensor
 
 
 def _listed(ports: Sequence[Port]) -> str:

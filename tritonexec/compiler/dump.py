@@ -12,9 +12,12 @@ from tritonexec.options import Options
 def dump(result: object, name: str, options: Options) -> None:
     if options.dump is None:
         return
+    text = f"{result}\n"
     try:
         Path(options.dump).mkdir(parents=True, exist_ok=True)
         path = Path(options.dump, re.sub(r"\W+", "_", name) + ".txt")
-        path.write_text(f"{result}\n", encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise Error(f"cannot dump the graph into {options.dump!r}: {error.strerror}") from None
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except (OSError, ValueError) as error:
+        raise Error(
+            f"cannot dump the graph into {options.dump!r}: {getattr(error, 'strerror', error)}"
+        ) from None

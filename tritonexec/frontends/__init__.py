@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tritonexec.errors import GraphError
+from tritonexec.errors import Error, GraphError
 from tritonexec.frontends.json import graph_from_json
 from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Graph
@@ -23,6 +23,18 @@ def load_graph(
 ) -> Graph | GraphFamily:
     """Reads a `.json`, `.onnx` or `.pt2` file. `custom_ops` are those that a JSON graph names."""
     return _load(path, custom_ops, ())
+
+
+def ops_by_name(custom_ops: Any) -> dict[str, Any]:
+    """`custom_ops` is None, one op, several, or a mapping from the names that a file has for them."""
+    if isinstance(custom_ops, Mapping):
+        pairs = list(custom_ops.items())
+    else:
+        ops = () if custom_ops is None else custom_ops if isinstance(custom_ops, Iterable) else [custom_ops]
+        pairs = [(getattr(op, "name", None), op) for op in ops]
+    if not all(isinstance(name, str) and hasattr(op, "primitive") for name, op in pairs):
+        raise Error(f"custom_ops must be what `tx.custom_op` made, in a list or by name, got {custom_ops!r}")
+    return dict(pairs)
 
 
 def to_graph(
@@ -58,7 +70,7 @@ def _load(path: Any, custom_ops: Any, device_names: Collection[str]) -> Graph | 
 
         return load_pt2(path, device_names)
     data = read_json(Path(path))
-    named = custom_ops if isinstance(custom_ops, Mapping) else {each.name: each for each in custom_ops or ()}
+    named = ops_by_name(custom_ops)
     try:
         return graph_from_json(data, custom_ops=named)
     except GraphError as error:

@@ -12,6 +12,7 @@ import safetensors.torch
 
 from tritonexec.errors import BindingError, GraphError
 from tritonexec.frontends.tvm.params_blob import read_params
+from tritonexec.utils.files import is_path
 
 # A safetensors file has 8 bytes of length and then JSON. A TVM blob has a reserved word there.
 SAFETENSORS_HEADER = slice(8, 9), b"{"
@@ -25,7 +26,7 @@ def open_params(params: object) -> Mapping[str, Any]:
     try:
         if isinstance(params, bytes | bytearray | memoryview):
             return safetensors.torch.load(bytes(params)) if params[where] == brace else read_params(params)
-        if isinstance(params, str | os.PathLike):
+        if isinstance(params, str | os.PathLike) and is_path(params):
             with open(params, "rb") as file:
                 is_safetensors = file.read(where.stop)[where] == brace
             return (

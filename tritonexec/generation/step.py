@@ -17,6 +17,7 @@ from transformers import cache_utils
 from tritonexec.errors import Error, UnsupportedError
 from tritonexec.generation.sampling import next_tokens
 from tritonexec.ir.graph import Constant, Graph, Node, WeightNames
+from tritonexec.utils.reporting import is_out_of_memory
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 # A zero that is added to the cache's length, so that a graph shows whether the model reads that length.
@@ -35,13 +36,13 @@ class Step(nn.Module):
         self.model, self.capacity = model, capacity
         # Whether the model sees the cache rolled, with the chunk last, as if it were padded on the left.
         self.is_right_aligned = False
-        self.parameter_names = inspect.signature(model.forward).parameters
         self.cache_keyword = _cache_keyword(model)
+        self.parameter_names = inspect.signature(model.forward).parameters
         probe, device = _Probe(), model.get_input_embeddings().weight.device
         zeros = torch.zeros(1, 2, dtype=torch.int64, device=device)
-        with torch.no_grad():
-            self.vocabulary = self._logits(zeros, probe).shape[-1]
-        if not probe.examples or not _is_causal(model):
+        with _running(model):
+            self.vocabulary, is_causal = self._logits(zeros, probe).shape[-1], _is_causal(model)
+        if not probe.examples or not is_causal:
             raise UnsupportedError(
                 f"{type(model).__name__} is not configured as a causal decoder: see `is_decoder` and "
                 "`is_causal` in its config"
@@ -98,7 +99,8 @@ def restart_length(model: Any, max_length: int) -> int | None:
         cache, entry = cache_utils.DynamicCache(), torch.zeros(1, 1, 1, 1)
         cache.update(entry, entry, 0)
         ids, arguments = torch.zeros(1, length, dtype=torch.int64), {_cache_keyword(model): cache}
-        inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **arguments)
+        with _running(model):
+            inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **arguments)
         return not any(each is cache for each in inputs.values())
 
     length = bisect.bisect_left(range(max_length), True, lo=2, key=restarts)
@@ -192,7 +194,20 @@ class _Cache(cache_utils.Cache):
         return self.step.capacity, 0
 
 
-@torch.no_grad()
+@contextlib.contextmanager
+def _running(model: Any) -> Iterator[None]:
+    """For calls of the model's own code, whose exceptions are no fault of ours."""
+    try:
+        with torch.no_grad():
+            yield
+    except Exception as error:
+        if isinstance(error, Error) or is_out_of_memory(error):
+            raise
+        raise Error(
+            f"{type(model).__name__} raised {type(error).__name__} in eager torch, on a short prompt: {error}"
+        ) from error
+
+
 def _is_causal(model: Any) -> bool:
     config = model.config.get_text_config()
     if getattr(config, "is_decoder", True):

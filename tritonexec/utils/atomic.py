@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO
 
 from tritonexec.errors import Error
+from tritonexec.utils.files import is_path
 
 _DRAFT_SUFFIX = ".tritonexec-partial"
 
@@ -29,14 +30,10 @@ def write_atomically(path: str | os.PathLike[str], *, is_disposable: bool = Fals
     A failure leaves what was there. A disposable file, such as a cache's entry, is written more cheaply: it
     may not survive a power cut, and the caller removes its folder's abandoned drafts.
     """
-    if (
-        not isinstance(path, str | os.PathLike)
-        or not isinstance(name := os.fspath(path), str)
-        or "\0" in name
-    ):
+    if not is_path(path):
         raise Error(f"expected the path of a file to write, got {reprlib.repr(path)}")
     try:
-        target, old = Path(os.path.realpath(name)), None
+        target, old = Path(os.path.realpath(path)), None
         with suppress(FileNotFoundError):
             old = target.stat()
         if old and not stat.S_ISREG(old.st_mode):

@@ -14,6 +14,14 @@ MAX_BYTES = 1 << 30
 MAX_DEPTH = 200
 
 
+def is_path(value: object) -> bool:
+    return (
+        isinstance(value, str | os.PathLike)
+        and isinstance(name := os.fspath(value), str)
+        and "\0" not in name
+    )
+
+
 def read_bytes(path: str | os.PathLike[str], count: int | None = None) -> bytes:
     """The first `count` bytes of a file, or all of one that is within the limit."""
     try:

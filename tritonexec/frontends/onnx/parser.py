@@ -25,6 +25,7 @@ from tritonexec.frontends.onnx.model import MICROSOFT, Body, Model, Operator, Re
 from tritonexec.frontends.onnx.ops import LOWERINGS
 from tritonexec.frontends.onnx.tensors import dtype_of, read_sparse_tensor, read_tensor
 from tritonexec.ir.blame import blame, node_label
+from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.expr import Dim, Symbol
 from tritonexec.ir.types import INT4, TensorType
 from tritonexec.utils.reporting import first_few
@@ -107,6 +108,7 @@ class _Parser:
     def size(self, dim: onnx.TensorShapeProto.Dimension, tensor: str, axis: int) -> Dim:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
+        require(isinstance(dim.dim_param, str), f"a size of {tensor!r} has a name that is not UTF-8 text")
         key = (tensor, axis) if _PLACEHOLDER.fullmatch(dim.dim_param) else dim.dim_param
         if key not in self.symbols:
             name = re.sub(r"\W+", "_", key if isinstance(key, str) else f"{tensor}_{axis}", flags=re.ASCII)

@@ -54,7 +54,9 @@ def check_signature(schema: defs.OpSchema, node: onnx.NodeProto) -> None:
         if not least <= count <= most:
             bound = f"at least {least}" if count < least else f"at most {most}"
             raise GraphError(f"it has {count} {kind}, but takes {bound}")
-    for formal, name in zip(schema.inputs, node.input):
+    # The last input may be variadic. If those have one type, none may be omitted.
+    repeated = [each for each in schema.inputs[-1:] if each.is_homogeneous] * len(node.input)
+    for formal, name in zip([*schema.inputs, *repeated], node.input):
         if not name and formal.option != defs.OpSchema.FormalParameterOption.Optional:
             raise GraphError(f"its input {formal.name} is required")
     formals: Mapping[str, Any] = schema.attributes

@@ -24,6 +24,7 @@ MAX_CASES = 64
 class OnnxSource(Source):
     model: Model
 
+    @only_our_errors("compiling")
     def __call__(self, values: Mapping[int, torch.Tensor], shapes: Shapes) -> Member:
         named = {self.model.body.inputs[position]: value for position, value in values.items()}
         try:
@@ -92,8 +93,7 @@ class OnnxSource(Source):
         from tritonexec.frontends.onnx.specialisation import most_general
 
         try:
-            with only_our_errors("compiling"):
-                return most_general(self.model, case)
+            return most_general(self.model, case)
         except GraphError as error:
             raise BindingError(f"the model cannot take these inputs: {error}") from error
 

@@ -64,6 +64,7 @@ def graph_to_json(
     versions = [ATTRIBUTE_VERSIONS.get((each["op"], key), 1) for each in sections["nodes"] for key in each]
     versions += [3 for node in graph.nodes if _needs_version_3(node)]
     versions += [3] * bool(graph.measures or graph.conditions or bodies)
+    versions += [4] if graph.calling and graph.calling.needs_version_4 else []
     measures = [
         {"size": sizes.write(each.symbol), "value": names[each.node]}
         | ({} if each.axis is None else {"axis": each.axis})

@@ -10,12 +10,14 @@ import contextlib
 import dataclasses
 import io
 import os
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import Error, GraphError
+from tritonexec.frontends import ops_by_name
 from tritonexec.ir.family import Source
 from tritonexec.ir.json.typed import checked, instance_of, with_fields
 from tritonexec.ir.primitives.custom import custom_calls
@@ -27,6 +29,7 @@ from tritonexec.program.saved.records import Placer, Reader, write_program
 from tritonexec.program.saved.tensor_store import TensorStore
 from tritonexec.utils import container
 from tritonexec.utils.atomic import write_atomically
+from tritonexec.utils.files import is_path
 from tritonexec.utils.host import is_host, on_host
 from tritonexec.utils.reporting import only_our_errors
 
@@ -57,9 +60,9 @@ def load_program(
 
 
 def read_saved(path: str | os.PathLike[str], custom_ops: CustomOps = None) -> Saved:
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"expected the path of a saved program, got a {type(path).__name__}")
-    name, supplied = os.fspath(path), _by_name(custom_ops)
+    if not is_path(path):
+        raise Error(f"expected the path of a saved program, got {reprlib.repr(path)}")
+    name, supplied = os.fspath(path), ops_by_name(custom_ops)
     with _loading(name):
         return _parse(container.read_file(path), supplied, name)
 
@@ -170,7 +173,7 @@ def _parse(tensors: container.Tensors, custom_ops: Mapping[str, Any], name: str)
 
 def _saved_in(data: bytes, custom_ops: CustomOps) -> Saved:
     with _loading("the program's bytes"):
-        return _parse(container.read_bytes(data), _by_name(custom_ops), "the program's bytes")
+        return _parse(container.read_bytes(data), ops_by_name(custom_ops), "the program's bytes")
 
 
 def _options_here(saved: Options, device: machine.Device | None, devices: Devices = None) -> Options:
@@ -196,17 +199,6 @@ def _unpickle(data: bytes, custom_ops: CustomOps) -> Program:
 
 def _unpickle_family(family: Any, options: Options) -> Program:
     return Program(family, _options_here(options, options.device if machine.exists(options.device) else None))
-
-
-def _by_name(custom_ops: CustomOps) -> Mapping[str, Any]:
-    if isinstance(custom_ops, Mapping):
-        return custom_ops
-    ops: list[Any] = (
-        [] if custom_ops is None else [*custom_ops] if isinstance(custom_ops, Iterable) else [custom_ops]
-    )
-    if not all(hasattr(op, "primitive") for op in ops):
-        raise Error(f"custom_ops must be what `tx.custom_op` made, in a list or by name, got {custom_ops!r}")
-    return {op.name: op for op in ops}
 
 
 @contextlib.contextmanager

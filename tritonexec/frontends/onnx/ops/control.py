@@ -196,6 +196,10 @@ def _unrolled_or_driven(call: OperatorCall, unrolled: Callable[[], R], driven: C
 def loop(
     call: OperatorCall, limit: Value | None = None, condition: Value | None = None, *state: Any, body: Body
 ) -> tuple[Any, ...]:
+    for each in (limit, condition):
+        if each is not None:
+            same(each.numel(), 1, "the length of its trip count or condition, and 1,")
+    require(len(body.outputs) > len(state), "its body must give a condition and each carried value")
     return _unrolled_or_driven(
         call,
         lambda: _unrolled_loop(call, limit, condition, state, body),

@@ -11,6 +11,7 @@ from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.onnx.lowering import LOWERINGS, OperatorCall, axis_of, compatible, lower_all, lowers
 from tritonexec.frontends.onnx.model import MICROSOFT
 from tritonexec.frontends.onnx.open_sizes import require_within, same_shape
+from tritonexec.ir.primitives.checks import require
 from tritonexec.ir.symbolic.algebra import at_most, ceil_div
 from tritonexec.ir.symbolic.expr import Dim, upper
 
@@ -18,6 +19,7 @@ _MAX_FOLDS = 8
 
 
 def _sum(first: Value, *others: Value | None) -> Value:
+    require(first is not None, "its first input is required")
     for each in others:
         first = first if each is None else first + compatible(first, each)[1]
     return first
