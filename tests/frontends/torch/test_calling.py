@@ -43,7 +43,7 @@ def test_arguments_go_by_position_or_by_name(blended):
     expected = blend(x, others, table=table, scale=2.0, mode="keep")
     assert input_names(ex) == ["x", "others_0", "others_1", "table_gain"]
     assert_same(ex(x, others, table=table, scale=2.0, mode="keep"), expected)
-    assert_same(ex(table=table, others=tuple(others), x=x), expected)
+    assert_same(ex(mode="keep", table=table, others=tuple(others), x=x, scale=2.0), expected)
     assert_same(ex(x, *others, table["gain"]), expected)
 
 
@@ -60,9 +60,9 @@ def test_a_call_that_does_not_fit_is_refused(blended):
         ({"x": x}, "both by position and by name"),
     ]:
         with pytest.raises(tx.BindingError, match=message):
-            ex(x, **{"others": others, "table": table} | changes)
+            ex(x, **{"others": others, "table": table, "scale": 2.0, "mode": "keep"} | changes)
     with pytest.raises(tx.BindingError, match="'table' is missing"):
-        ex(x, others)
+        ex(x, others, scale=2.0, mode="keep")
 
 
 def test_examples_give_only_their_types(device):
@@ -144,7 +144,11 @@ def test_constants_survive_json():
         {"result": {"kind": "dict", "items": ["tensor"], "keys": []}},
         {"result": {"kind": "constant", "value": {"dtype": "torch.load"}}},
         {"result": functools.reduce(lambda x, _: {"kind": "list", "items": [x]}, range(100), "tensor")},
+        {"result": {"kind": "tensor", "device": "meta"}},
         {"parameters": 3},
+        {"required": [1]},
+        {"layouts": [{"position": 0, "patterns": [[]], "cause": "stride"}]},
+        {"accesses": [["erase", 0]]},
         {"guards": [["eval", "1"]]},
     ],
 )
