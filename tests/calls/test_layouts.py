@@ -16,6 +16,7 @@ LAYOUTS = {
     "contiguous": lambda memory: memory[:24].view(2, 3, 4),
     "reversed": lambda memory: memory[:24].view(4, 3, 2).permute(2, 1, 0),
     "transposed": lambda memory: memory[:24].view(2, 4, 3).mT,
+    "swapped": lambda memory: memory[:24].view(3, 2, 4).transpose(0, 1),
     "spread": lambda memory: memory[:72:3].view(2, 3, 4),
     "pitched": lambda memory: memory.view(2, 4, 12)[:, 1:, :4],
 }
@@ -75,6 +76,7 @@ DEPENDENT = {
     "flatten": reads_copy_after_write,
     "ravel": writes_in_a_mode,
     "part": lambda x: x[0].contiguous().add_(1) * 1,
+    "column": lambda x: x[:, 0].reshape(-1).add_(1) * 1,
     "intermediate": writes_through_intermediate,
     "to": lambda x: x[None].to(memory_format=torch.channels_last).add_(1) * 1,
     "is_contiguous": lambda x: x * 2 if x.is_contiguous() else x * 3,

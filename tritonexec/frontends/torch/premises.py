@@ -151,7 +151,10 @@ class _Trials:
         if any(each.reads_offset for each in found.values()):
             return None
         # Several inputs go through their layouts out of step, and take turns to be contiguous.
-        choices = {at: [*_other_layouts(self._examples[at].shape), *[()] * (len(found) > 1)] for at in found}
+        contiguous: list[tuple[int, ...]] = [()] if len(found) > 1 else []
+        choices = {
+            at: _other_layouts(self._examples[at].shape, x.operands) + contiguous for at, x in found.items()
+        }
         unwritten: list[tuple[Strides, frozenset[int | str]]] = []
         for turn in range(max(map(len, choices.values()))):
             chosen = ((at, each[(turn + k) % len(each)]) for k, (at, each) in enumerate(choices.items()))
@@ -181,22 +184,32 @@ class _Trials:
         return None
 
 
-def _other_layouts(shape: Sequence[int]) -> list[tuple[int, ...]]:
-    """Strides that are not contiguous: spread evenly, spread on the outermost axis, and in other orders."""
-    axes = list(range(len(shape)))
-    dense, outermost = _strides(shape, axes), next(axis for axis in axes if shape[axis] > 1)
-    reversed_, channels_last, transposed = axes[::-1], [0, *axes[2:], *axes[1:2]], [*axes[:-2], *axes[:-3:-1]]
+def _other_layouts(shape: Sequence[int], operands: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
+    """Strides that are not contiguous: spread evenly, spread on the outermost axis, and in other orders.
+
+    Among those orders is the one that would make each operand contiguous, if it is a view of the input.
+    """
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    dense = _strides(shape, axes)
+
+    def order_within(operand: torch.Tensor) -> list[int]:
+        steps = (stride for size, stride in zip(operand.shape, operand.stride()) if size > 1 and stride)
+        return list(dict.fromkeys(next(axis for axis in axes if dense[axis] <= step) for step in steps))
+
+    reversed_, channels_last, transposed = axes[::-1], [*axes[2:], *axes[1:2]], axes[:-3:-1]
+    orders = reversed_, channels_last, transposed, *map(order_within, map(_at_example_sizes, operands))
     candidates = (
         tuple(2 * stride for stride in dense),
-        tuple(2 * stride if axis <= outermost else stride for axis, stride in enumerate(dense)),
-        *(_strides(shape, order) for order in (reversed_, channels_last, transposed)),
+        tuple(2 * stride if axis <= axes[0] else stride for axis, stride in enumerate(dense)),
+        *(_strides(shape, order) for order in orders),
     )
     by_pattern = {pattern_of(torch.empty_strided(shape, each, device="meta")): each for each in candidates}
     return [strides for pattern, strides in by_pattern.items() if pattern != CONTIGUOUS]
 
 
-def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """Those of a tensor with no gaps, whose axes lie in memory in this order, the outermost first."""
+def _strides(shape: Sequence[int], innermost: Sequence[int]) -> tuple[int, ...]:
+    """Those of a tensor with no gaps, whose axes lie in memory in an order that ends in these."""
+    order = [*(axis for axis in range(len(shape)) if axis not in innermost), *innermost]
     return torch.empty_permuted(shape, order, device="meta").stride()
 
 
@@ -211,7 +224,7 @@ def _rules(
 
 def _at_example_sizes(fake: torch.Tensor) -> torch.Tensor:
     shape, strides = (
-        [n if isinstance(n, int) else n.node.hint for n in x] for x in (fake.shape, fake.stride())
+        [n if isinstance(n, int) else n.node.hint or 1 for n in x] for x in (fake.shape, fake.stride())
     )
     return torch.empty_strided(shape, strides, device="meta")
 

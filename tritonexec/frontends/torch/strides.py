@@ -44,10 +44,11 @@ WATCHED: dict[Any, Callable[..., Any]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Suspicion:
-    cause: str  # The op or the method.
+    cause: str  # The first op or method through which the source may see the input's layout.
     reads_offset: bool = False
+    operands: list[torch.Tensor] = field(default_factory=list)  # The fake tensors whose layouts it may see.
 
 
 def suspects(program: ExportedProgram) -> dict[int, Suspicion]:
@@ -85,6 +86,7 @@ class _Fork:
     """An op that gives a view for some layouts, and a copy for others."""
 
     cause: str
+    node: fx.Node
     result: _Memory
     start: int  # How many of `result.uses` came before it.
     is_operand: bool  # It returned its very operand, so the trace does not show which of the two an op uses.
@@ -122,8 +124,14 @@ class _Analysis:
 
     def finish(self) -> dict[int, Suspicion]:
         for fork in filter(_Fork.matters, self._forks):
-            self._found = dict.fromkeys(fork.result.follows, Suspicion(fork.cause)) | self._found
+            self._suspect(fork.result.follows, fork.cause, fork.node)
         return dict(sorted(self._found.items()))
+
+    def _suspect(self, inputs: frozenset[int], cause: str, node: fx.Node, reads_offset: bool = False) -> None:
+        for position in inputs:
+            suspicion = self._found.setdefault(position, Suspicion(cause))
+            suspicion.reads_offset |= reads_offset
+            suspicion.operands.append(_operand_of(node))
 
     def _op(self, node: fx.Node, op: OpOverload, args: Any, kwargs: Any) -> _Memory | None:
         name, schema = node.meta.get("custom", {}).get(_MARK) or name_of(op), schema_of(op)
@@ -135,12 +143,10 @@ class _Analysis:
         first = operands[0]
         if name in _QUESTIONS or "as_strided" in name:
             reads_offset = name == "storage_offset" or given.get("storage_offset") is not None
-            for position in first.follows:
-                if reads_offset or position not in self._found:
-                    self._found[position] = Suspicion(name, reads_offset)
+            self._suspect(first.follows, name, node, reads_offset)
         if first.follows and _may_copy(name, given):
             result = _Memory(first.follows, first, first.uses)
-            self._forks.append(_Fork(name, result, len(first.uses), _may_return_operand(name, node)))
+            self._forks.append(_Fork(name, node, result, len(first.uses), _may_return_operand(name, node)))
             first.use()
             return result
         if name.startswith(("sym_", "_assert_tensor_metadata")):
@@ -172,13 +178,17 @@ def _followed_by(operands: Sequence[_Memory]) -> frozenset[int]:
     return frozenset().union(*(each.follows for each in operands))
 
 
+def _operand_of(node: fx.Node) -> torch.Tensor:
+    return node.all_input_nodes[0].meta["val"]
+
+
 def _may_copy(name: str, given: dict[str, Any]) -> bool:
     asks_for_format = given.get("memory_format") not in (None, torch.preserve_format)
     return name == "contiguous" or name in _RESHAPES or (name == "to" and asks_for_format)
 
 
 def _may_return_operand(name: str, node: fx.Node) -> bool:
-    result, operand = node.meta.get("val"), node.all_input_nodes[0].meta["val"]
+    result, operand = node.meta.get("val"), _operand_of(node)
     if name in ("contiguous", "to"):
         return result is None or list(map(str, result.stride())) == list(map(str, operand.stride()))
     return False
@@ -188,6 +198,6 @@ def _is_view(op: OpOverload, node: fx.Node) -> bool:
     """Whether the result may lie in its first operand's memory. Some ops that do, do not declare it."""
     name, result = name_of(op), node.meta.get("val")
     if name in ("to", "type_as"):
-        return result.dtype == node.all_input_nodes[0].meta["val"].dtype
+        return result.dtype == _operand_of(node).dtype
     declared = any(each.alias_info is not None for each in schema_of(op).returns)
     return declared or name in table.SOMETIMES_VIEWS
