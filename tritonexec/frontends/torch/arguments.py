@@ -150,11 +150,6 @@ def distinct(names: Iterable[str]) -> list[str]:
     return list(taken)
 
 
-def stand_in(example: Any, name: str) -> torch.Tensor:
-    like = meta_like(example, name)
-    return like.new_empty(like.shape)
-
-
 def meta_like(example: Any, name: str) -> torch.Tensor:
     """A tensor of the example's type and strides that has no memory."""
     try:

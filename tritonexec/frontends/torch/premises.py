@@ -19,6 +19,7 @@ from tritonexec.errors import Error
 from tritonexec.frontends.torch.arguments import KEYWORDS, Arguments, Reordering, Variation, meta_like
 from tritonexec.frontends.torch.exported import Exported, user_inputs
 from tritonexec.frontends.torch.importer import import_graph
+from tritonexec.frontends.torch.size_tests import blaming
 from tritonexec.frontends.torch.strides import Suspicion, suspects
 from tritonexec.frontends.torch.tracing import trace
 from tritonexec.ir.equivalence import Computation, Numbering
@@ -175,7 +176,8 @@ class _Trials:
 
     def _trace(self, variation: Variation) -> _Trace:
         exported = trace(*self._given, variation)
-        graph = import_graph(exported, self._device_names)
+        with blaming(exported.fixed_sizes):
+            graph = import_graph(exported, self._device_names)
         return _Trace(exported, graph, variation.strides, self._numbering)
 
     def _trial(self, variation: Variation) -> _Trace | None:
