@@ -8,6 +8,7 @@ from tritonexec.builder.arguments import broadcast_shapes
 from tritonexec.builder.core import Value, op
 from tritonexec.ir.primitives import Matmul
 from tritonexec.ir.primitives.checks import require
+from tritonexec.ir.symbolic.expr import Expr
 from tritonexec.ir.symbolic.indices import product
 from tritonexec.ir.types import compute_dtype
 
@@ -41,6 +42,8 @@ def _multiply_add(addend: Value, a: Value, b: Value, beta: float = 1, alpha: flo
         result = result * alpha
     if beta != 0:
         addend = addend.to(wide)
+        if isinstance(beta, Expr):  # Only a run can tell whether it is 0.
+            addend = addend.where(a.builder.full((), beta, torch.int64) != 0, 0)
         result = result + (addend if beta == 1 else addend * beta).expand(result.shape)
     return result.to(dtype)
 

@@ -12,12 +12,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 from tritonexec.dynamo import nodes, notices
 from tritonexec.dynamo.context import Context
 from tritonexec.dynamo.segments import compile_graph
 from tritonexec.errors import Error
+from tritonexec.frontends.torch.encoders import dropping_padding
 from tritonexec.utils.compat import capture_stock_modules
 
 OPTIONS = ("precision", "tune", "dump", "fallback")
@@ -43,4 +44,4 @@ def backend(
 
 
 backend.reset = notices.reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
-capture_stock_modules(backend)
+nn.TransformerEncoder.forward = dropping_padding(capture_stock_modules(backend))  # type: ignore[method-assign]

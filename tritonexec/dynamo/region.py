@@ -53,7 +53,9 @@ class Region:
             return region()._replay(unpack()(tensors))  # type: ignore[misc, union-attr]
 
         with self._blaming_nodes():
-            graph = from_torch(source, arguments.pack(args), arguments.dynamic_shapes)
+            graph = from_torch(
+                source, arguments.pack(args), arguments.dynamic_shapes, caller_guards_layouts=True
+            )
         elsewhere = [node for node in self.gm.graph.nodes if nodes.is_call(node) and self._is_elsewhere(node)]
         if set(elsewhere) & set(self.results):
             reason = f"its result is not on {self.context.device}, as the rest of the graph is"

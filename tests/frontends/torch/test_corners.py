@@ -67,6 +67,13 @@ def test_antialiasing_from_a_dynamic_size(device, mode):
     check(resize, calls, device, [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}], rtol=1e-4, atol=1e-5)
 
 
+def test_a_beta_of_zero_hides_nan(device):
+    def product(x):
+        return torch.addmm(x * math.nan, x, x.T @ x, beta=x.shape[0] - 3)
+
+    check(product, [(torch.randn(n, 2),) for n in (5, 3)], device, [{0: Dim.DYNAMIC}])
+
+
 def sampled_everyhow(modes, paddings):
     ways = list(itertools.product(modes, paddings, (False, True)))
     return lambda x, grid: [F.grid_sample(x, grid, *way) for way in ways]
@@ -99,7 +106,9 @@ def assert_same_bits(actual, expected):
 @pytest.mark.parametrize("exponent", [0.5, -0.5])
 def test_a_number_is_a_root_and_a_tensor_is_a_power(device, exponent):
     def powers(x, a):
-        return torch.stack([x**exponent, x ** a.item(), x ** (exponent * 7 / len(x)), x**a, x ** (x * 0 + a)])
+        return torch.stack(
+            [x**exponent, x ** a.item(), x ** (exponent * 7 / x.shape[0]), x**a, x ** (x * 0 + a)]
+        )
 
     inputs = SPECIAL, torch.tensor(exponent)
     ex = tx.compile(powers, inputs, dynamic_shapes=[{0: Dim.AUTO}, None], device=device)
