@@ -1,4 +1,7 @@
-"""From `tx.build`, through a file and the CUDA graph, to the PTX. Only the GPU itself is faked."""
+"""From a module on `cuda`, through a file and a patched CUDA graph, to the PTX, on the simulated GPU.
+
+`--emulate` chooses its architecture.
+"""
 
 import os
 import tempfile
@@ -8,68 +11,100 @@ import torch
 from torch.export import Dim
 
 import tritonexec as tx
-from tests.models import zoo
+from tests.generation import models as language_models
+from tests.models import diffusion, zoo
 from tests.models.accuracy import error
+from tests.simulated_gpu.fixtures import peek
 from tritonexec.backends.triton import pipeline
 
 PATCH = "cuGraphExecKernelNodeSetParams"
+LENGTHS = dict.fromkeys(("input_ids", "attention_mask"), {1: Dim("length", max=32)})  # noqa: RUF024
 
 
-class Encoder(torch.nn.Module):
+class FirstOutput(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model = model
 
-    def forward(self, input_ids, attention_mask):
-        return self.model(input_ids, attention_mask).last_hidden_state
+    def forward(self, inputs):
+        return self.model(**inputs)[0]
 
 
-def deployed(module, gpu, tmp_path, monkeypatch):
-    """The module as another machine gets it: from a file, with no compiler."""
-    example, lengths = zoo.tokens(2, 12), {1: Dim("length", max=32)}
-    path, shapes = tmp_path / "model.tx", dict.fromkeys(example, lengths)
-    tx.build(module, example, dynamic_shapes=shapes, target="sm_90").save(path)
-    monkeypatch.setenv("TRITONEXEC_CACHE_DIR", str(tmp_path / "empty"))
-    monkeypatch.setattr(pipeline, "compile_requests", None)
-    return tx.load(path, gpu.device)
+@pytest.fixture
+def reopened(emulated_gpu, tmp_path, monkeypatch):
+    """Gives what was compiled as another machine gets it: from a file, with no compiler."""
+
+    def reopened(compiled, load):
+        compiled.save(tmp_path / "model.tx")
+        monkeypatch.setenv("TRITONEXEC_CACHE_DIR", str(tmp_path / "empty"))
+        monkeypatch.setattr(pipeline, "compile_requests", None)
+        emulated_gpu.counts.clear()
+        emulated_gpu.driver.launched.clear()
+        return load(tmp_path / "model.tx", emulated_gpu.device)
+
+    return reopened
 
 
-def check_queued_calls(ex, gpu, calls, expected, tolerance):
-    results = [ex(*map(gpu, inputs.values())) for inputs in calls]
-    ex.synchronize()
-    for result, wanted in zip(results, expected, strict=True):
-        assert error(result.as_subclass(torch.Tensor), wanted) < tolerance
-    assert (
-        gpu.counts["cuGraphLaunch"] == len(calls) and gpu.counts[PATCH] and not gpu.counts["cuLaunchKernelEx"]
-    )
-    assert any(node.dependent for node in gpu.driver.launched)
+@pytest.fixture
+def whole_way(emulated_gpu, reopened):
+    @torch.no_grad()
+    def whole_way(model, calls, dynamic_shapes, dtype, tolerance):
+        """The first call is made again on other tensors. All are queued before any is read."""
+        gpu, module, calls = emulated_gpu, FirstOutput(model).eval(), [*calls, calls[0]]
+        expected = [module(each) for each in calls]
+        calls = [{name: gpu(x) for name, x in each.items()} for each in calls]
+        ex = tx.compile(module.to("cuda", dtype), (calls[0],), dynamic_shapes=(dynamic_shapes,))
+        for inputs in calls:
+            ex.prepare(*inputs.values())
+        ex = reopened(ex, tx.load)
+        results = [gpu(torch.zeros_like(each, dtype=dtype)) for each in expected]
+        for inputs, result in zip(calls, results):
+            for position, x in enumerate(inputs.values()):
+                ex.set_input_zero_copy(position, x)
+            ex.set_output_zero_copy(0, result)
+            ex.run()
+        ex.synchronize()
+        assert max(error(peek(result), wanted) for result, wanted in zip(results, expected)) < tolerance
+        assert gpu.counts["cuGraphLaunch"] == len(calls) and gpu.counts[PATCH]
+        assert not gpu.counts["cuLaunchKernelEx"]
+        assert f".target {gpu.target}" in ex.plan.launches[0].binary.ptx
+        overlaps = ex.program.options.targets[gpu.device].features.has_dependent_launch
+        assert any(node.dependent for node in gpu.driver.launched) == overlaps
+
+    return whole_way
 
 
-@pytest.mark.core
-@torch.no_grad()
-def test_a_small_bert(emulated_gpu, tmp_path, monkeypatch):
-    module, calls = Encoder(zoo.build("bert")[0]), [zoo.tokens(2, length) for length in (12, 12, 9)]
-    ex = deployed(module, emulated_gpu, tmp_path, monkeypatch)
-    check_queued_calls(ex, emulated_gpu, calls, [module(**each) for each in calls], 1e-5)
+def test_a_small_bert(whole_way):
+    calls = [zoo.tokens(2, length) for length in (12, 9)]
+    whole_way(zoo.build("bert")[0], calls, LENGTHS, torch.float32, 1e-5)
 
 
 @pytest.mark.hub
-@torch.no_grad()
-def test_minilm_with_its_real_weights(emulated_gpu, tmp_path, monkeypatch):
+def test_minilm_with_its_real_weights(whole_way):
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    tokenizer, module = (
-        zoo.hf.AutoTokenizer.from_pretrained(name),
-        Encoder(zoo.hf.AutoModel.from_pretrained(name)),
-    )
+    tokenizer, model = zoo.hf.AutoTokenizer.from_pretrained(name), zoo.hf.AutoModel.from_pretrained(name)
     texts = [
         ["A cat sleeps on the warm windowsill.", "Stocks fell."],
         ["It rains.", "The kernels run on a CPU here."],
     ]
-    encoded = [tokenizer(pair, padding="max_length", max_length=13, return_tensors="pt") for pair in texts]
-    calls = [{key: each[key] for key in ("input_ids", "attention_mask")} for each in encoded]
-    expected = [module.eval()(**each) for each in calls]
-    ex = deployed(module.half(), emulated_gpu, tmp_path, monkeypatch)
-    check_queued_calls(ex, emulated_gpu, calls, expected, 5e-3)
+    encoded = [tokenizer(pair, padding=True, return_tensors="pt") for pair in texts]
+    whole_way(model, [{key: each[key] for key in LENGTHS} for each in encoded], LENGTHS, torch.float16, 5e-3)
+
+
+@pytest.mark.long
+def test_a_small_flux_at_three_resolutions(whole_way):
+    """With its 77 text tokens it attends over 126, 128 and 137, which lie about the end of a tile."""
+    calls = [diffusion.flux_inputs(*size) for size in ((7, 7), (3, 17), (6, 10))]
+    whole_way(diffusion.flux(), calls, diffusion.flux_dynamic_shapes(), torch.float32, 1e-4)
+
+
+@pytest.mark.long
+def test_a_narrow_generator_on_a_prompt_of_300_tokens(emulated_gpu, reopened):
+    model, prompt = language_models.make("llama"), language_models.prompts(300)
+    expected = model.generate(**prompt, max_new_tokens=4)
+    generator = reopened(tx.TextGenerator(model.cuda(), max_length=320), tx.TextGenerator.load)
+    tokens = generator.generate(**{name: x.cuda() for name, x in prompt.items()}, max_new_tokens=4)
+    assert tokens.cpu().equal(expected) and emulated_gpu.counts[PATCH]
 
 
 def test_a_saved_file_names_no_folder_of_this_machine(tmp_path):

@@ -22,7 +22,7 @@ class Simulation:
 
     def __call__(self, tensor, device=None, foreign=False):
         """A `foreign` tensor is another library's, whose allocator knows nothing of torch's streams."""
-        with torch.inference_mode():
+        with torch.inference_mode(False), torch.no_grad():
             target = torch.empty(tensor.shape, dtype=tensor.dtype, device=device or self.device)
             peek(target).copy_(peek(tensor))
         if foreign:

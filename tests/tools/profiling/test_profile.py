@@ -168,7 +168,7 @@ def test_the_json_keeps_its_form(gpu, unchecked):
     kept = json.loads((Path(__file__).parents[2] / "fixtures" / "profile_v1.json").read_text())
     for each in (data, kept):
         each["calls"] = [call | {"Name": "", "Source Ops": []} for call in each["calls"]]
-        each["configuration"]["rounds"] = 1
+        each["configuration"] |= {"rounds": 1, "devices": [*each["configuration"]["devices"]]}
     assert data == kept
 
 

@@ -45,7 +45,7 @@ def _compare(actual: torch.Tensor, function: Function, *inputs: torch.Tensor) ->
 def _kernels(function: Function, *shapes: Sequence[int], dtype: torch.dtype) -> Callable[[str], None]:
     def check(device: str) -> None:
         inputs = [_numbers(shape, dtype) for shape in shapes]
-        placed = [*map(device, inputs)]
+        placed = [x.to(device) for x in inputs]
         _compare(_executor(device, function, *shapes, dtype=dtype)(*placed), function, *inputs)
 
     return check
@@ -58,7 +58,7 @@ def _chain(x: Any) -> Any:
 
 def _queued_runs(device: str, shape: Sequence[int | str], rows: Sequence[int]) -> None:
     inputs = [_numbers((count, 64)) for count in rows]
-    placed, outputs = [*map(device, inputs)], [torch.zeros_like(x, device=device) for x in inputs]
+    placed, outputs = [x.to(device) for x in inputs], [torch.zeros_like(x, device=device) for x in inputs]
     executor = _executor(device, _chain, shape, dtype=torch.float32)
     executor(placed[0])
     open_gpu(device).stall(STALL_CYCLES)
