@@ -87,7 +87,7 @@ def many_ops(x, w):
         F.prelu(x, w[0]),
         F.l1_loss(low, low.T),
         F.smooth_l1_loss(low, low.T),
-        F.cross_entropy(low / 64, torch.arange(4, device=x.device)),
+        F.nll_loss(low, torch.arange(4, device=x.device)),
         torch.cdist(low, low + 1),
         F.pad(image, (1, 1, 1, 1), "reflect"),
         F.interpolate(image, scale_factor=2.0, mode="bilinear"),
@@ -126,7 +126,7 @@ def test_vmap(device):
 
     check("tx.compile", function, (whole(4, 4), whole(4, 4)), device)
     with pytest.raises(tx.UnsupportedError, match="loses the autocast"):
-        check("tx.compile", lambda x, w: (function(x, w), torch.inner(x, w)), (whole(4, 4),) * 2, device)
+        check("tx.compile", lambda x, w: (function(x, w), x.matrix_power(2)), (whole(4, 4),) * 2, device)
 
 
 def test_a_call_under_another_autocast_is_refused(device):
