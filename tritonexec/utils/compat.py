@@ -24,6 +24,7 @@ from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode, should_allow_numbers_as_tensors
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 pytree = _pytree
 
@@ -293,7 +294,7 @@ def without_interception() -> AbstractContextManager[Any]:
     return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(_HOOK_KEY))
 
 
-def intercept(cls: type, name: str, around: Callable[..., Any]) -> AbstractContextManager[Any]:
+def intercept(cls: object, name: str, around: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Sends each call of a method to `around`: the method, the caller's frame, then its arguments."""
     original = getattr(cls, name)
     return _patch_here(cls, name, lambda *args, **kwargs: around(original, _caller(), *args, **kwargs))
@@ -309,6 +310,20 @@ def unseen_by_export() -> Iterator[None]:
         stack.enter_context(_patch_here(nn.Module, "__call__", nn.Module._wrapped_call_impl))
         for _ in range(torch._C._len_torch_function_stack()):
             stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
+@contextmanager
+def outside_trace() -> Iterator[None]:
+    """Inside an export, or even inside one of its ops, runs ops on real tensors as eager torch does."""
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._PreserveDispatchKeyGuard(),
+        torch._C._DisableAutocast(),
+        without_interception(),
+    ):
+        torch._C._set_meta_in_tls_dispatch_include(False)
         yield
 
 

@@ -17,6 +17,11 @@ def checked(x):
     return x[:0], x.t(), x > 0
 
 
+def checked_whole(x):
+    torch._check_tensor_all(x < 5)
+    return x * 2
+
+
 def asserted(x):
     assert x.max().long().item() < 5
     return x.softmax(1)
@@ -55,7 +60,17 @@ def raises(ex, x, device):
 
 @pytest.mark.parametrize(
     "source",
-    [asynchronous, checked, asserted, equation, two_items, against_a_size, beside_a_zero, beside_a_truth],
+    [
+        asynchronous,
+        checked,
+        checked_whole,
+        asserted,
+        equation,
+        two_items,
+        against_a_size,
+        beside_a_zero,
+        beside_a_truth,
+    ],
 )
 def test_an_assertion_fails_where_it_does_in_torch(device, source, tmp_path):
     good, bad = torch.rand(3, 4), torch.rand(3, 4)

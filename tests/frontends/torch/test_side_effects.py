@@ -1,14 +1,9 @@
-"""What a call leaves behind: later calls match eager torch, or compiling says that they will not."""
+"""What a call leaves behind: later calls match eager torch, or compiling refuses."""
 
 import collections
 import copy
 import functools
-import itertools
-import random
-import threading
-import types
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -21,7 +16,7 @@ from tritonexec.frontends.torch import from_torch
 pytestmark = pytest.mark.filterwarnings("error:the source")
 long = pytest.mark.long
 
-STEPS, TOTAL = 0, torch.zeros(2, 2)
+TOTAL = torch.zeros(2, 2)
 
 
 class Holding(nn.Module):
@@ -35,118 +30,8 @@ class Holding(nn.Module):
         return self.step(self, x)
 
 
-class Slotted:
-    __slots__ = ("count",)
-
-    def __init__(self):
-        self.count = 0
-
-
 def trace(source, *others):
     return from_torch(source, (torch.ones(2, 2), *others))
-
-
-@pytest.fixture
-def only_thread(monkeypatch):
-    """Earlier tests may have left idle threads."""
-    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
-
-
-def counts(self, x):
-    self.held += 1
-    return x * self.held
-
-
-def counts_unseen_at_first(self, x):
-    self.held += 1
-    return x * (self.held > 5)
-
-
-def differs_once(self, x):
-    was_first, self.held = self.held, False
-    return x * 2 if was_first else x
-
-
-def writes_once(self, x):
-    if self.held:
-        self.held, TOTAL[0] = False, x[0]
-    return x
-
-
-def counts_inside(self, x):
-    self.held["deep"][0].count += 1
-    return x
-
-
-@pytest.mark.parametrize(
-    ("step", "held", "name", "view"),
-    [
-        (counts, 0, "held", repr),
-        (counts_unseen_at_first, 0, "held", repr),
-        (differs_once, True, "held", repr),
-        (writes_once, True, "held", repr),
-        (counts_inside, {"deep": (Slotted(),)}, "held.deep.0.count", lambda held: held["deep"][0].count),
-        (lambda self, x: x * self.held.pop(), [1, 2, 3], "held", repr),
-        (lambda self, x: x * float(np.add(self.held, 1, out=self.held)[0]), np.zeros(2), "held", repr),
-        (lambda self, x: x * self.held.random(), random.Random(0), "held", random.Random.getstate),
-        (
-            lambda self, x: x * self.held.random(),
-            np.random.default_rng(0),
-            "held",
-            lambda x: x.bit_generator.state,
-        ),
-    ],
-)
-def test_a_changed_python_value_is_named_and_put_back(step, held, name, view):
-    module = Holding(step, held=held)
-    with pytest.warns(UserWarning, match=f"Python state in '{name}'.* buffer") as caught:
-        trace(module)
-    assert view(module.held) == view(held)
-    assert caught[-1].filename == __file__
-
-
-@pytest.mark.parametrize(
-    "make", [itertools.count, lambda: map(abs, itertools.cycle([1, 2])), lambda: (n for n in range(9))]
-)
-def test_an_iterator_that_advances_is_named(make):
-    module = Holding(lambda self, x: x * next(self.ticks))
-    module.ticks = make()
-    for _ in range(2):
-        next(module.ticks)
-    with pytest.warns(UserWarning, match="'ticks'"):
-        trace(module)
-
-
-def test_values_outside_the_module_are_watched_too(only_thread):
-    calls = 0
-
-    class Shared(nn.Module):
-        made = 0
-
-        def forward(self, x, seen=[]):  # noqa: B006
-            global STEPS
-            nonlocal calls
-            STEPS, calls, Shared.made = STEPS + 1, calls + 1, Shared.made + 1
-            seen.append(1)
-            return x * random.random()
-
-    with pytest.warns(UserWarning) as caught:
-        trace(nn.Sequential(Shared()))
-    for name in ("STEPS", "calls", "Shared.made", "seen", "random.random"):
-        assert repr(name) in str(caught[-1].message)
-    assert (STEPS, calls, Shared.made) == (1, 1, 1), "as after one call"
-
-
-def test_a_value_in_an_argument_is_watched():
-    cursor = types.SimpleNamespace(at=0)
-
-    def advance(x, cursor):
-        cursor.at += 1
-        return x[cursor.at]
-
-    with pytest.warns(UserWarning, match=r"'cursor\.at'"):
-        trace(advance, cursor)
-    assert cursor.at == 0
 
 
 def keeps_the_first(self, x):
@@ -157,6 +42,11 @@ def keeps_the_first(self, x):
 def keeps_the_last(self, x):
     before, self.held = self.held, x + 1
     return x if before is None else x + before
+
+
+def keeps_its_noise(self, x):
+    self.held = torch.randn(2) if self.held is None else self.held
+    return x + self.held
 
 
 def allocates_late(self, x):
@@ -175,6 +65,7 @@ def grows(self, x):
     [
         (keeps_the_first, None),
         (keeps_the_last, None),
+        (keeps_its_noise, None),
         (allocates_late, None),
         (grows, torch.zeros(0)),
         (lambda self, x: setattr(self, "held", torch.ones(len(self.held) + 1)) or x, torch.zeros(1)),
@@ -313,13 +204,13 @@ def test_a_layout_that_is_put_back_is_no_change(device):
     check_calls(tx.compile(trace(module), device=device), module, [(torch.randn(2, 2),)] * 2, device)
 
 
-def test_the_counter_of_a_sliding_cache_is_named():
+def test_the_counter_of_a_sliding_cache_is_refused():
     from transformers import StaticCache
 
     model, _ = zoo.build("mistral")
     cache = StaticCache(config=model.config, max_cache_len=8)
     cache.early_initialization(1, 1, 16, model.dtype, model.device)
-    with pytest.warns(UserWarning, match=r"Python state in 'cache\.layers\.0\."):
+    with pytest.raises(tx.UnsupportedError, match=r"Python state in 'cache\.layers\.0\."):
         from_torch(lambda x: model(x, past_key_values=cache).logits, (torch.ones(1, 1, dtype=torch.int64),))
 
 

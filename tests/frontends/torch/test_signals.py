@@ -102,3 +102,13 @@ def test_windows_that_leave_a_gap_are_an_error(device):
     with pytest.raises(tx.Error, match="cover every sample"):
         ex(torch.ones(50))
         ex.synchronize()
+
+
+@pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett"])
+def test_a_window_may_be_made_inside_the_source(device, name):
+    def windowed(x):
+        window = getattr(torch, f"{name}_window")
+        sizes = [window(n, periodic, device=x.device) for n in (1, 2, 7) for periodic in (True, False)]
+        return x * window(8, dtype=torch.float64, device=x.device), *sizes
+
+    check(windowed, 8, device=device)

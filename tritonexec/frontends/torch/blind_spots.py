@@ -4,33 +4,91 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.torch.encoders import padding_dropped
+from tritonexec.frontends.torch.oplog import OpCall, written_among
+from tritonexec.frontends.torch.owners import has_identity
+from tritonexec.frontends.torch.snapshot import Change, Snapshot
 from tritonexec.utils import compat
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 @contextlib.contextmanager
-def watched() -> Iterator[None]:
-    """Surrounds a call of the source."""
-    with _traceable_data(), compat.fake_all_arithmetic(), _unedited_arrays(), padding_dropped():
+def watched(calls: list[OpCall]) -> Iterator[None]:
+    """Surrounds a call of the source, and appends its ops to `calls`."""
+    literals = []
+
+    def note(*parts: Any) -> None:
+        if not (call := OpCall(*parts)).is_query:
+            calls.append(call)
+        if call.literal is not None and call.literal.is_cpu:
+            literals.append((call.literal, bytes_of(call.literal)))
+
+    with _traceable_data(), compat.fake_all_arithmetic(), compat.observe_fake_ops(note), padding_dropped():
         yield
+    # A tensor made from a NumPy array shares its memory, so the trace would keep only its final values.
+    if any(bytes_of(literal) != first_seen for literal, first_seen in literals):
+        raise UnsupportedError("the source edits a NumPy array after making a tensor of it: copy it first")
 
 
-def literal_of(op: Any, args: Any) -> bytes | None:
-    """The bytes of the tensor, if `op` brings one that was made from Python or NumPy data into the trace."""
-    if op not in compat.LIFTS or type(args[0]) is not torch.Tensor or not args[0].is_cpu:
-        return None
-    storage = args[0].untyped_storage()
-    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    """The contents of a real tensor's storage."""
+    if not tensor.is_cpu:
+        with compat.outside_trace():
+            tensor = tensor.cpu()
+    return _memory(tensor).tobytes()
+
+
+def changes_through_memory(
+    calls: Sequence[OpCall], changes: Sequence[Change], snapshot: Snapshot, weights: Iterable[tuple[str, Any]]
+) -> list[Change]:
+    """The arrays that torch's ops write, through a tensor that shares their memory.
+
+    A graph has a copy of each such tensor, so a write that must reach another tensor is refused.
+    """
+    literals = [call.literal for call in calls if call.literal is not None and _is_borrowed(call.literal)]
+    kept = [(name, x) for name, x in weights if _is_borrowed(x)]
+    for change in (each for each in changes if isinstance(each.container, np.ndarray)):
+        for name, x in kept:
+            if np.may_share_memory(change.container, _memory(x)):
+                raise UnsupportedError(
+                    f"the source changes the NumPy array {change.name!r}, whose memory the tensor {name!r} "
+                    "shares. A compiled graph would not see that: write to the tensor instead"
+                )
+    borrowed = [*literals, *(x for _, x in kept)]
+    written = written_among(borrowed, calls) if borrowed else []
+    for x, other in itertools.product(written, borrowed):
+        involves_a_literal = any(each is x or each is other for each in literals)
+        if x is not other and involves_a_literal and np.may_share_memory(_memory(x), _memory(other)):
+            raise UnsupportedError(
+                "the source makes two tensors of one NumPy array, and writes to one. A compiled graph would "
+                "not pass that on to the other: make one tensor, and use it in both places"
+            )
+    return [
+        Change(name, None, None, container=array)
+        for name, array in snapshot.arrays
+        if any(np.may_share_memory(array, _memory(x)) for x in written)
+    ]
+
+
+def _is_borrowed(tensor: torch.Tensor) -> bool:
+    """Whether a NumPy array may share the tensor's memory."""
+    return has_identity(tensor) and tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
+def _memory(tensor: torch.Tensor) -> np.ndarray:
+    storage = tensor.untyped_storage()
+    return np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr()), np.uint8)
 
 
 def _traceable_data() -> contextlib.AbstractContextManager[Any]:
@@ -50,18 +108,3 @@ def _traceable_data() -> contextlib.AbstractContextManager[Any]:
             raise UnsupportedError("the source assigns to a tensor's `.data`: write into it with `copy_`")
 
     return compat.intercept_data(is_source, read, assign)
-
-
-@contextlib.contextmanager
-def _unedited_arrays() -> Iterator[None]:
-    """A tensor made from a NumPy array shares its memory, so the trace would keep only its final values."""
-    first_seen = []
-
-    def note(op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if (literal := literal_of(op, args)) is not None:
-            first_seen.append((op, args, literal))
-
-    with compat.observe_fake_ops(note):
-        yield
-    if any(literal_of(op, args) != literal for op, args, literal in first_seen):
-        raise UnsupportedError("the source edits a NumPy array after making a tensor of it: copy it first")

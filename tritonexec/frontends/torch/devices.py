@@ -40,8 +40,10 @@ class MovesToHost(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        if torch.compiler.is_dynamo_compiling():  # In a branch of `torch.cond`.
+            return result
         is_move = func in (torch.Tensor.cpu, torch.Tensor.to)
-        if torch.compiler.is_dynamo_compiling() or not (is_move or self.moved):
+        if not (is_move or self.moved):
             return result
         operands = pytree.tree_leaves((args, kwargs))
         if is_move and (func is torch.Tensor.cpu or "cpu" in (x for x in operands if isinstance(x, str))):

@@ -13,14 +13,18 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 
-from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.errors import Error, GraphError, UnsupportedError
 from tritonexec.frontends.torch.arguments import distinct
+from tritonexec.frontends.torch.devices import with_result_devices
 from tritonexec.frontends.torch.dynamic_shapes import SizeNames, declared_names, shape_env_of, was_traced_here
 from tritonexec.frontends.torch.formulas import parse_guard
+from tritonexec.ir.json.typed import checked, with_fields
 from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.trees import TreeSpec
 from tritonexec.utils import compat
 from tritonexec.utils.compat import pytree
+from tritonexec.utils.files import read_json
+from tritonexec.utils.reporting import is_out_of_memory, only_our_errors
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,11 @@ def describe(program: ExportedProgram) -> Exported:
     inputs = [node.meta.get("val") for node in user_inputs(program)]
     parameters = tuple((name, _tree_spec(value)) for name, value in arguments.items())
     guards = () if was_traced_here(shape_env_of(inputs)) else _stored_guards(program, arguments, inputs)
-    return Exported(program, CallSignature(parameters, _tree_spec(result), guards), declared_names(inputs))
+    return Exported(
+        program,
+        CallSignature(parameters, with_result_devices(_tree_spec(result), program), guards),
+        declared_names(inputs),
+    )
 
 
 def _example(result: Any) -> Any:
@@ -131,14 +139,18 @@ def read_pt2(path: str | os.PathLike[str]) -> ExportedProgram:
             with compat.TRACE_LOCK, compat.load_trees_with(_load_structure):
                 return torch.export.load(file)
     except Exception as error:
+        if isinstance(error, Error) or is_out_of_memory(error):
+            raise
         raise GraphError(f"cannot read {name!r} as an exported program: {error}") from error
 
 
+@only_our_errors("reading the exported program")  # Torch calls it, but a failure here is not the file's.
 def _load_structure(text: str) -> Any:
     """Torch refuses classes whose library is not imported. Those with named fields become dicts here."""
-    protocol, root = json.loads(text)
+    protocol, root = checked(read_json(text.encode()), tuple[int, dict], "a structure of arguments")
     waiting = [root]
     for node in waiting:
+        with_fields(node, "a structure of arguments", type=str | None, context=Any, children_spec=list)
         waiting += node["children_spec"]
         is_named_tuple = node["type"] == "collections.namedtuple"
         if is_named_tuple and node["context"] not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:

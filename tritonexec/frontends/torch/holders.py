@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import array
 import contextlib
 import ctypes
 import functools
@@ -11,6 +12,7 @@ import pickle
 import random
 import sys
 import threading
+import zlib
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,7 +27,7 @@ from tritonexec.utils.compat import RNN_CACHES
 Contents = dict[Any, Any]
 
 WHOLE = ""  # The only key of a holder that has no parts to name.
-_MAX_ARRAY_BYTES = 64 << 20  # A larger NumPy array is taken to be read-only, to save copying it.
+_MAX_ARRAY_BYTES = 64 << 20  # Of a larger NumPy array only a checksum is kept, to save copying it.
 # The classes of Python and torch whose attributes are the user's.
 _RECORDS = (nn.Module, SimpleNamespace, argparse.Namespace, threading.local, ChainMap, UserDict, UserList)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
@@ -45,8 +47,10 @@ def holder_of(value: Any) -> Holder | None:
         return Holder(lambda: dict(enumerate(value)))
     if isinstance(value, list | deque | set | bytearray):
         return Holder(lambda: dict(enumerate(value.copy())), functools.partial(_refill, value))
-    if isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MAX_ARRAY_BYTES:
+    if isinstance(value, np.ndarray) and value.flags.writeable:
         return None if value.dtype.hasobject else _array(value)
+    if isinstance(value, array.array):
+        return Holder(lambda: {WHOLE: value.tobytes()})
     if isinstance(value, np.random.Generator):
         return holder_of(value.bit_generator)
     if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
@@ -137,10 +141,14 @@ def _class(cls: type) -> Holder:
     return Holder(read, write)
 
 
-def _array(array: np.ndarray) -> Holder:
+def _array(values: np.ndarray) -> Holder:
+    if values.nbytes > _MAX_ARRAY_BYTES:
+        return Holder(lambda: {WHOLE: zlib.crc32(values.ravel("K").view(np.uint8).data)})
     return Holder(
-        lambda: {WHOLE: array.tobytes()},
-        lambda contents: np.copyto(array, np.frombuffer(contents[WHOLE], array.dtype).reshape(array.shape)),
+        lambda: {WHOLE: values.tobytes()},
+        lambda contents: np.copyto(
+            values, np.frombuffer(contents[WHOLE], values.dtype).reshape(values.shape)
+        ),
     )
 
 

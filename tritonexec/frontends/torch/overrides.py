@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 from tritonexec.frontends.torch import corrections, strides
 from tritonexec.frontends.torch.definitions import max_pool1d
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, shape_env_of
-from tritonexec.frontends.torch.owners import identity
 from tritonexec.frontends.torch.recurrent import has_dynamic_length, lstm, rnn
 from tritonexec.frontends.torch.spectra import istft
 from tritonexec.utils.compat import FakeTensor, pytree
@@ -28,17 +27,20 @@ _CHOOSES_BACKEND = re.compile("conv|batch_norm|instance_norm|gru|rnn|lstm")
 class Overrides(TorchFunctionMode):
     """Surrounds a call of the source. Like any mode, it affects only its own thread."""
 
-    def __init__(self, backends_off: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(
+        self,
+        backends_off: Callable[[], AbstractContextManager[Any]],
+        read_real: Callable[[torch.Tensor], Any],
+    ) -> None:
         super().__init__()
-        self._backends_off = backends_off
-        self.read_by_tolist: set[Hashable] = set()  # The `identity` of each real tensor.
+        self._backends_off, self._read_real = backends_off, read_real
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # In a branch of `torch.cond`.
             return func(*args, **kwargs)
         if func is torch.Tensor.tolist and not isinstance(args[0], FakeTensor):
-            self.read_by_tolist.add(identity(args[0]))
+            return self._read_real(args[0])
         if func is torch.Tensor.__getitem__:
             return corrections.getitem(*_without_positions(*args))
         if func is torch.Tensor.__setitem__:
@@ -124,6 +126,15 @@ def _masked_select(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return torch.masked_select(*torch.broadcast_tensors(input, mask))
 
 
+def _equal(input: torch.Tensor, other: torch.Tensor) -> Any:
+    """Torch's own fails on any fake tensor. This gives a symbol, as `item` does."""
+    return input.shape == other.shape and (input == other).all().item()
+
+
+def _allclose(*args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
+
+
 _FROM_DATA: dict[Any, Callable[..., Any]] = {
     torch.tensor: _tensor,
     torch.as_tensor: _tensor,
@@ -132,6 +143,8 @@ _FROM_DATA: dict[Any, Callable[..., Any]] = {
 }
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **corrections.REPLACEMENTS,
+    **dict.fromkeys((torch.equal, torch.Tensor.equal), _equal),
+    **dict.fromkeys((torch.allclose, torch.Tensor.allclose), _allclose),
     torch.lstm: lstm,
     torch.masked_select: _masked_select,
     torch.Tensor.masked_select: _masked_select,

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import site
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from tritonexec.frontends.torch import holders
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC
 from tritonexec.frontends.torch.holders import WHOLE, Contents, Holder
 from tritonexec.frontends.torch.owners import SEARCH_LIMIT, has_identity, identity, names_in
+from tritonexec.frontends.torch.volatile import is_volatile
 from tritonexec.utils.compat import MODULE_TABLES, FakeTensor
 
 INSTALLED_FOLDERS = (*site.getsitepackages(), site.getusersitepackages())
 _PLAIN = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _DEFINITIONS = (FunctionType, type, ModuleType)
 _LRU_CACHE = type(functools.cache(len))
+
+
+class Placeholder:
+    """What a trace puts in a value's place for a while. Like a fake tensor, it must not stay there."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class Change:
     old: Any
     new: Any
     is_undone: bool = True  # Whether `Snapshot.restore` puts the old value back.
+    place: Hashable = None  # The variable, attribute or item that holds the new value.
+    container: Any = None  # Or else the object that has changed as a whole, such as a list that grew.
 
     @property
     def is_assignment(self) -> bool:
@@ -41,10 +51,12 @@ class Change:
 
 @dataclass(frozen=True)
 class _Record:
+    key: Hashable
     name: str
     holder: Holder
     saved: Contents
     is_private: bool  # Whether a module or an argument holds it, through attributes and items alone.
+    container: Any  # The object, if the record is of its items or of the state that it hides.
 
 
 class Snapshot:
@@ -55,6 +67,8 @@ class Snapshot:
 
     def __init__(self, private: Iterable[tuple[str, Any]], shared: Iterable[tuple[str, Any]] = ()) -> None:
         self.tensors: list[tuple[str, torch.Tensor]] = []
+        self.arrays: list[tuple[str, np.ndarray]] = []
+        self.volatile: list[str] = []  # The clocks and sources of entropy that it may read.
         self._records: dict[Hashable, _Record] = {}
         self._references: Counter[int] = Counter()  # How many places hold each object, by its id.
         self._memoised: list[tuple[Any, int]] = []  # Each `lru_cache`, and its count of misses.
@@ -77,7 +91,10 @@ class Snapshot:
     def changes(self, is_only_thread: bool) -> list[Change]:
         changes: list[Change] = []
         for record, now, is_undone in self._changed(is_only_thread):
-            changes += self._differences(record.name, record.saved, now, is_undone)
+            is_whole = record.container is not None and (WHOLE in now or record.saved.keys() != now.keys())
+            for part, name, old, new in self._differences(record.name, record.saved, now):
+                where = (None, record.container) if is_whole else ((record.key, part), None)
+                changes.append(Change(name, old, new, is_undone, *where))
         return changes
 
     def restore(self, is_only_thread: bool) -> None:
@@ -87,6 +104,25 @@ class Snapshot:
         for function, misses in self._memoised:
             if function.cache_info().misses != misses:  # It may have kept a fake tensor.
                 function.cache_clear()
+
+    @contextlib.contextmanager
+    def substituted(self, replace: Callable[[Hashable, str, Any], Any]) -> Iterator[None]:
+        """Puts `replace(place, name, value)` in each place that can be written, for a while."""
+        substitutes = []
+        for record in self._records.values():
+            if record.holder.write and not isinstance(record.container, set):
+                parts = [part for part in record.saved if not holders.is_bookkeeping(part)]
+                new = {k: replace((record.key, k), _joined(record.name, k), record.saved[k]) for k in parts}
+                if new := {part: value for part, value in new.items() if value is not record.saved[part]}:
+                    substitutes.append((record, new, record.holder.write))
+        try:
+            for record, new, write in substitutes:
+                write(record.holder.read() | new)
+            yield
+        finally:
+            for record, new, write in substitutes:
+                now = record.holder.read()
+                write(now | {part: record.saved[part] for part in new if now.get(part) is new[part]})
 
     def outside_effects(self) -> list[Callable[[], object]]:
         """Actions that repeat the changes to closures and globals, such as a line added to a log.
@@ -100,19 +136,22 @@ class Snapshot:
         ]
 
     def _visit(self, name: str, value: Any, is_private: bool) -> None:
-        if id(value) in self._seen:
+        if id(value) in self._seen or isinstance(value, Placeholder):
             return
         if is_private and _wrapped_by(value) is not None:
             self._waiting[False].append((name, value))
             return
         self._seen[id(value)] = value
-        if isinstance(value, torch.Tensor):
+        if is_volatile(value):
+            self.volatile.append(name)
+        elif isinstance(value, torch.Tensor):
             self.tensors.append((name, value))
         elif (wrapped := _wrapped_by(value)) is not None:
             self._waiting[False] += [(name, each) for each in wrapped]
             self._visit_code(name, value)
         else:
-            self._record((id(value), "items"), name, holders.holder_of(value), is_private)
+            self.arrays += [(name, value)] if isinstance(value, np.ndarray) else []
+            self._record((id(value), "items"), name, holders.holder_of(value), is_private, value)
             self._record((id(value), "attributes"), name, holders.attributes_of(value), is_private)
             if not holders.is_infrastructure(type(value).__module__):
                 self._waiting[False].append(("", type(value)))
@@ -132,6 +171,8 @@ class Snapshot:
                 defaults = zip(code.co_varnames[: code.co_argcount][::-1], (value.__defaults__ or ())[::-1])
                 self._waiting[False] += [*defaults, *(value.__kwdefaults__ or {}).items()]
                 self._visit_globals("", value.__globals__, code, set())
+                for module in () if _is_installed(code) else _local_modules(value):
+                    self._visit_globals(f"{module.__name__}.", vars(module), code, set())
 
     def _visit_globals(self, prefix: str, table: dict[str, Any], code: CodeType, entered: set[int]) -> None:
         """Records what `code` may name in a Python module, and in the modules that it names there."""
@@ -140,19 +181,22 @@ class Snapshot:
         for name in names_in(code, ("_ATTR", "_METHOD") if prefix else ("_GLOBAL",)):
             value = table.get(name)
             if isinstance(value, ModuleType):
+                if not prefix:
+                    self._record((id(table), name), name, holders.global_variable(table, name))
                 if id(vars(value)) not in entered and not _is_installed(code):
                     self._visit_globals(f"{prefix}{name}.", vars(value), code, entered)
             elif prefix and (is_library or holders.is_infrastructure(table["__name__"])):
-                # `random.random` and its like are methods of a hidden generator.
-                if isinstance(value, MethodType | BuiltinMethodType):
-                    self._waiting[False].append((prefix + name, value.__self__))
+                if is_volatile(value) or isinstance(value, MethodType | BuiltinMethodType):
+                    self._waiting[False].append((prefix + name, value))
             elif not (is_library and (name not in table or isinstance(value, _DEFINITIONS))):
                 self._record((id(table), name), prefix + name, holders.global_variable(table, name))
 
-    def _record(self, key: Hashable, name: str, holder: Holder | None, is_private: bool = False) -> None:
+    def _record(
+        self, key: Hashable, name: str, holder: Holder | None, is_private: bool = False, container: Any = None
+    ) -> None:
         if holder is None or key in self._records:
             return
-        self._records[key] = record = _Record(name, holder, holder.read(), is_private)
+        self._records[key] = record = _Record(key, name, holder, holder.read(), is_private, container)
         for part, value in record.saved.items():
             if not isinstance(value, _PLAIN) and not holders.is_bookkeeping(part):
                 self._references[id(value)] += 1
@@ -174,9 +218,10 @@ class Snapshot:
         is_ours = is_only_thread or _holds_traced(new)
         return [(r, now, r.holder.write is not None and (r.is_private or is_ours)) for r, now in changed]
 
-    def _differences(self, name: str, before: Contents, now: Contents, is_undone: bool) -> Iterator[Change]:
+    def _differences(self, name: str, before: Contents, now: Contents) -> Iterator[tuple[Any, str, Any, Any]]:
+        """The key of each part that differs, and the name, the old value and the new one of what did."""
         if len(before) != len(now) and all(type(key) is int for key in (*before, *now)):
-            yield Change(name, list(before.values()), list(now.values()), is_undone)
+            yield WHOLE, name, list(before.values()), list(now.values())
             return
         for key in before | now:
             old, new, place = before.get(key), now.get(key), _joined(name, key)
@@ -184,9 +229,9 @@ class Snapshot:
                 continue
             if parts := self._parts(old, new):
                 for saved, holder in parts:
-                    yield from self._differences(place, saved, holder.read(), is_undone)
+                    yield from ((key, *rest) for _, *rest in self._differences(place, saved, holder.read()))
             else:
-                yield Change(place, old, new, is_undone)
+                yield key, place, old, new
 
     def _parts(self, old: Any, new: Any) -> list[tuple[Contents, Holder]]:
         """What to compare where a container was replaced by its like, as in `self.state = (h, c)`."""
@@ -198,14 +243,14 @@ class Snapshot:
 
 
 def leaves_of(value: Any) -> list[Any]:
-    """The tensors and the symbolic numbers that `value` is or holds."""
+    """The tensors, placeholders and symbolic numbers that `value` is or holds."""
     found, seen = [value], {id(value): value}
     for each in found:
-        if not isinstance(each, (torch.Tensor, *_PLAIN, *_DEFINITIONS)):
+        if not isinstance(each, (torch.Tensor, Placeholder, *_PLAIN, *_DEFINITIONS)):
             parts = {id(part): part for _, part in holders.parts_of(each) if id(part) not in seen}
             seen |= parts
             found += parts.values()
-    return [each for each in found if isinstance(each, (torch.Tensor, *SYMBOLIC))]
+    return [each for each in found if isinstance(each, (torch.Tensor, Placeholder, *SYMBOLIC))]
 
 
 def _new_values(record: _Record, now: Contents) -> list[Any]:
@@ -213,10 +258,12 @@ def _new_values(record: _Record, now: Contents) -> list[Any]:
 
 
 def _holds_traced(values: list[Any]) -> bool:
-    return any(isinstance(each, (FakeTensor, *SYMBOLIC)) for each in leaves_of(values))
+    return any(isinstance(each, (FakeTensor, Placeholder, *SYMBOLIC)) for each in leaves_of(values))
 
 
 def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, SYMBOLIC) and isinstance(new, SYMBOLIC):
+        return old.node.expr == new.node.expr
     return old is new or (type(old) is type(new) and isinstance(old, (*_PLAIN, MethodType)) and old == new)
 
 
@@ -239,6 +286,13 @@ def _wrapped_by(value: Any) -> list[Any] | None:
     if isinstance(value, (staticmethod, classmethod, _LRU_CACHE)):
         return [value.__wrapped__]
     return [] if isinstance(value, FunctionType | ModuleType) else None
+
+
+def _local_modules(function: FunctionType) -> list[ModuleType]:
+    """The modules that a function imports for itself, or has in its closure."""
+    cells = (holders.closure_variable(cell).read().get(WHOLE) for cell in function.__closure__ or ())
+    imported = map(sys.modules.get, names_in(function.__code__, ("IMPORT_NAME",)))
+    return [each for each in (*cells, *imported) if isinstance(each, ModuleType)]
 
 
 def _is_installed(code: CodeType | None) -> bool:

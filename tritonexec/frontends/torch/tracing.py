@@ -1,4 +1,4 @@
-"""Exports a function or a module as a flat function of tensors, and explains what goes wrong."""
+"""Exports a function or a module as a flat function of tensors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import contextlib
 import gc
 import itertools
 import re
-import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -16,18 +15,22 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from tritonexec.errors import Error, GraphError, UnsupportedError
-from tritonexec.frontends.torch import disguise, overrides, replay, size_tests
+from tritonexec.errors import GraphError, UnsupportedError
+from tritonexec.frontends.torch import constants, devices, disguise, failures, overrides, replay, size_tests
 from tritonexec.frontends.torch.arguments import Arguments, Axes, Variation, distinct
-from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER, watched
+from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER, changes_through_memory, watched
+from tritonexec.frontends.torch.constants import Constants
 from tritonexec.frontends.torch.dynamic_shapes import given_names
 from tritonexec.frontends.torch.exported import Exported, user_inputs
 from tritonexec.frontends.torch.layouts import layout_error, layout_of
+from tritonexec.frontends.torch.oplog import OpCall
 from tritonexec.frontends.torch.owners import Owners, has_identity, identity
-from tritonexec.frontends.torch.side_effects import Outcome, Verdict, second_call
+from tritonexec.frontends.torch.side_effects import Outcome, Verdict, judge
 from tritonexec.frontends.torch.size_arithmetic import python_arithmetic
 from tritonexec.frontends.torch.size_tests import SizeTests, blaming
 from tritonexec.frontends.torch.snapshot import Snapshot
+from tritonexec.frontends.torch.unknowns import Veil
+from tritonexec.frontends.torch.volatile import GLOBAL_GENERATORS
 from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.trees import TreeSpec
 from tritonexec.utils import compat
@@ -35,6 +38,7 @@ from tritonexec.utils.reporting import PACKAGE_FOLDER, warn
 
 OWN_FOLDERS = (TORCH_FOLDER, PACKAGE_FOLDER)
 
+Mode = contextlib.AbstractContextManager[Any]
 Tensors = Sequence[torch.Tensor]
 
 
@@ -52,27 +56,7 @@ def trace(
     owners = Owners.of(source)
     _check_weights(owners)
     with compat.confined_export(owners.modules.values()) as backends_off:
-        tracer = _Tracer(source, arguments, axes, owners, overrides.Overrides(backends_off))
-        with blaming(tracer.size_tests.fixed):
-            program, outcome = tracer.trace()
-        verdict = tracer.judge(outcome)
-    if not arguments.variation.is_trial:
-        verdict.report()
-        # The user's own variables show one call, however many traces it took to judge the source.
-        for repeat in outcome.outside_effects:
-            repeat()
-    return Exported(
-        program,
-        CallSignature(arguments.parameters, outcome.tree, tracer.size_tests.guards()),
-        given_names([node.meta["val"] for node in user_inputs(program)], axes),
-        _tensor_names(owners, tracer.before),
-        {f"owner{position}": name for position, name in enumerate(owners.modules)},
-        tracer.before.held_twice(),
-        frozenset(tracer.overrides.read_by_tolist),
-        owners.by_every_name(),
-        other_shapes=tuple(tracer.size_tests.other_shapes),
-        fixed_sizes=tracer.size_tests.fixed,
-    )
+        return _Tracer(source, arguments, axes, owners, backends_off).trace()
 
 
 class _Flat(nn.Module):
@@ -92,6 +76,15 @@ class _Abandoned(BaseException):
     """Leaves an export whose graph is not needed."""
 
 
+class _Watch:
+    """What is learnt about the source's calls in one export."""
+
+    def __init__(self, before: Snapshot) -> None:
+        self.calls: list[OpCall] = []
+        self.constants = Constants(before.tensors, self.calls)
+        self.moves = devices.MovesToHost()
+
+
 class _Tracer:
     """Traces one source, and leaves it as it was."""
 
@@ -101,59 +94,99 @@ class _Tracer:
         arguments: Arguments,
         axes: Sequence[Axes],
         owners: Owners,
-        mode: overrides.Overrides,
+        backends_off: Callable[[], Mode],
     ) -> None:
         self.source, self.arguments, self.axes, self.owners = source, arguments, axes, owners
-        self.overrides, self.size_tests = mode, SizeTests(axes)
+        self.backends_off = backends_off
         self.before = self._snapshot({})
 
-    def trace(self) -> tuple[ExportedProgram, Outcome]:
+    def trace(self) -> Exported:
+        *preferred, last = devices.placements(self.arguments.examples, self.owners.tensors.values())
+        for placement in preferred:
+            try:
+                return self._trace(placement)
+            except GraphError as error:
+                if "device" not in str(error.__cause__).lower():
+                    raise
+        return self._trace(last)
+
+    def _trace(self, placement: Sequence[torch.device]) -> Exported:
         """The program returns the source's results, and then the old and new tensor of each assignment."""
-        outcomes = []
+        watch, tests, outcomes = _Watch(self.before), SizeTests(self.axes), []
 
         def run(tensors: Tensors) -> tuple[Any, ...]:
-            def call(mode: contextlib.AbstractContextManager[Any]) -> Outcome:
-                with contextlib.ExitStack() as undo, watched():
-                    return self._call(tensors, undo, mode)
+            def call(mode: Mode) -> Outcome:
+                with contextlib.ExitStack() as undo:
+                    return self._call(tensors, watch, undo, mode)
 
-            outcomes.append(outcome := self.size_tests.run(call, tensors))
+            outcomes.append(outcome := tests.run(call, tensors))
+            watch.constants.refuse_changes(outcome.changes)
             assignments = [(change.old, change.new) for change in outcome.changes if change.is_assignment]
             return (*outcome.results, *itertools.chain(*assignments))
 
-        return self._export(run), outcomes[-1]
+        with blaming(tests.fixed):
+            program, outcome = self._export(run, placement), outcomes[-1]
+        watch.constants.drop_assertions(program.graph_module)
+        if not self.arguments.variation.is_trial:
+            self._judge(outcome, placement).report()
+            # The user's own variables show one call, however many traces it took to judge the source.
+            for repeat in outcome.outside_effects:
+                repeat()
+        moved = [at for at, x in enumerate(outcome.results) if torch.is_tensor(x) and x in watch.moves.moved]
+        result = devices.with_result_devices(outcome.tree, program, moved)
+        return Exported(
+            program,
+            CallSignature(self.arguments.parameters, result, tests.guards()),
+            given_names([node.meta["val"] for node in user_inputs(program)], self.axes),
+            _tensor_names(self.owners, self.before),
+            {f"owner{position}": name for position, name in enumerate(self.owners.modules)},
+            self.before.held_twice(),
+            frozenset(watch.constants.baked),
+            self.owners.by_every_name(),
+            other_shapes=tuple(tests.other_shapes),
+            fixed_sizes=tests.fixed,
+        )
 
-    def judge(self, outcome: Outcome) -> Verdict:
-        if not outcome.lost or not all(change.is_undone for change in outcome.lost):
-            return Verdict(values=[change.name for change in outcome.lost])
-        verdicts = []
+    def _judge(self, outcome: Outcome, placement: Sequence[torch.device]) -> Verdict:
+        if not (outcome.lost or outcome.volatile):
+            return Verdict()
+        watch, verdicts = _Watch(self.before), []
 
         def run(tensors: Tensors) -> None:
-            with contextlib.ExitStack() as undo, watched():
-                verdicts.append(
-                    second_call(lambda inputs: self._call(inputs, undo, contextlib.nullcontext()), tensors)
-                )
+            with contextlib.ExitStack() as undo:
+
+                def call(inputs: Tensors, veil: Veil | None) -> Outcome:
+                    return self._call(inputs, watch, undo, contextlib.nullcontext(), veil)
+
+                verdicts.append(judge(outcome, call, tensors))
             raise _Abandoned
 
         with contextlib.suppress(_Abandoned):
-            self._export(run)
+            self._export(run, placement)
         return verdicts[-1]
 
-    def _export(self, run: Callable[[Tensors], Any]) -> ExportedProgram:
-        names, examples = self.arguments.names, self.arguments.examples
-        tensors = compat.seemingly_on(_devices(self.owners, examples), self.arguments.stand_ins())
+    def _export(self, run: Callable[[Tensors], Any], placement: Sequence[torch.device]) -> ExportedProgram:
+        tensors = compat.seemingly_on(placement, self.arguments.stand_ins())
         flat = _Flat(run, list(self.owners.modules.values()))
         shapes = (tuple(self.axes),) if any(self.axes) else None
         with (
             _preserved(self.before),
-            _explained(names),
-            compat.skip_frames_in(overrides.__file__, replay.__file__, size_tests.__file__),
+            failures.explained(self.arguments.names),
+            compat.skip_frames_in(
+                devices.__file__, overrides.__file__, replay.__file__, size_tests.__file__, constants.__file__
+            ),
             torch.no_grad(),
             disguise.ops_as_on_host(),
         ):
             return torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
 
     def _call(
-        self, tensors: Tensors, undo: contextlib.ExitStack, mode: contextlib.AbstractContextManager[Any]
+        self,
+        tensors: Tensors,
+        watch: _Watch,
+        undo: contextlib.ExitStack,
+        mode: Mode,
+        veil: Veil | None = None,
     ) -> Outcome:
         """Calls the source. Its changes stay until `undo` is closed."""
         values, count = self.arguments.values(tensors), self.arguments.positional
@@ -161,8 +194,18 @@ class _Tracer:
             {name: _tensor_ids(value) for name, value in values.items()},
             list(map(layout_of, tensors)),
         )
-        items, snapshot = list(values.items()), self._snapshot(values)
-        with compat.watch_threads() as is_only_thread, python_arithmetic(), self.overrides, mode:
+        if veil:
+            undo.enter_context(veil.over(self._snapshot(values)))
+        items, snapshot, start = list(values.items()), self._snapshot(values), len(watch.calls)
+        with (
+            compat.watch_threads() as is_only_thread,
+            watched(watch.calls),
+            watch.constants.deciding_branches(),
+            python_arithmetic(),
+            overrides.Overrides(self.backends_off, watch.constants.tolist),
+            watch.moves,
+            mode,
+        ):
             undo.callback(lambda: snapshot.restore(is_only_thread()))
             result = self.source(*(value for _, value in items[:count]), **dict(items[count:]))
         for name, value in items:
@@ -179,10 +222,13 @@ class _Tracer:
         _refuse_hidden_tensors(tree)
         reached = [x for _, x in snapshot.tensors if x.layout == torch.strided and id(x) not in inputs]
         effects = snapshot.outside_effects() if is_only_thread() else []
-        return Outcome(tree, results, snapshot.changes(is_only_thread()), reached, effects)
+        calls, changes = watch.calls[start:], snapshot.changes(is_only_thread())
+        changes += changes_through_memory(calls, changes, snapshot, self.before.tensors)
+        return Outcome(tree, results, changes, reached, calls, snapshot.volatile, effects)
 
     def _snapshot(self, arguments: dict[str, Any]) -> Snapshot:
-        return Snapshot([*self.owners.modules.items(), *arguments.items()], [("", self.source)])
+        shared = [("", self.source), *GLOBAL_GENERATORS.items()]
+        return Snapshot([*self.owners.modules.items(), *arguments.items()], shared)
 
 
 def _refuse_hidden_tensors(tree: TreeSpec) -> None:
@@ -255,45 +301,3 @@ def _check_weights(owners: Owners) -> None:
     for name, tensor in owners.tensors.items():
         if nn.parameter.is_lazy(tensor):
             raise GraphError(f"{name!r} is a lazy parameter with no shape yet: run the module once first")
-
-
-def _devices(owners: Owners, examples: Sequence[Any]) -> list[torch.device]:
-    """Where each example must seem to be for the source to run: with the weights, or all together."""
-    own = [getattr(each, "device", None) for each in examples]
-    weights = [x.device for x in owners.tensors.values() if x.ndim]
-    given = [each for each in own if isinstance(each, torch.device) and each.type not in ("cpu", "meta")]
-    usual = next(itertools.chain(weights, given), torch.device("cpu"))
-    return [each if isinstance(each, torch.device) and each in weights else usual for each in own]
-
-
-@contextlib.contextmanager
-def _explained(names: Sequence[str]) -> Iterator[None]:
-    """Turns torch.export's failures into errors that speak of the user's inputs and code."""
-    try:
-        yield
-    except (Error, MemoryError):
-        raise
-    except Exception as error:
-        text = re.split(r"\n+(?:For more information|The error above occurred)", str(error))[0].strip()
-        text = re.sub(r"(?:L|inputs)\['tensors'\]\[(\d+)\]", lambda found: names[int(found[1])], text)
-        text = re.sub(r"For more information, run with \S+", "", text)
-        frames = traceback.extract_tb(error.__traceback__)
-        users = [
-            f for f in frames if not f.filename.startswith(OWN_FOLDERS) and "contextlib" not in f.filename
-        ]
-        where = f"\n  at {users[-1].filename}:{users[-1].lineno}: {users[-1].line}" if users else ""
-        if re.search("DataDependent|DynamicOutputShape", type(error).__name__):
-            raise UnsupportedError(
-                "the source's Python code takes a branch or a shape from the values in a tensor, which "
-                "torch.export cannot follow; use torch.where, torch.cond, torch._check, or "
-                f'torch.compile(backend="tritonexec"){where}'
-            ) from error
-        if "metadata mutating ops" in text:
-            raise layout_error("a tensor that it keeps", where) from error
-        if "Constraints violated" in text or "ConstraintViolation" in type(error).__name__:
-            raise GraphError(f"the source does not hold for all of dynamic_shapes. {text}") from error
-        raise GraphError(
-            f"torch.export cannot trace the source: {type(error).__name__}: {text}{where}\n"
-            "If it runs in eager torch on these inputs, rewrite that line, or use "
-            'torch.compile(model, backend="tritonexec"), which runs such code between its graphs'
-        ) from error
