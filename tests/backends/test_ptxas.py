@@ -51,6 +51,13 @@ def test_the_users_own_ptxas_is_kept(tmp_path, monkeypatch):
     assert not IS_OLDEST_TRITON or made[20] == 129  # The header's version is 12.9's, where 12.8 is the usual.
 
 
+def test_a_users_ptxas_that_lacks_the_target_is_passed_over(tmp_path, monkeypatch):
+    (own := tmp_path / "ptxas").write_text("#!/bin/sh\necho release 11.0, sm_75\n")
+    own.chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(own))
+    assert cuda_major(cubin(parse_target("sm_89"))) == 12
+
+
 def test_a_failure_of_ptxas_prints_no_ptx(capfd):
     body = """
     i = tl.arange(0, 4096)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.compiler.support import checked_plan
+from tritonexec.backends.targets import parse_target, target_of
 from tritonexec.backends.triton.compilation import OutOfSharedMemory
 from tritonexec.compiler.tuning import scheduling
 
@@ -29,6 +30,14 @@ def causal(q, k, v):
         if attend
         else torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     )
+
+
+@pytest.fixture
+def is_h100(request, device):
+    """The sizes here reach all of an H100's tiles. Another GPU has other candidates for them."""
+    emulated = request.config.getoption("emulate")
+    target = target_of(device) if device == "cuda" else parse_target(emulated or "sm_90")
+    return (target.capability, target.sm_count) == (90, 132)
 
 
 def each_candidate(function, inputs, device, monkeypatch, **tolerances):
@@ -81,21 +90,20 @@ def test_streaming_kernels(function, shape, device, monkeypatch):
     ],
     ids=str,
 )
-def test_products(m, n, k, dtype, largest, device, monkeypatch):
+def test_products(m, n, k, dtype, largest, device, monkeypatch, is_h100):
     inputs = whole(m, k, dtype=dtype), whole(n, k, dtype=dtype)
     tried = each_candidate(
         lambda x, w: (x @ w.t()).clamp(-99, 99), inputs, device, monkeypatch, rtol=0, atol=0
     )
-    assert len(tried) > 2 and max(each.blocks[0] for each in tried) >= largest
+    assert len(tried) > 2 and (not is_h100 or max(each.blocks[0] for each in tried) >= largest)
 
 
 @long
-def test_products_that_fill_the_gpu(device, monkeypatch, request):
+def test_products_that_fill_the_gpu(device, monkeypatch, is_h100):
     inputs = whole(1500, 128, dtype=HALF), whole(1528, 128, dtype=HALF)
     tried = each_candidate(lambda x, w: (x @ w.t()).relu(), inputs, device, monkeypatch, rtol=0, atol=0)
-    assert any(each.blocks[:2] == (128, 128) and not each.persistent_programs for each in tried)
-    on_gpu = torch.cuda.get_device_capability() if device == "cuda" else (9, 0)
-    if on_gpu == (9, 0) and request.config.getoption("emulate") != "sm_80":
+    if is_h100:
+        assert any(each.blocks[:2] == (128, 128) and not each.persistent_programs for each in tried)
         assert {each.blocks[1] for each in tried if each.persistent_programs} == {128, 256}
 
 
@@ -108,8 +116,8 @@ def test_products_that_fill_the_gpu(device, monkeypatch, request):
         pytest.param(attention, 33, 128, 128, 16, torch.bfloat16, marks=long),
     ],
 )
-def test_attention(function, heads, length, depth, width, dtype, device, monkeypatch):
+def test_attention(function, heads, length, depth, width, dtype, device, monkeypatch, is_h100):
     inputs = [torch.randn(heads, length, size).to(dtype) for size in (depth, depth, width)]
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-4)
     tried = each_candidate(function, inputs, device, monkeypatch, rtol=tolerance, atol=tolerance)
-    assert {each.blocks[0] for each in tried} == {16, 64, 128}
+    assert len(tried) > 1 and (not is_h100 or {each.blocks[0] for each in tried} == {16, 64, 128})

@@ -19,6 +19,7 @@ from triton.knobs import NvidiaTool
 
 from tritonexec.errors import UnsupportedError
 
+_SHIPPED = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _FIRST_TRITON = {88: "3.7", 107: "3.9", 110: "3.7"}  # For the targets that the oldest supported one lacks.
 _MAX_MESSAGES = 5
 
@@ -28,12 +29,14 @@ def choose(capability: int) -> NvidiaTool:
 
     The driver plays no part, so a file that is built on one machine loads on every other with that GPU.
     """
-    usual, knobs = get_ptxas(capability), triton.knobs.nvidia
-    able = [each for each in (usual, knobs.ptxas, knobs.ptxas_blackwell) if capability in _targets(each.path)]
+    usual = get_ptxas(capability)
+    if Path(usual.path).parent != _SHIPPED and capability in _targets(usual.path):
+        return usual
+    shipped = (NvidiaTool.from_path(str(_SHIPPED / name)) for name in ("ptxas", "ptxas-blackwell"))
+    able = [each for each in shipped if each and capability in _targets(each.path)]
     if not able:
         raise UnsupportedError(_missing(capability))
-    is_users_own = not Path(usual.path).is_relative_to(Path(triton.__file__).parent)
-    return usual if is_users_own and usual in able else min(able, key=_major)
+    return min(able, key=lambda each: (_major(each), each != usual))
 
 
 def ptx_version(tool: NvidiaTool) -> int:
