@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tritonexec.backends.cuda import cuda_torch
-from tritonexec.errors import Error
+from tritonexec.errors import Error, UnsupportedError
 from tritonexec.ir.family import GraphFamily, Member, NarrowedGraph
-from tritonexec.ir.graph import Constant, Graph, Node, State
+from tritonexec.ir.graph import Constant
 from tritonexec.options import Options, Target
 from tritonexec.program.devices import (
     Device,
@@ -24,11 +24,13 @@ from tritonexec.program.devices import (
     targets_of,
 )
 from tritonexec.program.examples import example_sizes
-from tritonexec.program.ownership import Owner
+from tritonexec.program.ownership import Owner, with_state
+from tritonexec.program.preparation import recipes_of
 from tritonexec.program.program import Program, SizeChoices
 from tritonexec.program.staged import program_of
+from tritonexec.program.traced_cases import TracedCases
 from tritonexec.utils.host import is_host
-from tritonexec.utils.reporting import only_our_errors
+from tritonexec.utils.reporting import listed, only_our_errors
 
 if TYPE_CHECKING:
     from tritonexec.executor import Executor
@@ -81,6 +83,7 @@ def compile(
     program = _program(source, example_inputs, dynamic_shapes, options, share.program.states if share else ())
     if share is not None:
         _check_sharing_order(program, share.program)
+        _check_baked_weights(program, share.program)
     program.prebuild_fixed()
     return Executor(program, share)
 
@@ -113,18 +116,22 @@ def build(
 
     if not isinstance(target, str):
         raise Error(f'target must be the name of an architecture, such as "sm_90", got {target!r}')
-    main, gpu = _gpu_to_tune_on(parse_target(target)) if tune else ("cuda:0", parse_target(target))
-    mapping = real_devices(devices, must_exist=tune)
+    if not isinstance(sizes, Mapping | None):
+        raise Error(f'sizes must be a dict such as {{"length": range(1, 513)}}, got {sizes!r}')
+    main, gpu = _gpu_to_tune_on(parse_target(target)) if tune is True else ("cuda:0", parse_target(target))
+    mapping = real_devices(devices, must_exist=tune is True)
     targets = {device: gpu for device in (main, *mapping.values()) if not is_host(device)}
     options = _options(main, mapping, targets, precision, tune, dump, weights)
     program = _program(source, example_inputs, dynamic_shapes, options)
     if sizes is None:
         program.prebuild_usual()
+    elif program.calling:
+        program.prebuild(sizes)
     elif sizes and program.pipeline and program.cases:  # A loop whose length is named can be unrolled.
         program.cases.prebuild(sizes)
     elif sizes or not program.family:
         program.prebuild(sizes)
-    if sizes and program.cases and len(members := program.cases.items()) == 1:
+    if sizes and program.cases and not program.calling and len(members := program.cases.items()) == 1:
         member, only = members[0]
         return only if isinstance(member, Member) and not member.premise.outputs else program
     return program
@@ -192,21 +199,14 @@ def _program(
         return Program(graph, options)
     example = example_sizes(graph, source, example_inputs)
     fallback = graph.fallback if isinstance(graph, NarrowedGraph) else None
-    # A fallback keeps the source's weights, so a copy of them would double the memory.
-    owner = Owner(graph if fallback is None else None)
-    return program_of(_with_state(graph, shared_state), options, example, fallback, owner)
-
-
-def _with_state(graph: Graph, names: Collection[str]) -> Graph:
-    """Makes state of the buffers that this graph only reads, but the executor it shares with writes."""
-
-    def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
-        op = node.op
-        if isinstance(op, Constant) and op.name in names:
-            op = State(op.name, op.tensor)
-        return dataclasses.replace(node, op=op, inputs=inputs)
-
-    return graph.map(rebuild) if names else graph
+    # An ONNX fallback keeps the source's weights, so a copy of them would double the memory.
+    owner = Owner(None if fallback and fallback.derive else graph)
+    program = program_of(with_state(graph, shared_state), options, example, fallback, owner)
+    if fallback and isinstance(program.cases, TracedCases):
+        for member in fallback.known:
+            with contextlib.suppress(UnsupportedError):  # A call at its sizes meets the same error.
+                program.cases.add(program, member)
+    return program
 
 
 def _check_sharing_order(program: Program, earlier: Program) -> None:
@@ -216,6 +216,25 @@ def _check_sharing_order(program: Program, earlier: Program) -> None:
                 f"this graph writes {node.op.name!r}, which the shared executor only reads, and so treats as "
                 "a constant. Compile the one that writes first, and give it as share= to the other"
             )
+
+
+def _check_baked_weights(program: Program, earlier: Program) -> None:
+    """A weight whose values have shaped a graph is not read in a run, so sharing cannot change it."""
+    new, old = (
+        {
+            name: x
+            for each in recipes_of([part.prepared for part in one.parts])
+            for name, x in each.names.baked.items()
+        }
+        for one in (program, earlier)
+    )
+    written = [*(new.keys() & earlier.states), *(old.keys() & program.states)]
+    differing = [name for name in new.keys() & old.keys() if not torch.equal(new[name], old[name])]
+    if names := sorted({*written, *differing}):
+        raise Error(
+            f"the values of {listed(names)} have shaped one of the graphs, but the other writes them or has "
+            "other values: choose with torch.where or torch.cond, and not in Python"
+        )
 
 
 def _gpu_to_tune_on(target: Target) -> tuple[str, Target]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 
 from tritonexec.errors import BindingError, Error, UnsupportedError
-from tritonexec.ir.graph import Graph, Node
+from tritonexec.ir.graph import Graph, Node, WeightNames
 from tritonexec.ir.primitives import reference
 from tritonexec.ir.primitives.control import all_measures
 from tritonexec.ir.size_choices import size_choices, within
@@ -69,6 +69,21 @@ class Source(ABC):
     def with_weights(self, weights: Mapping[str, torch.Tensor]) -> Source: ...
 
 
+class Tracer(ABC):
+    """Derives the members of a torch source, which has left its weights to the program."""
+
+    @abstractmethod
+    def __call__(self, shapes: Sequence[tuple[int, ...]], lent: Mapping[str, torch.Tensor]) -> Member:
+        """The member for a call with these shapes. `lent` has the program's weights and initial state."""
+
+    def weights(self) -> tuple[Mapping[str, torch.Tensor], WeightNames]:
+        """Those that it keeps itself, since no member has used them."""
+        return {}, WeightNames()
+
+    def with_weights(self, weights: Mapping[str, torch.Tensor]) -> Tracer:
+        return self
+
+
 @dataclass(frozen=True, eq=False)
 class GraphFamily:
     inputs: tuple[Node, ...]
@@ -77,6 +92,7 @@ class GraphFamily:
     # A `Source`, except in pickles of version 1. None in a file that holds only the `known` members.
     derive: Callable[[Mapping[int, torch.Tensor], Shapes], Graph] | None = field(repr=False)
     known: tuple[Member, ...] = field(default=(), repr=False)
+    tracer: Tracer | None = field(default=None, repr=False)  # In place of `derive`, for a torch source.
     _members: LruCache[tuple[Hashable, Shapes], Graph] = field(
         default_factory=lambda: LruCache(MAX_CACHED_CALLS), init=False, repr=False
     )
@@ -172,12 +188,17 @@ class GraphFamily:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NarrowedGraph(Graph):
-    """A graph for the usual calls of a source that declares looser shapes, as with `[n] + [m]`.
+    """A graph for the usual calls of a source that declares looser shapes. `fallback` has those for others.
 
-    It takes `m == n`. `fallback` has the graphs for other calls, such as one in which `m` is 1.
+    For ONNX's `[n] + [m]` it takes `m == n`, and leaves out `m == 1`. For torch it is the example's trace.
     """
 
     fallback: GraphFamily = field(kw_only=True)
+
+
+def fields_of(graph: Graph) -> dict[str, Any]:
+    """What it takes to make the same graph as a `Member` or a `NarrowedGraph`."""
+    return {each.name: getattr(graph, each.name) for each in fields(Graph)}
 
 
 def fallback_member(graph: Graph, fallback: GraphFamily, tensors: Sequence[torch.Tensor]) -> Graph | None:

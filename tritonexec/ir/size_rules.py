@@ -5,7 +5,7 @@ A kernel for `x.reshape(-1, 2)` or `table[:n]` would run on any size, and read t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tritonexec.ir.blame import node_label
 from tritonexec.ir.graph import Graph, Node
@@ -23,9 +23,13 @@ _NEED_AN_ELEMENT |= {"linalg_vector_norm", "linalg_norm", "norm"}  # Only with `
 
 
 def size_rules(graph: Graph) -> tuple[SizeRule, ...]:
+    return rules_of(graph.nodes) if graph.symbols else ()
+
+
+def rules_of(nodes: Iterable[Node]) -> tuple[SizeRule, ...]:
     """The distinct rules, each named after the first node that needs it."""
     rules: dict[guards.Formula, SizeRule] = {}
-    for node in graph.nodes if graph.symbols else ():
+    for node in nodes:
         for condition in _conditions(node):
             rules.setdefault(condition, SizeRule(condition, node_label(node.origin.name, node.origin.op)))
     return tuple(rules.values())

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from tritonexec.errors import UnsupportedError
-from tritonexec.ir.family import GraphFamily, Member, Source
+from tritonexec.ir.family import GraphFamily, Member, Source, fallback_member
 from tritonexec.ir.graph import Graph, WeightNames
 from tritonexec.ir.types import TensorType
 from tritonexec.options import Options
@@ -43,6 +45,14 @@ class Cases:
             member, lambda: program_of(member, self._options)
         )
 
+    def fallback_for(self, first: Program, tensors: Sequence[torch.Tensor]) -> Program:
+        """The program for a call, where these are the cases that the graph of `first` leaves out."""
+        member = fallback_member(first.graph, self.family, tensors)
+        return first if member is None else self.program_for(member)
+
+    def prebuild_beside(self, first: Program, sizes: SizeChoices) -> None:
+        first.prebuild_own(sizes) if first.has_sizes(sizes) else self.prebuild(sizes)
+
     @only_our_errors("building")
     @on_host()
     def prebuild(self, sizes: SizeChoices) -> None:
@@ -55,7 +65,8 @@ class Cases:
             self.keep(member, program)
         self.is_complete = missing is None
 
-    def with_params(self, params: Mapping[str, Any]) -> tuple[Cases, bool]:
+    def with_params(self, params: Mapping[str, Any], first: Program) -> tuple[Cases, bool]:
+        """`first` has the new weights already."""
         derive, found = self.family.derive, False
         if isinstance(derive, Source):
             types = {name: TensorType(tuple(x.shape), x.dtype) for name, x in derive.weights().items()}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import torch
 
 from tritonexec.errors import Error
-from tritonexec.ir.graph import Graph, Node, Stored
+from tritonexec.ir.graph import Constant, Graph, Node, State, Stored
+from tritonexec.ir.types import INTEGER_OF_WIDTH
 
 
 def download(graph: Graph) -> Graph:
@@ -39,6 +41,23 @@ class Owner:
         """The graph on dense host tensors that nothing else can change."""
         return _with_tensors(graph, self._own)
 
+    def share(self, graphs: Sequence[Graph], held: Sequence[Graph]) -> None:
+        """Takes each tensor of `held` as the copy of its like in `graphs`, so that it is in memory once.
+
+        A weight that was worked out from a folded one, and folded again, may differ by its rounding.
+        """
+        by_stem: dict[str, list[torch.Tensor]] = {}
+        by_start: dict[Hashable, list[torch.Tensor]] = {}
+        for op in {op: None for graph in held for op in _stored(graph)}:
+            by_stem.setdefault(_stem(op), []).append(op.tensor)
+            by_start.setdefault(_start(op.tensor), []).append(op.tensor)
+        for op in {op: None for graph in graphs for op in _stored(graph)}:
+            tensor = op.tensor
+            equal = (each for each in by_start.get(_start(tensor), ()) if _bits(each).equal(_bits(tensor)))
+            close = (each for each in by_stem.get(_stem(op), ()) if _is_within_rounding(tensor, each))
+            if (like := next(itertools.chain(equal, close), None)) is not None:
+                self._copies[view_key(tensor)] = tensor, like
+
     def alias(self, graph: Graph) -> Graph:
         """A graph for debugging: it shares the copies so far, and else points at the caller's tensors."""
         return _with_tensors(graph, lambda x: self._own(x) if view_key(x) in self._copies else x.detach())
@@ -56,8 +75,45 @@ def view_key(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride()
 
 
+def with_state(graph: Graph, names: Collection[str]) -> Graph:
+    """Makes state of the buffers that this graph only reads, but one that it shares them with writes."""
+
+    def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
+        op = node.op
+        if isinstance(op, Constant) and op.name in names:
+            op = State(op.name, op.tensor)
+        return dataclasses.replace(node, op=op, inputs=inputs)
+
+    return graph.map(rebuild) if names else graph
+
+
+def _stored(graph: Graph) -> list[Stored]:
+    return [node.op for node in graph.nodes if isinstance(node.op, Stored)]
+
+
 def _tensors(graph: Graph) -> list[torch.Tensor]:
-    return [node.op.tensor for node in graph.nodes if isinstance(node.op, Stored)]
+    return [op.tensor for op in _stored(graph)]
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(INTEGER_OF_WIDTH[tensor.itemsize])
+
+
+def _start(tensor: torch.Tensor) -> Hashable:
+    """Equal for equal tensors, and for few others."""
+    return tensor.dtype, tensor.shape, *_bits(tensor).flatten()[:16].tolist()
+
+
+def _stem(op: Stored) -> str:
+    """The name of the source's weight that a prepared one comes from."""
+    return op.name.partition("~")[0]
+
+
+def _is_within_rounding(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape) or not a.is_floating_point() or a.itemsize == 1:
+        return False
+    limits = torch.finfo(a.dtype)
+    return a.allclose(b, rtol=limits.eps, atol=limits.eps * limits.smallest_normal)
 
 
 def _storage(tensor: torch.Tensor) -> Hashable:

@@ -8,13 +8,13 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from tritonexec import compiler
 from tritonexec.errors import BindingError, Error
-from tritonexec.ir.family import GraphFamily, fallback_member
+from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Constant, Graph, Input, State
 from tritonexec.ir.specialise import with_sizes
 from tritonexec.options import Options
@@ -23,6 +23,7 @@ from tritonexec.plan import Layout, Plan, Port
 from tritonexec.program.buckets import Variant, buckets_among, samples_around, variant_for
 from tritonexec.program.preparation import Prepared, with_weights
 from tritonexec.program.replacements import match_weights
+from tritonexec.runtime.shapes import Shape, solve_sizes
 from tritonexec.utils.host import on_host
 from tritonexec.utils.lru import LruCache
 from tritonexec.utils.reporting import only_our_errors, warn
@@ -60,16 +61,16 @@ class Program:
         self.options = options
         self.example = dict(example or {})
         self.family = prepared if isinstance(prepared, GraphFamily) else None
-        self.cases: Cases | None = None
-        if family := self.family or fallback:
-            from tritonexec.program import cases
-
-            self.cases = cases.Cases(family, options)
         self.prepared = prepared if isinstance(prepared, Prepared) else _signature_of(prepared)
         self.source: Graph | GraphFamily = self.family or self.prepared.source
         self.graph = graph = compiler.place(self.prepared.optimised, options)
         self.symbols = graph.symbols
         self.calling = graph.calling
+        self.cases: Cases | None = None
+        if family := self.family or fallback:
+            from tritonexec.program import cases, traced_cases
+
+            self.cases = (traced_cases.TracedCases if graph.calling else cases.Cases)(family, options)
         self.value_inputs = self.family.value_inputs if self.family else ()
 
         mutated = {update.target for update in graph.updates}
@@ -97,7 +98,7 @@ class Program:
     def parts(self) -> list[Program]:
         """The programs of one graph each that this one consists of."""
         members = [part for _, member in (self.cases.items() if self.cases else ()) for part in member.parts]
-        return [*members, *self._own_parts()]
+        return [*members, *self.own_parts()]
 
     @property
     def plans(self) -> list[Plan]:
@@ -129,6 +130,14 @@ class Program:
         for rule in self.prepared.rules:
             rule.check(sizes)
 
+    def refusal_of(self, shapes: Sequence[Shape]) -> BindingError | None:
+        """Why the program's own graph cannot take inputs of these shapes, if it cannot."""
+        try:
+            self.check_sizes(solve_sizes(self.inputs, shapes))
+        except BindingError as error:
+            return error
+        return None
+
     def usual_sizes(self, given: Sizes | None = None) -> dict[str, int]:
         """`given`, completed from the example, and then by small round sizes that the graph accepts."""
         self._check_names(given or {})
@@ -144,10 +153,14 @@ class Program:
 
         A size that is left out has its value in the example. Buckets that the graph cannot take are skipped.
         """
-        if self.cases and (self.family or not self.has_sizes(sizes or {})):
+        if not isinstance(sizes, Mapping | None):
+            raise Error(f'sizes must be a dict such as {{"length": range(1, 513)}}, got {sizes!r}')
+        if self.cases is None:
+            self.prebuild_own(sizes or {})
+        elif self.family:
             self.cases.prebuild(sizes or {})
         else:
-            self._prebuild(sizes or {})
+            self.cases.prebuild_beside(self, sizes or {})
 
     def prebuild_usual(self) -> None:
         """Builds for every size in range if that takes few plans, and else for the example's sizes."""
@@ -157,32 +170,37 @@ class Program:
 
     def prebuild_fixed(self) -> None:
         """Builds the plans that depend on no size."""
-        for part in self._own_parts():
+        for part in self.own_parts():
             if not part.symbols:
-                part.prebuild()
+                part.prebuild_own({})
 
     def count_plans(self, sizes: SizeChoices) -> int:
         named = (symbol for symbol in self.symbols if symbol.name in sizes)
         return math.prod(len(buckets_among(symbol, sizes[symbol.name])) for symbol in named)
 
     def has_sizes(self, sizes: object) -> bool:
-        return isinstance(sizes, Mapping) and set(sizes) <= set(self._size_names())
+        return isinstance(sizes, Mapping) and set(sizes) <= set(self.size_names())
 
-    def with_params(self, params: Mapping[str, Any]) -> tuple[Program, bool]:
+    def with_params(
+        self, params: Mapping[str, Any], siblings: Sequence[Prepared] = ()
+    ) -> tuple[Program, bool]:
         """A program with these weights in place of its own, and whether any of the names was a weight's.
 
-        It keeps the plans, and so the kernels, of each graph that the passes leave as it was.
+        It keeps the plans, and so the kernels, of each graph that the passes leave as it was. It shares the
+        weights that `siblings` have too.
         """
-        twin, found = (copy.copy(self), False) if self.family else self._with_params(params)
+        if not isinstance(params, Mapping):
+            raise BindingError(f"expected weights by name, got a {type(params).__name__}")
+        twin, found = (copy.copy(self), False) if self.family else self._with_params(params, siblings)
         if self.cases:
-            cases, found_there = self.cases.with_params(params)
+            cases, found_there = self.cases.with_params(params, twin)
             twin, found = copy.copy(twin), found or found_there
             twin.cases, twin.declared_inputs = cases, twin.inputs if self.family else self.declared_inputs
         return (twin, True) if found else (self, False)
 
     @only_our_errors("preparing the weights")
     @on_host()
-    def _with_params(self, params: Mapping[str, Any]) -> tuple[Program, bool]:
+    def _with_params(self, params: Mapping[str, Any], siblings: Sequence[Prepared]) -> tuple[Program, bool]:
         if self.prepared.recipe is None:
             if any(isinstance(node.op, Constant) for node in self.graph.nodes):
                 warn(_WITHOUT_RECIPE)
@@ -192,7 +210,7 @@ class Program:
         weights, found = match_weights(params, recipe.types, recipe.names)
         if not weights:
             return self, found
-        prepared, is_same_graph = with_weights(self.prepared, recipe, weights, self.options)
+        prepared, is_same_graph = with_weights(self.prepared, recipe, weights, self.options, siblings)
         twin = Program(prepared, self.options, self.example)
         for variant, plan in self.variants.items() if is_same_graph else ():
             twin.variants.put(variant, twin._with_own_constants(variant, plan))
@@ -207,13 +225,13 @@ class Program:
             tensors = compiler.plan_constants(with_sizes(self.graph, dict(variant.sizes)), self.options)
         return dataclasses.replace(plan, constants={buffer: tensors[buffer.key] for buffer in plan.constants})
 
-    def _own_parts(self) -> list[Program]:
+    def own_parts(self) -> list[Program]:
         return [] if self.family else [self]
 
-    def _size_names(self) -> list[str]:
+    def size_names(self) -> list[str]:
         return [symbol.name for symbol in self.symbols]
 
-    def _prebuild(self, sizes: SizeChoices) -> None:
+    def prebuild_own(self, sizes: SizeChoices) -> None:
         choices = self._choices(sizes)
         if (count := math.prod(map(len, choices.values()))) > MAX_PLANS:
             raise Error(f"these sizes need {count} plans, and a program keeps at most {MAX_PLANS}")
@@ -230,15 +248,21 @@ class Program:
         """The program for a call on `tensors`, where the graph itself depends on them."""
         if self.cases is None:
             return self
-        family = self.cases.family
-        graph = family.specialise(tensors) if self.family else fallback_member(self.graph, family, tensors)
-        return self if graph is None else self.cases.program_for(graph)
+        if self.family:
+            return self.cases.program_for(self.cases.family.specialise(tensors))
+        return self.cases.fallback_for(self, tensors)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained file, which `tx.load` opens."""
         from tritonexec.program.saved.contents import save_program
 
         save_program(self, path)
+
+    def __copy__(self) -> Self:
+        """Without this, a copy would go through `__reduce__`, and hold every weight again."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         from tritonexec.program.saved.contents import reduce_program
@@ -282,7 +306,7 @@ class Program:
 
     def _check_names(self, sizes: object) -> None:
         if not self.has_sizes(sizes):
-            raise Error(f"the program's dynamic sizes are {self._size_names()}, got {sizes!r}")
+            raise Error(f"the program's dynamic sizes are {self.size_names()}, got {sizes!r}")
 
     def _choices(self, sizes: SizeChoices) -> dict[str, list[int]]:
         """For each symbol, one size in each of the buckets asked for."""

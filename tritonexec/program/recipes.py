@@ -62,6 +62,13 @@ class Recipe:
         inputs = graph.inputs[: len(graph.inputs) - len(weights)]
         return dataclasses.replace(graph, inputs=inputs, weight_names=self.names), list(new.values())
 
+    def borrowing(self, lenders: Sequence[Recipe]) -> Recipe:
+        """This recipe, with each weight from one of `lenders` if they have it. Quantised codes then agree."""
+        lent = {(x.name, x.node.type): x for each in reversed(lenders) for x in each.values.outputs}
+        outputs = tuple(lent.get((each.name, each.node.type), each) for each in self.values.outputs)
+        stored = self.stored.union(*(each.stored for each in lenders))
+        return dataclasses.replace(self, values=Graph((), outputs), stored=stored)
+
     def updated(self, weights: Sequence[Node], optimised: Graph, ledger: Ledger) -> Recipe:
         """The recipe after the passes have made `optimised` of a source that has these nodes for weights."""
         values = zip(self.values.outputs, _recovered(weights, optimised, ledger.successors))
@@ -81,6 +88,16 @@ def recipe_for(source: Graph, optimised: Graph, ledger: Ledger) -> Recipe:
     values = Graph((), tuple(Output(op.name, node) for node, op in weights.items()))
     names = WeightNames(source.weight_names.aliases, baked)
     return Recipe(template, values, strides, names, frozenset()).updated(list(weights), optimised, ledger)
+
+
+def weights_in(recipes: Sequence[Recipe]) -> dict[str, torch.Tensor]:
+    """A source's weights by name, worked out from what its programs hold."""
+    nodes = {x.name: x.node for each in reversed(recipes) for x in each.values.outputs}
+    baked, known = (
+        {name: x for each in recipes for name, x in each.names.baked.items()},
+        _evaluate([*nodes.values()]),
+    )
+    return baked | {name: known[node] for name, node in nodes.items()}
 
 
 def with_constants_of(new: Graph, old: Graph) -> Graph | None:

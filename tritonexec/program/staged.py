@@ -30,19 +30,21 @@ def program_of(
     example: Sizes | None = None,
     fallback: GraphFamily | None = None,
     owner: Owner | None = None,
+    siblings: Sequence[Prepared] = (),
 ) -> Program:
     whole = split(graph)
     if isinstance(whole, Graph):
-        return Program(prepare(whole, options, owner), options, example, fallback)
+        return Program(prepare(whole, options, owner, siblings), options, example, fallback)
     folders = (options.dump and f"{options.dump}/stage_{at}" for at, _ in enumerate(whole.stages()))
 
     def compiled(stage: Graph) -> Program:
         own = dataclasses.replace(options, dump=next(folders))
-        return Program(prepare(stage, own, owner), own)
+        return Program(prepare(stage, own, owner, siblings), own)
 
     bounds = {each.symbol: each.bound for each in all_measures(graph)}
     program = StagedProgram(whole.map(compiled), graph.calling, bounds, options, example, fallback)
-    program.source = graph
+    if not siblings:  # A later case's graph has copies of the weights.
+        program.source = graph
     return program
 
 
@@ -62,13 +64,16 @@ class StagedProgram(Program):
     ) -> None:
         """`bounds` has each measured size, and the most that it can be in terms of earlier ones."""
         self.pipeline, self.bounds = pipeline, bounds
-        last, count = self._own_parts()[-1], len(pipeline.operands)
+        last, count = self.own_parts()[-1], len(pipeline.operands)
         signature = Graph(last.prepared.optimised.inputs[:count], (), calling=calling)
         super().__init__(Prepared(signature, signature), options, example, fallback)
         declared, self.inputs = self.declared_inputs, last.inputs[:count]
-        self.declared_inputs = declared if fallback else self.inputs
+        pairs = zip(self.inputs, declared)
+        self.declared_inputs = (
+            tuple(dataclasses.replace(a, type=b.type) for a, b in pairs) if fallback else self.inputs
+        )
         self.outputs, self.output_names = last.outputs, last.output_names
-        for stage in self._own_parts():
+        for stage in self.own_parts():
             for name, state in stage.states.items():
                 if self.states.setdefault(name, state)[1] != state[1]:
                     raise UnsupportedError(
@@ -78,21 +83,21 @@ class StagedProgram(Program):
     @property
     def plan(self) -> Plan:
         """The plan of the last stage."""
-        return self._own_parts()[-1].plan
+        return self.own_parts()[-1].plan
 
-    def _own_parts(self) -> list[Program]:
+    def own_parts(self) -> list[Program]:
         return [stage.program for stage in self.pipeline.stages()]
 
-    def _size_names(self) -> list[str]:
+    def size_names(self) -> list[str]:
         return [symbol.name for symbol in (*self.symbols, *self.bounds)]
 
-    def _with_params(self, params: Mapping[str, Any]) -> tuple[Program, bool]:
-        twins = {stage: stage.with_params(params) for stage in self._own_parts()}
+    def _with_params(self, params: Mapping[str, Any], siblings: Sequence[Prepared]) -> tuple[Program, bool]:
+        twins = {stage: stage.with_params(params, siblings) for stage in self.own_parts()}
         pipeline = self.pipeline.map(lambda stage: twins[stage][0])
         twin = StagedProgram(pipeline, self.calling, self.bounds, self.options, self.example)
         return twin, any(found for _, found in twins.values())
 
-    def _prebuild(self, sizes: SizeChoices) -> None:
+    def prebuild_own(self, sizes: SizeChoices) -> None:
         """A measured size that is left out gets every bucket up to its bound, where that takes few plans."""
         self._check_names(sizes)
         named: dict[str, Sequence[int]] = {name: [size] for name, size in self.usual_sizes().items()}
@@ -103,7 +108,7 @@ class StagedProgram(Program):
                 known = (each for each in variables_of(Symbol, bound) if each.name in whole)
                 most = upper(substitute(bound, {each: whole[each.name][-1] for each in known}))
                 whole |= {symbol.name: range(symbol.lo, max(most, symbol.lo) + 1)} if most < math.inf else {}
-        for stage in self._own_parts():
+        for stage in self.own_parts():
             few, every = ({s.name: x[s.name] for s in stage.symbols if s.name in x} for x in (named, whole))
             stage.prebuild(
                 every if stage.count_plans(every) <= max(MAX_DEFAULT_PLANS, stage.count_plans(few)) else few

@@ -60,7 +60,7 @@ def test_star_args_take_their_shapes_flat_or_grouped(device, grouped):
     check_shapes(ex, function, device, [(0,), (1,)], [(5,), (4,)])
 
 
-def test_a_size_that_would_be_traced_otherwise_is_refused(device):
+def test_a_size_that_would_be_traced_otherwise_is_traced_again(device):
     def parity(x):
         return x + 1 if x.shape[0] % 2 == 0 else x - 1
 
@@ -74,20 +74,16 @@ def test_a_size_that_would_be_traced_otherwise_is_refused(device):
         return x * 0 if x.shape[0] % 5 else x + 1
 
     cases = [(seven, Dim("n"), 7), (ragged, Dim.AUTO, 10)]
-    cases += [(parity, Dim.AUTO, 5), (lone, Dim("n"), 1), (lambda x: x[1], Dim("n"), 1)]
-    for function, dim, bad in cases:
-        ex = compiled(function, [(4,)], [{0: dim}], device)
-        check_shapes(ex, function, device, [(6,)])
-        with pytest.raises(tx.BindingError, match=f"= {bad}"):
-            ex(torch.randn(bad))
+    for function, dim, other in [*cases, (parity, Dim("n"), 5), (lone, Dim("n"), 1)]:
+        check_shapes(compiled(function, [(4,)], [{0: dim}], device), function, device, [(6,)], [(other,)])
+    with pytest.raises(tx.BindingError, match="n = 1"):
+        compiled(lambda x: x[1], [(4,)], [{0: Dim("n")}], device)(torch.randn(1))
 
 
-def test_a_squeeze_that_would_drop_a_dynamic_axis_is_refused(device):
+def test_a_squeeze_drops_a_dynamic_axis_of_size_one(device):
     for function in (lambda x: x.squeeze(0).sum(0), lambda x: x.squeeze().cumsum(0)):
         ex = compiled(function, [(4, 1, 3)], [{0: Dim("n")}], device)
-        check_shapes(ex, function, device, [(2, 1, 3)])
-        with pytest.raises(tx.BindingError, match="n = 1"):
-            ex(torch.randn(1, 1, 3))
+        check_shapes(ex, function, device, [(2, 1, 3)], [(1, 1, 3)])
 
 
 def test_a_derived_size_may_be_one(device):
@@ -165,11 +161,19 @@ def test_bad_dynamic_shapes_are_explained(device, dynamic_shapes, message):
         compiled(lambda x: x @ torch.ones(3), [(2, 3)], dynamic_shapes, device)
 
 
-def test_a_decomposition_serves_dynamic_sizes_or_says_that_it_cannot(device):
+def test_a_decomposition_serves_dynamic_sizes(device):
     def function(x):
         return torch.diff(x, dim=0), torch.nn.functional.cosine_similarity(x, x.flip(0))
 
     ex = compiled(function, [(6, 3)], [{0: Dim("n", min=3)}], device)
     check_shapes(ex, function, device, [(4, 3)])
-    with pytest.raises(tx.UnsupportedError, match="needs the size 'n' to be static"):
-        compiled(lambda x: torch.searchsorted(x, x), [(6,)], [{0: Dim("n")}], device)
+
+
+@pytest.mark.parametrize("dim", [Dim.AUTO, Dim("n")])
+def test_an_error_names_the_line_that_fixed_a_size(device, dim):
+    def function(x):
+        ramp = torch.tensor(list(range(x.numel())))
+        return x.flatten() * ramp
+
+    with pytest.raises(tx.Error, match=r"(?s)size is fixed.*test_dynamic.py:\d+: ramp = "):
+        compiled(function, [(4, 6)], [{0: dim, 1: Dim.AUTO if dim is Dim.AUTO else None}], device)

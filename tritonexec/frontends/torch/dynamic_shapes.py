@@ -207,6 +207,9 @@ class Sizes:
 
     def assume_true(self, condition: torch.SymBool) -> Value | None:
         """A condition on sizes becomes a guard. One on data is returned, to be checked at each run."""
+        # Torch asserts that a bool, written as a choice between 0 and 1, lies in that range.
+        if sympy.piecewise_fold(condition.node.expr) == sympy.true:
+            return None
         formula = formulas.of_sympy(condition.node.expr)
         if self._is_size(formula):
             self.assume(formula)
