@@ -179,6 +179,36 @@ def test_layouts_are_told_apart_at_any_size(device):
         assert_same(ex(x), source(x))
 
 
+def writes_to_a_slice_of_zeros(x):
+    y = torch.zeros(x.shape, device=x.device)
+    y[:, :4].contiguous().add_(1)
+    return y + x
+
+
+@pytest.mark.parametrize(
+    ("source", "axis", "edge"),
+    [
+        (lambda x: x.T.contiguous().add_(1) * 1, 0, 1),
+        (lambda x: x[:, :4].reshape(-1).add_(1) * 1, 0, 1),
+        (lambda x: x[:, :4].reshape(-1).add_(1) * 1, 1, 4),
+        (lambda x: x[:, 0].contiguous().add_(1) * 1, 0, 1),
+        (lambda x: x * 2 if x[:, :4].is_contiguous() else x * 3, 1, 4),
+        (writes_to_a_slice_of_zeros, 1, 4),
+    ],
+)
+def test_a_size_at_which_a_gap_closes_is_never_wrong(source, axis, edge, device):
+    x = torch.zeros(8, 8, device=device)
+    ex = tx.compile(
+        source, (x,), dynamic_shapes=({axis: torch.export.Dim("n", min=edge, max=16)},), device=device
+    )
+    for size in (edge + 1, edge):
+        mine, eager = (x.narrow(axis, 0, size).clone(memory_format=torch.contiguous_format) for _ in range(2))
+        try:
+            assert_same((ex(mine), mine), (source(eager), eager))
+        except tx.Error:
+            assert size == edge and not mine.any()
+
+
 def test_the_inputs_that_a_source_compares_both_count(device):
     def source(a, b, c):
         return a + b + c if a.stride() == b.stride() else a - b + c
@@ -217,3 +247,13 @@ def test_a_source_that_needs_its_examples_strides_compiles(device):
 
     ex = compiled(source, "reversed", device)
     assert_same(outcome(ex, "reversed", device), outcome(source, "reversed", "cpu"))
+
+
+@pytest.mark.gpu
+def test_scaled_mm_takes_its_column_major_example():
+    def source(a, b, scale):
+        return torch._scaled_mm(a, b, scale, scale, out_dtype=torch.float32)
+
+    a, b = (torch.randint(-3, 4, shape).to(torch.float8_e4m3fn) for shape in ((16, 32), (16, 32)))
+    example = a.cuda(), b.cuda().T, torch.tensor(2.0).cuda()
+    assert_same(tx.compile(source, example)(*example), a.float() @ b.float().T * 4)

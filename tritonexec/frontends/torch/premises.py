@@ -17,10 +17,12 @@ import torch
 
 from tritonexec.errors import Error
 from tritonexec.frontends.torch.arguments import KEYWORDS, Arguments, Reordering, Variation, meta_like
+from tritonexec.frontends.torch.contiguity import failing_shapes
 from tritonexec.frontends.torch.exported import Exported, user_inputs
+from tritonexec.frontends.torch.formulas import of_sympy
 from tritonexec.frontends.torch.importer import import_graph
 from tritonexec.frontends.torch.size_tests import blaming
-from tritonexec.frontends.torch.strides import Suspicion, suspects
+from tritonexec.frontends.torch.strides import Suspicion, examine
 from tritonexec.frontends.torch.tracing import trace
 from tritonexec.ir.equivalence import Computation, Numbering
 from tritonexec.ir.graph import Graph
@@ -54,16 +56,36 @@ def capture(
 
 def capture_exported(exported: Exported, device_names: Collection[str]) -> Graph:
     """An exported program cannot be traced again, so each input that it may depend on keeps its layout."""
-    fakes = [x for node in user_inputs(exported.program) if torch.is_tensor(x := node.meta["val"])]
-    found = suspects(exported.program)
-    layouts = _rules(found, {at: [pattern_of(_at_example_sizes(fakes[at]))] for at in found})
-    return _signed(import_graph(exported, device_names), layouts=layouts)
+    _, graph, found = _imported(exported, device_names)
+    inputs = _inputs(exported)
+    return _signed(
+        graph, layouts=_rules(found, {at: [pattern_of(_at_example_sizes(inputs[at]))] for at in found})
+    )
+
+
+def _imported(
+    exported: Exported, device_names: Collection[str]
+) -> tuple[Exported, Graph, dict[int, Suspicion]]:
+    """The trace with its guards on contiguity, its graph, and the inputs whose layouts it may depend on."""
+    findings, calling = examine(exported.program), exported.calling
+    exported = dataclasses.replace(
+        exported,
+        calling=dataclasses.replace(calling, guards=(*calling.guards, *map(of_sympy, findings.guards))),
+        other_shapes=(*exported.other_shapes, *failing_shapes(findings.guards, _inputs(exported))),
+    )
+    with blaming(exported.fixed_sizes):
+        return exported, import_graph(exported, device_names), findings.suspects
+
+
+def _inputs(exported: Exported) -> list[torch.Tensor]:
+    return [x for node in user_inputs(exported.program) if torch.is_tensor(x := node.meta["val"])]
 
 
 @dataclass(frozen=True)
 class _Trace:
     exported: Exported
     graph: Graph
+    suspects: dict[int, Suspicion]
     strides: Strides
     numbering: Numbering
 
@@ -110,8 +132,9 @@ class _Trials:
 
     def settle_layouts(self, first: _Trace) -> tuple[_Trace, tuple[LayoutRule, ...]]:
         """The trace to keep, and the rules for its inputs' layouts."""
-        found = suspects(first.exported.program)
-        found = {at: x for at, x in found.items() if x.reads_offset or self._examples[at].numel() > 1}
+        found = {
+            at: x for at, x in first.suspects.items() if x.reads_offset or self._examples[at].numel() > 1
+        }
         if first.strides or not found:
             return first, self._as_traced(found, first)
         own = {at: strides for at, strides in self._own_strides.items() if at in found}
@@ -123,7 +146,7 @@ class _Trials:
             return first, self._as_traced(found, first)
         if first.writes_missing_from(as_given) == frozenset():
             return first, self._as_traced(found, first, as_given)
-        return as_given, self._as_traced(found | suspects(as_given.exported.program), as_given)
+        return as_given, self._as_traced(found | as_given.suspects, as_given)
 
     def ordered_dicts(self, kept: _Trace) -> list[Path]:
         """The dicts whose order matters."""
@@ -176,9 +199,7 @@ class _Trials:
 
     def _trace(self, variation: Variation) -> _Trace:
         exported = trace(*self._given, variation)
-        with blaming(exported.fixed_sizes):
-            graph = import_graph(exported, self._device_names)
-        return _Trace(exported, graph, variation.strides, self._numbering)
+        return _Trace(*_imported(exported, self._device_names), variation.strides, self._numbering)
 
     def _trial(self, variation: Variation) -> _Trace | None:
         with contextlib.suppress(Error), only_our_errors("tracing"):

@@ -8,6 +8,7 @@ the other side.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import traceback as fx_traceback
 
 from tritonexec.frontends.torch import table
+from tritonexec.frontends.torch.contiguity import Condition, stays_a_copy, stays_non_contiguous
 from tritonexec.frontends.torch.decomposition import leaves, name_of
 from tritonexec.utils.compat import FakeTensor, OpOverload, schema_of
 
@@ -33,7 +35,7 @@ def _marking(name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Calls a method that would leave no node in the trace, and leaves one that does nothing."""
     result = getattr(tensor, name)(*args, **kwargs)
     if type(tensor) is FakeTensor and (name in _QUESTIONS or result is tensor):
-        with fx_traceback.preserve_node_meta(), fx_traceback.annotate({_MARK: name}):
+        with fx_traceback.preserve_node_meta(), fx_traceback.annotate({_MARK: (name, kwargs)}):
             torch.ops.aten._assert_tensor_metadata.default(tensor)
     return result
 
@@ -51,8 +53,15 @@ class Suspicion:
     operands: list[torch.Tensor] = field(default_factory=list)  # The fake tensors whose layouts it may see.
 
 
-def suspects(program: ExportedProgram) -> dict[int, Suspicion]:
-    """By position among the tensor inputs. The source computes the same for any layout of the others."""
+@dataclass
+class Findings:
+    suspects: dict[int, Suspicion] = field(default_factory=dict)  # By position among the tensor inputs.
+    guards: list[Condition] = field(
+        default_factory=list
+    )  # At other sizes, the source would see other layouts.
+
+
+def examine(program: ExportedProgram) -> Findings:
     sources, count = [], 0
     placeholders = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, program.graph_signature.input_specs):
@@ -78,7 +87,10 @@ class _Memory:
         self.uses.append((self, writes))
 
     def is_within(self, other: _Memory) -> bool:
-        return self is other or (self.parent is not None and self.parent.is_within(other))
+        memory: _Memory | None = self
+        while memory is not None and memory is not other:
+            memory = memory.parent
+        return memory is other
 
 
 @dataclass(frozen=True)
@@ -87,13 +99,14 @@ class _Fork:
 
     cause: str
     node: fx.Node
+    memory_format: torch.memory_format | None
     result: _Memory
     start: int  # How many of `result.uses` came before it.
     is_operand: bool  # It returned its very operand, so the trace does not show which of the two an op uses.
 
     def matters(self) -> bool:
         written: set[bool] = set()
-        for memory, writes in self.result.uses[self.start :]:
+        for memory, writes in itertools.dropwhile(lambda use: not use[1], self.result.uses[self.start :]):
             side = memory.is_within(self.result)
             if (writes and self.is_operand) or (not side) in written:
                 return True
@@ -104,7 +117,7 @@ class _Fork:
 
 class _Analysis:
     def __init__(self) -> None:
-        self._found: dict[int, Suspicion] = {}
+        self._found = Findings()
         self._forks: list[_Fork] = []
 
     def walk(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
@@ -122,20 +135,27 @@ class _Analysis:
             elif node.op != "placeholder":
                 values[node] = self._other(args)
 
-    def finish(self) -> dict[int, Suspicion]:
+    def finish(self) -> Findings:
         for fork in filter(_Fork.matters, self._forks):
             self._suspect(fork.result.follows, fork.cause, fork.node)
-        return dict(sorted(self._found.items()))
+            operand = _operand_of(fork.node)
+            if fork.cause in _RESHAPES:
+                self._found.guards += stays_a_copy(operand, fork.node.meta["val"])
+            else:
+                self._found.guards += stays_non_contiguous(operand, fork.memory_format)
+        return self._found
 
     def _suspect(self, inputs: frozenset[int], cause: str, node: fx.Node, reads_offset: bool = False) -> None:
         for position in inputs:
-            suspicion = self._found.setdefault(position, Suspicion(cause))
+            suspicion = self._found.suspects.setdefault(position, Suspicion(cause))
             suspicion.reads_offset |= reads_offset
             suspicion.operands.append(_operand_of(node))
 
     def _op(self, node: fx.Node, op: OpOverload, args: Any, kwargs: Any) -> _Memory | None:
-        name, schema = node.meta.get("custom", {}).get(_MARK) or name_of(op), schema_of(op)
-        given = dict(zip((each.name for each in schema.arguments), args)) | kwargs
+        name, options = node.meta.get("custom", {}).get(_MARK) or (name_of(op), kwargs)
+        schema = schema_of(op)
+        given = dict(zip((each.name for each in schema.arguments), args)) | options
+        memory_format = given.get("memory_format")
         operands = list(leaves((args, kwargs), _Memory))
         written = list(leaves([given.get(x.name) for x in schema.arguments if x.is_write], _Memory))
         if not operands:
@@ -144,9 +164,13 @@ class _Analysis:
         if name in _QUESTIONS or "as_strided" in name:
             reads_offset = name == "storage_offset" or given.get("storage_offset") is not None
             self._suspect(first.follows, name, node, reads_offset)
-        if first.follows and _may_copy(name, given):
+        if name == "is_contiguous":
+            self._found.guards += stays_non_contiguous(_operand_of(node), memory_format)
+        if _may_copy(name, memory_format):
             result = _Memory(first.follows, first, first.uses)
-            self._forks.append(_Fork(name, node, result, len(first.uses), _may_return_operand(name, node)))
+            self._forks.append(
+                _Fork(name, node, memory_format, result, len(first.uses), _may_return_operand(name, node))
+            )
             first.use()
             return result
         if name.startswith(("sym_", "_assert_tensor_metadata")):
@@ -182,8 +206,8 @@ def _operand_of(node: fx.Node) -> torch.Tensor:
     return node.all_input_nodes[0].meta["val"]
 
 
-def _may_copy(name: str, given: dict[str, Any]) -> bool:
-    asks_for_format = given.get("memory_format") not in (None, torch.preserve_format)
+def _may_copy(name: str, memory_format: torch.memory_format | None) -> bool:
+    asks_for_format = memory_format not in (None, torch.preserve_format)
     return name == "contiguous" or name in _RESHAPES or (name == "to" and asks_for_format)
 
 
