@@ -49,6 +49,12 @@ def test_pointwise(dtype):
     check(lambda a, b: (a.t() * b).relu().tanh(), *(torch.randn(each).to(dtype) for each in [(72, 136), 72]))
 
 
+@pytest.mark.parametrize("source", [F32, F16, BF16, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_casts(source):
+    x = (torch.randn(256) * 9).to(source)
+    checked_plan(lambda x: [x.to(each) for each in TOLERANCES], x, device="cpu", rtol=0, atol=0)
+
+
 @each_float
 def test_reductions_and_scans(dtype):
     check(lambda x: (x.softmax(-1), x.amax(-1), x.argmax(-1), x.cumsum(-1)), whole(5, 300, dtype=dtype))

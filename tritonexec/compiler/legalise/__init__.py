@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tritonexec.builder import Value
-from tritonexec.compiler.legalise import experts, float8, reductions
+from tritonexec.compiler.legalise import casts, experts, reductions
 from tritonexec.compiler.legalise.attention import attention
 from tritonexec.compiler.legalise.matmuls import matmul
 from tritonexec.compiler.legalise.ranking import top_k
@@ -34,7 +34,6 @@ from tritonexec.ir.primitives import (
     Scatter,
     TopK,
 )
-from tritonexec.ir.types import FLOAT8
 from tritonexec.options import Target
 
 _MAX_CONCATENATED = 64
@@ -50,14 +49,12 @@ def legalise(graph: Graph, default: Target, targets: Mapping[str, Target] | None
             return None
         if node.type.numel == 0:
             return filled(node, 0)
-        is_float8_cast = isinstance(node.op, Cast) and any(
-            x.type.dtype in FLOAT8 for x in (node, *node.inputs)
-        )
-        if not is_float8_cast and not isinstance(
-            node.op, Matmul | Attention | Reduce | Scan | TopK | Scatter | Gather | Concat
-        ):
-            return None
         target = (targets or {}).get(node.device or "", default)
+        if isinstance(node.op, Cast):
+            if not casts.needs_rewriting(node.inputs[0].type.dtype, node.type.dtype, target):
+                return None
+        elif not isinstance(node.op, Matmul | Attention | Reduce | Scan | TopK | Scatter | Gather | Concat):
+            return None
         with blame(node_label(node.origin.name, node.origin.op)):
             operands = values_for(node, *new[node].inputs)
             legal = (
@@ -75,7 +72,7 @@ def _legal(graph: Graph, node: Node, operands: list[Value], target: Target) -> V
         case Matmul() as op:
             return matmul(op, operands, target, feeds_reduction=_leads_to(graph, node, Reduce))
         case Cast(dtype):
-            return float8.cast(first, dtype, target)
+            return casts.cast(first, dtype, target)
         case Attention() as op:
             return attention(op, operands, target)
         case Reduce() as op:

@@ -13,7 +13,7 @@ from tritonexec.builder import Value
 from tritonexec.compiler.codegen.settings import block_count
 from tritonexec.compiler.fusion.operands import is_decoded
 from tritonexec.compiler.kernel import FEW_ROWS
-from tritonexec.compiler.legalise import float8
+from tritonexec.compiler.legalise import casts
 from tritonexec.compiler.legalise.axes import padded
 from tritonexec.compiler.legalise.reductions import is_window, reduce_rows
 from tritonexec.compiler.rewriting import MAX_VIEWS, behind_views, with_bias
@@ -34,7 +34,7 @@ def matmul(op: Matmul, operands: Sequence[Value], target: Target, feeds_reductio
     on_tensor_cores = a.dtype in (*HALVES, *FLOAT8, torch.float32, torch.int8)
     on_tensor_cores = on_tensor_cores and not _is_gemv(a, b) and columns != 1 and depth not in (0, 1)
     if a.dtype in FLOAT8 and not (on_tensor_cores and target.features.has_float8):
-        a, b = (float8.cast(each, torch.float16, target) for each in (a, b))
+        a, b = (casts.cast(each, torch.float16, target) for each in (a, b))
     if not on_tensor_cores:
         total = _as_sums(a, b, target)
     elif (parts := _split_k_parts(a, b, target, feeds_reduction)) > 1:

@@ -1,4 +1,4 @@
-"""Conversions of float8 in integer arithmetic. Kernels hold its values as bytes."""
+"""Conversions that a target has no instruction for. Kernels hold float8 values as bytes."""
 
 from __future__ import annotations
 
@@ -14,9 +14,20 @@ _NAN = 0x7F
 _E5M2_INFINITY = 0x7C
 
 
+def needs_rewriting(source: torch.dtype, dtype: torch.dtype, target: Target) -> bool:
+    return source in FLOAT8 or dtype in FLOAT8 or _lacks_instruction(source, dtype, target)
+
+
+def _lacks_instruction(source: torch.dtype, dtype: torch.dtype, target: Target) -> bool:
+    """For this one cast, Triton 3.9 writes a bfloat16 instruction whether or not the GPU has any."""
+    return (source, dtype) == (torch.float16, torch.bfloat16) and not target.features.has_bfloat16
+
+
 def cast(x: Value, dtype: torch.dtype, target: Target) -> Value:
     if x.dtype in FLOAT8:
         x = x.to(torch.float16) if target.features.has_float8 else _decoded(x)
+    if _lacks_instruction(x.dtype, dtype, target):
+        x = x.float()
     # The hardware's rounding turns an infinity into the largest number, so no target uses it.
     return _encoded(x.float(), dtype) if dtype in FLOAT8 else x.to(dtype)
 
