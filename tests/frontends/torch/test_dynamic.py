@@ -169,11 +169,27 @@ def test_a_decomposition_serves_dynamic_sizes(device):
     check_shapes(ex, function, device, [(4, 3)])
 
 
-@pytest.mark.parametrize("dim", [Dim.AUTO, Dim("n")])
-def test_an_error_names_the_line_that_fixed_a_size(device, dim):
-    def function(x):
-        ramp = torch.tensor(list(range(x.numel())))
-        return x.flatten() * ramp
+def ramped(x):
+    ramp = torch.tensor(list(range(x.shape[1] * x.shape[2])))
+    return x.flatten(1) * ramp
 
+
+@pytest.mark.parametrize("width", [None, Dim("w")])
+def test_an_error_names_the_line_that_fixed_a_named_size(device, width):
     with pytest.raises(tx.Error, match=r"(?s)size is fixed.*test_dynamic.py:\d+: ramp = "):
-        compiled(function, [(4, 6)], [{0: dim, 1: Dim.AUTO if dim is Dim.AUTO else None}], device)
+        compiled(ramped, [(2, 4, 6)], [{1: Dim("h"), 2: width}], device)
+
+
+def test_a_product_of_sizes_that_is_fixed_has_a_case_for_each_value(device):
+    ex = compiled(ramped, [(2, 4, 6)], [[Dim.DYNAMIC] * 3], device)
+    check_shapes(ex, ramped, device, [(3, 4, 6)], [(2, 3, 5)], [(4, 3, 5)])
+    assert len(ex.program.parts) == 2
+
+
+def test_linspace_takes_a_dynamic_count(device):
+    def function(x):
+        return x.flatten() * torch.linspace(-1, 2, x.numel())
+
+    ex = compiled(function, [(4, 6)], [[Dim("h"), Dim("w")]], device)
+    check_shapes(ex, function, device, [(3, 5)], [(1, 1)])
+    assert len(ex.program.parts) == 1

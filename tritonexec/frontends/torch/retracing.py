@@ -19,13 +19,14 @@ from tritonexec.frontends.torch.exported import Exported
 from tritonexec.frontends.torch.frozen import Frozen, Parameters, Weights
 from tritonexec.frontends.torch.owners import has_identity, identity
 from tritonexec.frontends.torch.premises import capture
-from tritonexec.frontends.torch.size_tests import no_stride_guards
+from tritonexec.frontends.torch.size_tests import FixedSizeError, no_stride_guards
 from tritonexec.ir.family import GraphFamily, Member, NarrowedGraph, Tracer, fields_of
 from tritonexec.ir.graph import Graph, Node, Output, Stored, WeightNames
 from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.size_rules import rules_of
 from tritonexec.ir.symbolic.expr import Symbol
 from tritonexec.ir.symbolic.guards import names_in
+from tritonexec.ir.trees import TreeSpec
 from tritonexec.plan import Port
 from tritonexec.runtime.shapes import Shape, solve_sizes
 from tritonexec.utils import autocast, compat
@@ -48,7 +49,7 @@ def with_cases(
     The cases in which a size is 1 are traced at once, since a saved program must serve them too.
     """
     with compat.TRACE_LOCK, no_stride_guards():
-        exported, graph = capture(source, example_inputs, dynamic_shapes, device_names)
+        exported, graph = _capture(source, example_inputs, dynamic_shapes, device_names)
         source = compat.uncompiled(source)
         arguments = Arguments.bind(source, example_inputs)
         if not any(axes := arguments.dynamic_axes(dynamic_shapes)):
@@ -109,14 +110,14 @@ class _Setting:
     def trace(self, source: Any, parameters: Parameters, shapes: Sequence[Shape]) -> tuple[Exported, Member]:
         """A case that serves `shapes`. Its sizes stay dynamic if the source allows that."""
         try:
-            exported, graph = self._capture(source, parameters, shapes, is_dynamic=True)
+            exported, graph = self._capture_at(source, parameters, shapes, is_dynamic=True)
             _check_shapes(graph, shapes)
         except Error:
-            exported, graph = self._capture(source, parameters, shapes, is_dynamic=False)
+            exported, graph = self._capture_at(source, parameters, shapes, is_dynamic=False)
             _check_shapes(graph, shapes)  # Fake tensors let some errors pass, such as the `min` of nothing.
         return exported, Member(**fields_of(self._like_the_first(graph)), premise=_NO_PREMISE)
 
-    def _capture(
+    def _capture_at(
         self, source: Any, parameters: Parameters, shapes: Sequence[Shape], is_dynamic: bool
     ) -> tuple[Exported, Graph]:
         dynamic_shapes, tensors = torch.export.ShapesCollection(), []
@@ -131,7 +132,7 @@ class _Setting:
         values = {name: tree.build(leaves) for name, tree in parameters}
         with autocast.entered(self.autocast), _default_device(self.default_device):
             example = tuple(values.values()) if self.is_positional else values
-            return capture(source, example, dynamic_shapes, self.device_names)
+            return _capture(source, example, dynamic_shapes, self.device_names)
 
     def _like_the_first(self, graph: Graph) -> Graph:
         """An executor takes its arguments apart, and builds its results, in one way for all cases."""
@@ -188,6 +189,35 @@ class _Untraceable(Tracer):
 
     def __call__(self, shapes: Sequence[Shape], lent: Weights) -> Member:
         raise UnsupportedError(f"no copy of it could be kept ({self.reason})")
+
+
+def _capture(
+    source: Any, example_inputs: Any, dynamic_shapes: Any, device_names: Collection[str]
+) -> tuple[Exported, Graph]:
+    """Where the source fixes `h * w`, torch leaves `h` and `w` dynamic, and shapes then fail to match."""
+    try:
+        return capture(source, example_inputs, dynamic_shapes, device_names)
+    except FixedSizeError as error:
+        arguments = Arguments.bind(compat.uncompiled(source), example_inputs)
+        axes = arguments.dynamic_axes(dynamic_shapes)
+        if any(isinstance(axes[at][axis], Dim) for at, axis in error.axes):
+            raise
+        for at, axis in error.axes:
+            del axes[at][axis]
+    leaves = iter(axes)
+    return _capture(
+        source,
+        example_inputs,
+        {name: _nested(tree, leaves) for name, tree in arguments.parameters},
+        device_names,
+    )
+
+
+def _nested(tree: TreeSpec, axes: Iterator[Axes]) -> Any:
+    """An argument's entry in `dynamic_shapes`."""
+    if tree.kind == "tensor":
+        return next(axes)
+    return {key: _nested(child, axes) for key, child in zip(tree.keys, tree.children)} or None
 
 
 def _tracer(
@@ -264,7 +294,7 @@ def _needs_of(calling: CallSignature) -> set[Any]:
     return {*(path for path, part in parts if part.is_ordered), *calling.keywords, *calling.refused_autocasts}
 
 
-def _head(tree: Any) -> Any:
+def _head(tree: TreeSpec) -> Any:
     return tree.kind, tree.class_name, tree.device, repr(tree.value)
 
 

@@ -13,7 +13,7 @@ import itertools
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -24,7 +24,7 @@ from torch import nn
 from torch.fx.experimental import sym_node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from tritonexec.errors import Error
+from tritonexec.errors import Error, UnsupportedError
 from tritonexec.frontends.torch import size_arithmetic
 from tritonexec.frontends.torch.arguments import Axes
 from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER
@@ -51,8 +51,15 @@ _STRIDE_FRAMES = 12  # How far up from a test such a function can be.
 _NUMBER_FILES = (torch.__file__, sym_node.__file__, size_arithmetic.__file__)
 _MIN_MAX = "_tensor_min_max"
 
+Axis = tuple[int, int]  # An input's position, and one of its axes.
 Shapes = tuple[tuple[int, ...], ...]
 Call = Callable[[AbstractContextManager[Any]], Outcome]
+
+
+class FixedSizeError(UnsupportedError):
+    """A trace cannot be lowered, perhaps only because these axes are dynamic in name alone."""
+
+    axes: Collection[Axis] = ()
 
 
 class SizeTests:
@@ -60,9 +67,10 @@ class SizeTests:
 
     def __init__(self, axes: Sequence[Axes]) -> None:
         self.other_shapes: list[Shapes] = []  # With sizes of 1 at which the source does something else.
-        self.fixed: dict[Any, str] = {}  # Each size that the source took as a plain number, and the place.
+        self.fixed: dict[Axis, str] = {}  # The sizes that the source has tied to a number, and where.
         self._axes, self._recording = axes, Recording()
         self._shape_env: Any = None
+        self._symbols: dict[Axis, Any] = {}  # As they were before any guard.
         self._tests: dict[Any, None] = {}  # The source's conditions, each as it came out.
         self._inner: set[Any] = set()  # Those made inside a torch call, which a replay does not repeat.
         self._torchs: list[Any] = []  # Torch's own guards.
@@ -72,6 +80,8 @@ class SizeTests:
         self._shape_env = shape_env = shape_env_of(tensors)
         if shape_env is None:
             return call(contextlib.nullcontext())
+        sizes = {(at, axis): tensors[at].shape[axis] for at, axes in enumerate(self._axes) for axis in axes}
+        self._symbols = {key: n.node.expr for key, n in sizes.items() if isinstance(n, torch.SymInt)}
         with _deciding(self._note_test), compat.intercept(ShapeEnv, "evaluate_expr", self._note_number):
             outcome = call(self._recording)
         # Export refuses a guard on a named size unless it can prove it, so it is shown none.
@@ -95,17 +105,25 @@ class SizeTests:
             held = condition if outcome else ~condition
             self._tests[held] = None
             self._inner |= {held} if self._recording.is_in_call else set()
+            if isinstance(held, sympy.Eq) and held.rhs.is_number and held.rhs > 0:
+                self._note_fixed(held, frame)
         return outcome
 
     def _note_number(
         self, evaluate: Any, frame: FrameType, env: Any, size: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if isinstance(size, sympy.Expr) and _is_about_inputs(size) and size not in self.fixed:
-            places = [
-                each for each in traceback.extract_stack(frame) if not each.filename.startswith(_OWN_FOLDERS)
-            ]
-            self.fixed[size] = f"{places[-1].filename}:{places[-1].lineno}: {places[-1].line}"
+        if isinstance(size, sympy.Expr) and _is_about_inputs(size):
+            self._note_fixed(size, frame)
         return evaluate(env, size, *args, **kwargs)
+
+    def _note_fixed(self, expression: Any, frame: FrameType) -> None:
+        axes = (key for key, symbol in self._symbols.items() if expression.has(*symbol.free_symbols))
+        if new := [each for each in axes if each not in self.fixed]:
+            stack = (
+                each for each in traceback.extract_stack(frame) if not each.filename.startswith(_OWN_FOLDERS)
+            )
+            lines = [f"{each.filename}:{each.lineno}: {each.line}" for each in stack]
+            self.fixed |= dict.fromkeys(new, "\n    called from ".join(lines[:-3:-1]))
 
     def _admit_ones(self, call: Call, outcome: Outcome, tensors: Sequence[torch.Tensor]) -> None:
         """Widens the tests that torch took for granted to the sizes of 1 at which they change nothing."""
@@ -113,7 +131,7 @@ class SizeTests:
         tests, inner = [*map(replaced, self._tests)], {*map(replaced, self._inner)}
         doubtful: dict[Any, None] = {}
         paths = []
-        for path, failing in itertools.islice(self._paths_of_ones(tests, tensors), _MAX_REPLAYS):
+        for path, failing in itertools.islice(self._paths_of_ones(tests), _MAX_REPLAYS):
             if inner.isdisjoint(failing) and path.repeats(call, self._recording, outcome, self._shape_env):
                 doubtful |= dict.fromkeys(failing)
                 paths.append(sympy.And(*path.conditions))
@@ -123,18 +141,16 @@ class SizeTests:
             widened = sympy.Or(sympy.And(*doubtful), *paths)
             self._tests = dict.fromkeys([*(each for each in tests if each not in doubtful), widened])
 
-    def _paths_of_ones(
-        self, tests: Sequence[Any], tensors: Sequence[torch.Tensor]
-    ) -> Iterator[tuple[_Path, list[Any]]]:
+    def _paths_of_ones(self, tests: Sequence[Any]) -> Iterator[tuple[_Path, list[Any]]]:
         """Each choice of sizes to be 1 that torch's guards allow but some `tests` do not, with those."""
         torchs = [self._shape_env.replace(each.expr) for each in self._torchs]
         used = {symbol for each in (*tests, *torchs) for symbol in each.free_symbols}
         # Until the export ends, torch has a symbol for each of the axes that share a name.
         sizes: dict[Any, set[Any]] = {}
-        for x, axes in zip(tensors, self._axes):
-            for axis, dim in axes.items():
-                if isinstance(size := x.shape[axis], torch.SymInt) and size.node.expr.is_Symbol:
-                    sizes.setdefault(getattr(dim, "__name__", size.node.expr), set()).add(size.node.expr)
+        for at, axis in self._symbols:
+            dim, size = self._axes[at][axis], self._shape_env.replace(self._symbols[at, axis])
+            if size.is_Symbol and (dim.min or 0) <= 1:
+                sizes.setdefault(getattr(dim, "__name__", size), set()).add(size)
         tested = dict.fromkeys(frozenset(each) for each in sizes.values() if each & used)
         choices = (each for count in range(len(tested)) for each in itertools.combinations(tested, count + 1))
         example = dict(self._shape_env.backed_var_to_val)
@@ -207,15 +223,20 @@ class _Path:
 
 
 @contextlib.contextmanager
-def blaming(fixed: Mapping[Any, str]) -> Iterator[None]:
+def blaming(fixed: Mapping[Axis, str]) -> Iterator[None]:
     """Adds to an error the lines that fixed a dynamic size, since the failure shows only later."""
     try:
         yield
     except Error as error:
-        if places := list(dict.fromkeys(fixed.values()))[:_PLACES_SHOWN]:
-            note = "A dynamic size is fixed at its value in the example, since it is needed as a plain number"
-            error.args = ("\n  at ".join([f"{error}\n{note}", *places]),)
-        raise
+        if not fixed:
+            raise
+        places = list(dict.fromkeys(fixed.values()))[:_PLACES_SHOWN]
+        message = "\n  at ".join([f"{error}\nA dynamic size is fixed at its value in the example", *places])
+        if not isinstance(error, UnsupportedError):
+            raise type(error)(message) from error
+        blamed = FixedSizeError(message)
+        blamed.axes = fixed.keys()
+        raise blamed from error
 
 
 def no_stride_guards() -> AbstractContextManager[Any]:
