@@ -30,6 +30,7 @@ pytree = _pytree
 
 # Torch's tracer and its dispatch modes keep their state in globals, so one thread at a time may use them.
 TRACE_LOCK = threading.RLock()
+_LOCK_SECONDS = 60
 
 # The dicts in which a module keeps what its users see as attributes.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -468,6 +469,7 @@ def capture_stock_modules(backend: Callable[..., Any]) -> Callable[[], bool]:
     from torch.nn.modules import transformer
 
     wrap_module, detect_causal_mask = VariableBuilder.wrap_module, transformer._detect_is_causal_mask
+    flatten_parameters = nn.RNNBase.flatten_parameters
 
     @torch.compiler.assume_constant_result
     def is_tracing_for_backend() -> bool:
@@ -487,7 +489,38 @@ def capture_stock_modules(backend: Callable[..., Any]) -> Callable[[], bool]:
         """Torch's version branches on the mask's values, which makes Dynamo skip the whole model."""
         return is_causal is True if is_capturing() else detect_causal_mask(mask, is_causal, size)
 
+    @functools.wraps(flatten_parameters)
+    def flatten_unless_capturing(layer: nn.RNNBase) -> None:
+        """On a GPU it reads the weights' addresses, which would break the graph."""
+        if not is_capturing():
+            flatten_parameters(layer)
+
+    nn.RNNBase.flatten_parameters = flatten_unless_capturing  # type: ignore[method-assign, assignment]
     vars(is_known_causal)["__prepare_scriptable__"] = lambda: detect_causal_mask  # For `torch.jit.script`.
     VariableBuilder.wrap_module = wrap_recurrent_layers_too  # type: ignore[method-assign, assignment]
     transformer._detect_is_causal_mask = is_known_causal
     return is_capturing
+
+
+def retry_dynamo_ops(backend: Callable[..., Any], patches: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Where an op fails on fake CUDA tensors while Dynamo captures for `backend`, runs it under `patches`."""
+    from torch._dynamo import utils
+
+    run_node = utils.run_node
+
+    def run_or_retry(output: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+        try:
+            return run_node(output, node, args, kwargs, module)
+        except Exception:
+            is_ours = getattr(getattr(output, "compiler_fn", None), "compiler_fn", None) is backend
+            is_on_gpu = any(torch.is_tensor(x) and x.is_cuda for x in pytree.tree_leaves((args, kwargs)))
+            # The thread that holds the lock may be waiting for Dynamo's, which this one holds.
+            if not (is_ours and is_on_gpu and TRACE_LOCK.acquire(timeout=_LOCK_SECONDS)):
+                raise
+        try:
+            with patches():
+                return run_node(output, node, args, kwargs, module)
+        finally:
+            TRACE_LOCK.release()
+
+    utils.run_node = run_or_retry  # type: ignore[assignment]

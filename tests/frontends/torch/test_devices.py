@@ -39,7 +39,7 @@ def assert_same_places(actual, expected):
 
 def flattens(self, x):
     self.layer.flatten_parameters()
-    return self.layer(x)
+    return self.layer(x)[0]
 
 
 MODULES = {
@@ -85,7 +85,7 @@ def test_so_does_torch_compile(device, name, dynamic):
     compiled = torch.compile(
         moved(module.eval(), device),
         backend="tritonexec",
-        fullgraph=name != "lstm",
+        fullgraph=True,
         dynamic=dynamic,
         options={"fallback": False},
     )
@@ -115,10 +115,14 @@ def writes_to_a_copy(x, n):
     return x + 1, n + 1
 
 
+def reaches_a_host_tensor(x, n, table=torch.ones(2)):  # noqa: B008
+    return x * x.is_cuda + table.to(x.device)
+
+
 def under_autocast(x, n):
     with torch.autocast("cuda", torch.float16):
         on_gpu, on_host = x @ x, n @ n
-        return on_gpu, on_gpu.softmax(0), on_host
+        return on_gpu, on_gpu.exp(), on_host
 
 
 MOVING = [
@@ -130,6 +134,7 @@ MOVING = [
     lambda x, n: x * (2 if x.is_cuda else 3) + (5 if n.device.type == "cuda" else 7) + x.get_device(),
     lambda x, n: torch.cond(x.sum() > -99, lambda x: x * (2 if x.is_cuda else 3), torch.neg, (x,)),
     writes_to_a_copy,
+    reaches_a_host_tensor,
     under_autocast,
 ]
 

@@ -47,16 +47,21 @@ class MovesToHost(TorchFunctionMode):
             return result
         operands = pytree.tree_leaves((args, kwargs))
         if is_move and (func is torch.Tensor.cpu or "cpu" in (x for x in operands if isinstance(x, str))):
-            if result is args[0] and isinstance(result, FakeTensor):
-                result = torch.ops.aten.alias(result)
+            result = _distinct(result, args[0])
         else:
             tensors = [x for x in operands if torch.is_tensor(x)]
             tensors = [x for x in tensors if x.ndim] or tensors[:1]
             names_a_device = any(isinstance(x, torch.device) for x in operands)
             if names_a_device or not tensors or not all(x in self.moved for x in tensors):
-                return result
+                is_move = func in (torch.Tensor.to, torch.Tensor.type_as)
+                return _distinct(result, args[0]) if is_move and args[0] in self.moved else result
         self.moved.update({x: None for x in pytree.tree_leaves(result) if isinstance(x, FakeTensor)})
         return result
+
+
+def _distinct(result: Any, operand: Any) -> Any:
+    """A move that does nothing returns its operand, which must keep its own mark."""
+    return torch.ops.aten.alias(result) if result is operand and isinstance(result, FakeTensor) else result
 
 
 def with_result_devices(tree: TreeSpec, program: ExportedProgram, moved: Collection[int] = ()) -> TreeSpec:

@@ -80,6 +80,10 @@ class Snapshot:
         while self._waiting[False] and len(self._records) < limit:
             self._visit(*self._waiting[False].popleft(), is_private=False)
 
+    @property
+    def functions(self) -> list[FunctionType]:
+        return [each for each in self._seen.values() if isinstance(each, FunctionType)]
+
     def held_twice(self) -> frozenset[Hashable]:
         """The `identity` of each real tensor that is in several places."""
         counts: Counter[Hashable] = Counter()

@@ -47,7 +47,7 @@ class Unknown(Placeholder):
     __array_ufunc__ = None  # NumPy then leaves its operators to this class.
 
     def __init__(self, name: str, value: Any = None, answer: Callable[[], bool] | None = None) -> None:
-        vars(self).update(_name=name, _value=value, _answer=answer, _thread=threading.get_ident())
+        vars(self).update(_label=name, _value=value, _answer=answer, _thread=threading.get_ident())
 
     def _respond(self, method: str, caller: FrameType, args: Sequence[Any], kwargs: Any) -> Any:
         if self._value is not None and threading.get_ident() != self._thread:
@@ -58,15 +58,15 @@ class Unknown(Placeholder):
             return lambda *_, **__: None
         if method in _OPAQUE:
             sure = all(each._answer for each in args if isinstance(each, Unknown))
-            return Unknown(self._name, answer=self._answer if sure else None)
+            return Unknown(self._label, answer=self._answer if sure else None)
         if method == "bool" and self._answer:
             return self._answer()
         if method in ("int", "float", "index") and caller.f_code.co_filename == logging.__file__:
             return 0.0 if method == "float" else 0
-        raise Reached(self._name)
+        raise Reached(self._label)
 
     def __repr__(self) -> str:
-        return f"<{self._name}>"
+        return f"<{self._label}>"
 
     def __format__(self, _: str) -> str:
         return repr(self)
@@ -91,15 +91,17 @@ class _Facade(Placeholder):
     """In place of a module, a class or a function through which the source may reach a clock or entropy."""
 
     def __init__(self, value: Any, name: str, hide: Callable[[str, Any], Any]) -> None:
-        self._value, self._name, self._hide, self._thread = value, name, hide, threading.get_ident()
+        self._value, self._label, self._hide, self._thread = value, name, hide, threading.get_ident()
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._value, name)
-        return self._hide(f"{self._name}.{name}", member) if threading.get_ident() == self._thread else member
+        return (
+            self._hide(f"{self._label}.{name}", member) if threading.get_ident() == self._thread else member
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == self._thread and volatile.varies(self._value, [*args, *kwargs.values()]):
-            return Unknown(self._name)
+            return Unknown(self._label)
         return self._value(*args, **kwargs)
 
     def __instancecheck__(self, instance: Any) -> bool:
@@ -137,7 +139,7 @@ class Veil:
 
     def _hidden(self, name: str, value: Any) -> Any:
         if isinstance(value, Unknown) and value._answer:  # From the call before, with the other answer.
-            return Unknown(value._name, answer=self._answering(name))
+            return Unknown(value._label, answer=self._answering(name))
         if isinstance(value, Placeholder):
             return value
         owner = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else value
@@ -167,7 +169,7 @@ def _unknown_extrema() -> Iterator[None]:
 
     def extremum(original: Callable[..., Any], _: FrameType, *args: Any, **kwargs: Any) -> Any:
         unknown = next((each for each in args if isinstance(each, Unknown)), None)
-        return original(*args, **kwargs) if unknown is None else Unknown(unknown._name)
+        return original(*args, **kwargs) if unknown is None else Unknown(unknown._label)
 
     with compat.intercept(builtins, "max", extremum), compat.intercept(builtins, "min", extremum):
         yield
