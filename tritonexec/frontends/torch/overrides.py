@@ -126,6 +126,18 @@ def _masked_select(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return torch.masked_select(*torch.broadcast_tensors(input, mask))
 
 
+def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> torch.Tensor:
+    """Torch's own takes `steps` as a plain number, which would fix a dynamic size."""
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    is_plain = not any(torch.is_tensor(x) or isinstance(x, complex) for x in (start, end, options.get("out")))
+    if not (isinstance(steps, torch.SymInt) and is_plain and dtype.is_floating_point):
+        return torch.linspace(start, end, steps, **options)
+    share = torch.arange(steps, dtype=torch.float64, device=options.get("device")) / torch.sym_max(
+        steps - 1, 1
+    )
+    return (start * (1 - share) + end * share).to(dtype)
+
+
 def _equal(input: torch.Tensor, other: torch.Tensor) -> Any:
     """Torch's own fails on any fake tensor. This gives a symbol, as `item` does."""
     return input.shape == other.shape and (input == other).all().item()
@@ -145,6 +157,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **corrections.REPLACEMENTS,
     **dict.fromkeys((torch.equal, torch.Tensor.equal), _equal),
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose), _allclose),
+    torch.linspace: _linspace,
     torch.lstm: lstm,
     torch.masked_select: _masked_select,
     torch.Tensor.masked_select: _masked_select,
