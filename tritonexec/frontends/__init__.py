@@ -54,8 +54,11 @@ def to_graph(
             f"or the path of a .json, .onnx or .pt2 file; got {type(source).__name__}"
         )
     from tritonexec.frontends.torch import from_torch
+    from tritonexec.frontends.torch.retracing import with_cases
 
-    return from_torch(source, example_inputs, dynamic_shapes, device_names)
+    if dynamic_shapes is None or type(source).__name__ == "ExportedProgram":
+        return from_torch(source, example_inputs, dynamic_shapes, device_names)
+    return with_cases(source, example_inputs, dynamic_shapes, device_names)
 
 
 @on_host()

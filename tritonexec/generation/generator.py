@@ -247,7 +247,7 @@ def trace_step(model: Any, max_length: int, max_batch: int) -> tuple[Graph, Trai
         if type(value) is not int or not 1 <= value <= most:
             raise Error(f"{name} must be an integer from 1 to {most}, got {value!r}")
     require_transformers()
-    from tritonexec.frontends.torch import from_torch
+    from tritonexec.frontends.torch.retracing import map_cases, with_cases
     from tritonexec.generation import step as steps
 
     rows = min(max_batch, 2)
@@ -263,21 +263,21 @@ def trace_step(model: Any, max_length: int, max_batch: int) -> tuple[Graph, Trai
             torch.zeros((), dtype=torch.int64),
         )
         dynamic_shapes = batch | {1: chunk}, batch, None, batch, None, None
-        graph = from_torch(step, examples, dynamic_shapes)
+        graph = with_cases(step, examples, dynamic_shapes, keeps_source=False)
         if assumptions.counts_back_from_last_key(graph, step.capacity):
             step.is_right_aligned = True
-            graph = from_torch(step, examples, dynamic_shapes)
+            graph = with_cases(step, examples, dynamic_shapes, keeps_source=False)
     reads_length = steps.reads_cache_length(graph)
     if reads_length and step.is_right_aligned:
         raise UnsupportedError(
             f"{type(model).__name__} needs a cache that is exactly as long as its text. Use its own "
             '`generate`, with `model.forward = torch.compile(model.forward, backend="tritonexec")`'
         )
-    graph = assumptions.with_whole_prompt(graph)
+    graph = map_cases(graph, assumptions.with_whole_prompt)
     traits = Traits(
         reads_length,
         0 if reads_length or step.is_right_aligned else steps.shortest_window(model),
         steps.restart_length(model, max_length) if assumptions.reads_last_position(graph) else None,
         reads_length and assumptions.counts_within_chunk(graph),
     )
-    return steps.with_model_names(graph), traits
+    return map_cases(graph, steps.with_model_names), traits

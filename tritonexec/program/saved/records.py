@@ -33,7 +33,7 @@ Placer = Callable[[Options], Program]  # Makes the program, once the devices are
 def write_program(program: Program, store: TensorStore, parts: list[Program]) -> Record:
     """Adds to `parts` in the order that the loaded program will have, whatever other threads run."""
     record: Record = {"example": program.example}
-    if (cases := program.cases) and (program.family or cases.items()):
+    if (cases := program.cases) and (program.family or program.calling or cases.items()):
         family, members = cases.family, [pair for pair in cases.items() if isinstance(pair[0], Member)]
         record["family"] = {
             "inputs": _graph(Graph(family.inputs, ()), store),
