@@ -53,7 +53,7 @@ def pair(name, device):
         kind, changes = MODELS[name]
         model = make(kind, num_hidden_layers=1, **copy.deepcopy(changes))
     model.generation_config.forced_eos_token_id = None
-    return tx.TextGenerator(model, 280 if name == "llama" else 210, 2, device), model
+    return tx.TextGenerator(model, 280 if "llama" in name else 210, 2, device), model
 
 
 def assert_same_tokens(generator, model, inputs, max_new_tokens=4, **arguments):
@@ -97,6 +97,11 @@ def test_padding_does_not_count_as_repeated(device):
 )
 def test_a_choice_made_from_the_length_of_the_whole_text(name, lengths, device):
     assert_same_tokens(*pair(name, device), prompts(*lengths), max_new_tokens=7)
+
+
+@pytest.mark.long
+def test_a_choice_from_the_whole_text_holds_in_a_chunk_of_one_token(device):
+    assert_same_tokens(*pair("llama with LongRoPE", device), prompts(257))
 
 
 def test_dynamic_rope_scaling_is_right_or_refused(device):

@@ -116,3 +116,11 @@ def test_an_exception_in_the_users_code_is_no_fault_of_ours():
     assert_no_fault_of_ours(
         lambda: tx.compile(lambda x: {}[x.ndim], (torch.ones(3),), device="cpu"), "KeyError"
     )
+
+
+def test_an_exception_in_a_method_of_an_argument_is_no_fault_of_ours():
+    class Remote:
+        def __fspath__(self):
+            raise KeyError("not downloaded")
+
+    assert_no_fault_of_ours(lambda: tx.compile(Remote(), device="cpu"), "Remote.__fspath__ raised KeyError")

@@ -33,10 +33,8 @@ def counts_back_from_last_key(graph: Graph, capacity: int) -> bool:
 
 def counts_within_chunk(graph: Graph) -> bool:
     """Whether the model numbers its tokens by a running count, as of those that are not the pad token."""
-    scans = ((node.type, node.op.axis) for node in graph.nodes if isinstance(node.op, Scan))
-    return any(
-        x.dtype in (torch.int32, torch.int64) and x.shape[axis] == _chunk_length(graph) for x, axis in scans
-    )
+    scans = (node.type for node in graph.nodes if isinstance(node.op, Scan))
+    return any(not x.dtype.is_floating_point and x.shape[-1] == _chunk_length(graph) for x in scans)
 
 
 def with_whole_prompt(graph: Graph) -> Graph:

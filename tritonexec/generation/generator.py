@@ -200,9 +200,9 @@ class TextGenerator:
         """Runs the prompts, and binds the executor for decoding. Each run replaces the tokens returned."""
         prompts, starts = request.aligned(self._traits.reads_cache_length)
         ex, (rows, length) = self.executor, prompts.shape
-        first = (length - 1) % self._chunk + 1
-        has_plan = first == 1 or self._traits.reads_cache_length
-        padding = 0 if has_plan else max(bucket_of(self._chunk)[0] - first, 0)
+        short = (length - 1) % self._chunk + 1
+        has_plan = short == 1 or self._traits.reads_cache_length
+        padding = 0 if has_plan else max(bucket_of(self._chunk)[0] - short, 0)
         held = {
             "starts": starts,
             "filled": torch.tensor(-padding, device="cpu"),
@@ -218,9 +218,9 @@ class TextGenerator:
         if request.settings["noise"]:
             ex.seed(int(torch.randint(1 << 62, (), device="cpu")))
         padded = torch.nn.functional.pad(prompts, (padding, 0))
-        *earlier, last = padded.split(
-            [padding + first, *[self._chunk] * ((length - first) // self._chunk)], 1
-        )
+        # A short chunk comes first only for its padding: one token by itself may not read `last_position`.
+        whole = [self._chunk] * ((length - short) // self._chunk)
+        *earlier, last = padded.split([padding + short, *whole] if padding else [*whole, short], 1)
         if earlier:  # The token that is picked after such a chunk is dropped, so it must not count as seen.
             unheeded = inputs | {"seen": duplicate(held["seen"], self._device)}
             for chunk in earlier:

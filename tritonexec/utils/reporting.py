@@ -8,6 +8,7 @@ import functools
 import inspect
 import os
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -21,6 +22,7 @@ PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_LIBRARY_FOLDERS = PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep, "<"  # "<" is generated code.
 _PASSED_ON = (Error, MemoryError, torch.OutOfMemoryError, Warning)
 _NO_MEMORY = re.compile(r"can(no|')t allocate memory|out of memory|bad_alloc|can't start new thread", re.I)
 
@@ -67,7 +69,7 @@ class only_our_errors:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if not isinstance(error, Exception) or isinstance(error, _PASSED_ON):
             return
         problem = f"{self.task} failed with {type(error).__name__}: {error}"
@@ -88,8 +90,12 @@ class only_our_errors:
             with self:
                 try:
                     return function(*args, **kwargs)
-                except TypeError:
+                except _PASSED_ON:
+                    raise
+                except Exception as error:
                     _require_matching_arguments(function, args, kwargs)
+                    if method := _method_that_raised(error, [*args, *kwargs.values()]):
+                        raise Error(f"{method} raised {type(error).__name__}: {error}") from error
                     raise
 
         return guarded
@@ -99,6 +105,16 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
+
+
+def _method_that_raised(error: Exception, arguments: Sequence[Any]) -> str | None:
+    """Names the method of an argument, written by the caller, that `error` came out of."""
+    methods = (each for x in arguments for kind in type(x).__mro__ for each in vars(kind).values())
+    codes = {each.__code__ for each in methods if inspect.isfunction(each)}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code in codes and not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+            return frame.f_code.co_qualname
+    return None
 
 
 def _require_matching_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> None:
