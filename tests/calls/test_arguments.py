@@ -110,6 +110,49 @@ def test_it_can_where_the_default_is_the_same_or_there_is_none(device):
     assert_same(tx.compile(lambda x, gain: x * gain, (x, 2), device=device)(x), x * 2)
 
 
+def test_arguments_after_one_that_the_example_skipped_go_by_name(device, tmp_path):
+    def source(x, gain=1.0, bias=0.0):
+        return x * gain + bias
+
+    x, y = torch.randn(2, 3)
+    for ex in with_copies(tx.compile(source, {"x": x, "bias": y}, device=device), tmp_path, device):
+        assert_same(ex(x, bias=y), x + y)
+        with pytest.raises(tx.BindingError, match=r"pass \['bias'\] by name"):
+            ex(x, y)
+
+
+def test_they_may_go_by_position_if_the_source_could_not_take_them_so(device):
+    x, y = torch.randn(2, 3)
+    ex = tx.compile(
+        lambda x, axes=(0,), bias=0: x.flip(tuple(axes)) + bias, {"x": x, "bias": y}, device=device
+    )
+    assert_same(ex(x, y), x.flip(0) + y)
+
+
+class SelfAware(torch.nn.Module):
+    def forward(self, a, b):
+        return a * 2 if a is b else a - b
+
+
+@pytest.mark.parametrize("source", [SelfAware(), lambda a, b: a * len({id(a), id(b)})])
+def test_one_tensor_twice_is_refused_if_the_source_tests_for_that(source, device, tmp_path):
+    x, y = torch.randn(2, 3, device=device).clone()
+    for ex in with_copies(tx.compile(source, (x, y), device=device), tmp_path, device):
+        ex.set_input_zero_copy(a=x, b=y)
+        ex.run()
+        ex.set_input_zero_copy(b=x)
+        for call in (ex.run, partial(ex, x, x)):
+            assert_same(ex(x, y), source(x, y))
+            with pytest.raises(tx.BindingError, match="are one tensor"):
+                call()
+
+
+def test_it_is_served_if_the_test_changes_nothing_or_is_a_librarys_shortcut(device):
+    x, attention = torch.randn(2, 4), torch.nn.MultiheadAttention(4, 1).eval()
+    for source in (lambda a, b: a - b * (type(a) is type(b)), lambda a, b: attention(a, b, b)[0]):
+        assert_same(tx.compile(source, (x, x), device=device)(x, x), source(x, x))
+
+
 def write_then_read(a, b):
     a.add_(1)
     return b * 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from tritonexec.ir.graph import Graph, Input, Node, Stored
@@ -29,8 +29,9 @@ class Numbering:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
 
-    def computation(self, graph: Graph) -> Computation:
-        places: dict[Node, int | str] = {node: position for position, node in enumerate(graph.inputs)}
+    def computation(self, graph: Graph, twins: Mapping[int, int] | None = None) -> Computation:
+        """`twins` has the inputs that are the same tensor as another, by position."""
+        places: dict[Node, int | str] = {x: (twins or {}).get(at, at) for at, x in enumerate(graph.inputs)}
         numbers: dict[Node, int] = {}
         chains: dict[Node, Counter[int]] = {}  # The operands of each chain of one unordered op.
         for node in graph.nodes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,11 +30,13 @@ class CallSignature:
     layouts: tuple[LayoutRule, ...] = ()
     accesses: Accesses = NO_ACCESSES
     refused_autocasts: tuple[str, ...] = ()  # Under autocast to these dtypes, the source computes otherwise.
+    distinct: tuple[tuple[int, ...], ...] = ()  # Groups of inputs of which no two may be the same object.
+    positional: int | None = None  # The most arguments that may go by position, if the example skipped one.
 
     @cached_property
     def is_flat(self) -> bool:
         """Whether every parameter is one tensor, so that positional arguments need no flattening."""
-        return all(tree.kind == "tensor" for _, tree in self.parameters)
+        return self.positional is None and all(tree.kind == "tensor" for _, tree in self.parameters)
 
     @cached_property
     def input_count(self) -> int:
@@ -48,11 +51,16 @@ class CallSignature:
         are_inputs = (
             not kwargs and len(args) == self.input_count and (self.is_flat or all(map(is_array, args)))
         )
-        if are_inputs and (not self.required or self._nests_tensors):
+        if are_inputs and (self._nests_tensors or (not self.required and self.positional is None)):
             return list(args)
         names = [name for name, _ in self.parameters]
         if len(args) > len(names):
             raise BindingError(f"expected at most {len(names)} arguments, {names}, got {len(args)}")
+        if self.positional is not None and len(args) > self.positional:
+            raise BindingError(
+                f"the example left out a parameter before {names[self.positional]!r}, and that is where the "
+                f"source would put this argument: pass {names[self.positional :]} by name"
+            )
         given = dict(zip(names, args))
         for name, value in kwargs.items():
             if name not in names:
@@ -89,6 +97,16 @@ class CallSignature:
                 found = guards.spell_sizes(guard, sizes)
                 raise BindingError(f"the traced graph holds only where {guards.spell(guard)}, got {found}")
 
+    def check_distinct(self, inputs: Sequence[Any], labels: Sequence[str]) -> None:
+        for group in self.distinct:
+            first: dict[int, int] = {}
+            for at in group:
+                if (other := first.setdefault(id(inputs[at]), at)) != at and torch.is_tensor(inputs[at]):
+                    raise BindingError(
+                        f"{labels[other]} and {labels[at]} are one tensor, which the source tests with "
+                        "`is`, but it was traced with two: compile a function that takes that tensor once"
+                    )
+
     def check_autocast(self, device_type: str) -> None:
         name = dtype_name(torch.get_autocast_dtype(device_type))
         if torch.is_autocast_enabled(device_type) and name in self.refused_autocasts:
@@ -118,7 +136,8 @@ class CallSignature:
         names = list[str] | None
         with_fields(data, "the call signature", parameters=list[tuple[str, Any]], result=Any, guards=list)
         with_fields(data, "the call signature", required=names, keywords=names, refused_autocasts=names)
-        with_fields(data, "the call signature", layouts=list | None)
+        with_fields(data, "the call signature", layouts=list | None, positional=int | None)
+        with_fields(data, "the call signature", distinct=list[list[int]] | None)
         signature = CallSignature(
             tuple((name, TreeSpec.from_json(tree)) for name, tree in data["parameters"]),
             TreeSpec.from_json(data.get("result")),
@@ -128,9 +147,12 @@ class CallSignature:
             tuple(map(LayoutRule.from_json, data.get("layouts") or ())),
             Accesses.from_json(data.get("accesses", [])),
             tuple(data.get("refused_autocasts") or ()),
+            tuple(map(tuple, data.get("distinct") or ())),
+            data.get("positional"),
         )
-        if not all(0 <= rule.position < signature.input_count for rule in signature.layouts):
-            raise GraphError("the call signature is malformed: it has a layout for an input that it lacks")
+        positions = [*(rule.position for rule in signature.layouts), *itertools.chain(*signature.distinct)]
+        if not all(0 <= at < signature.input_count for at in positions) or (signature.positional or 0) < 0:
+            raise GraphError("the call signature is malformed: it has a rule for an input that it lacks")
         return signature
 
     def _premises_to_json(self) -> dict[str, Any]:
@@ -140,8 +162,10 @@ class CallSignature:
             "layouts": [rule.to_json() for rule in self.layouts],
             "accesses": self.accesses.to_json(),
             "refused_autocasts": list(self.refused_autocasts),
+            "distinct": list(map(list, self.distinct)),
+            "positional": self.positional,
         }
-        return {key: value for key, value in premises.items() if value}
+        return {key: value for key, value in premises.items() if value not in ([], None)}
 
     @cached_property
     def _nests_tensors(self) -> bool:

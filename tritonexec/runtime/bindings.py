@@ -66,7 +66,7 @@ class Bindings:
         self.tensors: list[torch.Tensor] = []
         self.watched: list[torch.Tensor] = []
         self.pointers: list[int] = []
-        self._has_layout_rules = False
+        self._has_rules = False  # Whether a new tensor needs more checks than of its address.
         self._written: dict[int, Slot] = {}  # The part of a bound output that a pipeline's last run wrote.
 
     @property
@@ -162,6 +162,8 @@ class Bindings:
         sized, first = self.size(is_rehearsal), self._first_output
         slots = self._required_inputs(range(first))
         inputs, copies_inputs = [*(slot.given.tensor for slot in slots), *sized.extra_inputs], False
+        if sized.calling:
+            sized.calling.check_distinct([slot.given.value for slot in slots], self._inputs.labels)
         for rule in sized.layouts:
             slot = slots[rule.position]
             if slot.key is not None and not slot.is_parameter and slot.given.is_copied_by_source(rule):
@@ -195,7 +197,8 @@ class Bindings:
         self.tensors, self.pointers = found.tensors, found.instance.bind_or_raise(found.tensors)
         self.watched = [*(slot.watched for slot in self.slots if slot), *self._storage.states.values()]
         if found.sized.is_repeatable and not (found.copies_inputs or self._program.value_inputs):
-            self.instance, self._has_layout_rules = found.instance, bool(found.sized.layouts)
+            self.instance, calling = found.instance, found.sized.calling
+            self._has_rules = bool(calling and (calling.layouts or calling.distinct))
         return found.instance
 
     def forget(self) -> None:
@@ -206,7 +209,7 @@ class Bindings:
         old = self.slots[position]
         if slot is old:
             return
-        instance, self.instance = None if self._has_layout_rules else self.instance, None
+        instance, self.instance = None if self._has_rules else self.instance, None
         if old is not None:
             self._storage.retire(old)
         self.slots[position] = slot

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,10 +25,11 @@ KEYWORDS: Path = ()  # Stands for the dict of `**kwargs`. Any other dict's path 
 
 @dataclass(frozen=True)
 class Variation:
-    """How a trace's arguments differ from the usual ones: contiguous tensors, in the example's order."""
+    """How a trace's arguments differ from the usual ones: separate contiguous tensors, in the example's order."""
 
     strides: Mapping[int, Sequence[int]] = field(default_factory=dict)  # By the input's position.
     orders: Mapping[Path, Reordering] = field(default_factory=dict)  # Of the keys, by the dict's path.
+    twins: Mapping[int, int] = field(default_factory=dict)  # Inputs that are an earlier one's very tensor.
     is_trial: bool = False  # An earlier trace has given the source's warnings, and had its outside effects.
 
 
@@ -69,6 +71,12 @@ class Arguments:
         baked = ((name, tree) for name, tree in self.parameters if next(tree.paths(), None) is None)
         return tuple(name for name, tree in baked if not self._may_be_left_out(name, tree))
 
+    @property
+    def in_place(self) -> int:
+        """How many of the first parameters are also the first of the source's signature."""
+        pairs = zip((name for name, _ in self.parameters), self.signature.parameters)
+        return max(self.positional, sum(1 for _ in itertools.takewhile(lambda x: x[0] == x[1], pairs)))
+
     def stand_ins(self) -> list[torch.Tensor]:
         """Tensors of the examples' types that alias nothing, and have no memory."""
         likes, strides = map(meta_like, self.examples, self.names), self.variation.strides
@@ -77,9 +85,9 @@ class Arguments:
             for at, x in enumerate(likes)
         ]
 
-    def values(self, tensors: Iterable[torch.Tensor]) -> dict[str, Any]:
+    def values(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """The arguments by name, in the order of the call, with `tensors` in place of the examples'."""
-        leaves = iter(tensors)
+        leaves = (tensors[self.variation.twins.get(at, at)] for at in range(len(tensors)))
         values = {name: tree.build(leaves) for name, tree in self.parameters}
         for path, reorder in self.variation.orders.items():
             table: Any = values

@@ -1,10 +1,11 @@
-"""Finds what a trace relies on in its example, by tracing again with other layouts and other dict orders.
+"""Finds what a trace relies on in its example, by tracing again with other layouts, orders and identities.
 
 Where a trial gives another graph, the call signature gets a rule, and a call that breaks it is refused.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -20,6 +21,7 @@ from tritonexec.frontends.torch.arguments import KEYWORDS, Arguments, Reordering
 from tritonexec.frontends.torch.contiguity import failing_shapes
 from tritonexec.frontends.torch.exported import Exported, user_inputs
 from tritonexec.frontends.torch.formulas import of_sympy
+from tritonexec.frontends.torch.identities import may_test_identity
 from tritonexec.frontends.torch.importer import import_graph
 from tritonexec.frontends.torch.size_tests import blaming
 from tritonexec.frontends.torch.strides import Suspicion, examine
@@ -50,6 +52,8 @@ def capture(
         required=arguments.required,
         keywords=arguments.keywords if KEYWORDS in ordered else (),
         layouts=layouts,
+        distinct=trials.distinct_inputs(kept),
+        positional=trials.positional_limit(),
     )
     return kept.exported, graph
 
@@ -88,10 +92,11 @@ class _Trace:
     suspects: dict[int, Suspicion]
     strides: Strides
     numbering: Numbering
+    twins: Mapping[int, int]
 
     @cached_property
     def computation(self) -> Computation:
-        return self.numbering.computation(self.graph)
+        return self.numbering.computation(self.graph, self.twins)
 
     @cached_property
     def results(self) -> tuple[dict[Path, Hashable], Hashable]:
@@ -117,7 +122,8 @@ class _Trials:
     ) -> None:
         self._given, self._device_names = (source, example_inputs, dynamic_shapes), device_names
         self._numbering = Numbering()
-        self.arguments = Arguments.bind(compat.uncompiled(source), example_inputs)
+        self._source = compat.uncompiled(source)
+        self.arguments = Arguments.bind(self._source, example_inputs)
         self._examples = list(map(meta_like, self.arguments.examples, self.arguments.names))
         self._own_strides = {at: x.stride() for at, x in enumerate(self._examples) if not x.is_contiguous()}
 
@@ -170,6 +176,30 @@ class _Trials:
             return []
         return list(filter(matter, candidates)) or candidates
 
+    def distinct_inputs(self, kept: _Trace) -> tuple[tuple[int, ...], ...]:
+        """The groups of inputs of one type for which the source does otherwise if they are one tensor."""
+        by_type: dict[Hashable, tuple[int, ...]] = collections.defaultdict(tuple)
+        for at, example in enumerate(self._examples):
+            by_type[example.shape, example.dtype] += (at,)
+        groups = [group for group in by_type.values() if len(group) > 1]
+
+        def matters(group: Sequence[int]) -> bool:
+            twins = dict.fromkeys(group[1:], group[0])
+            other = self._trial(Variation(kept.strides, twins=twins))
+            return dataclasses.replace(kept, twins=twins).writes_missing_from(other) != frozenset()
+
+        return tuple(filter(matters, groups)) if groups and may_test_identity(self._source) else ()
+
+    def positional_limit(self) -> int | None:
+        """How many arguments may go by position, if the source would give the next to another parameter."""
+        arguments = self.arguments
+        if arguments.in_place < len(arguments.parameters):
+            values = tuple(arguments.values(arguments.examples).values())
+            with contextlib.suppress(Error), only_our_errors("tracing"):
+                trace(self._source, values, None, Variation(is_trial=True))
+                return arguments.in_place
+        return None  # The source cannot be called so, and such a call can only mean the example's parameters.
+
     def _copied_in_other_layouts(self, first: _Trace, found: Mapping[int, Suspicion]) -> set[int] | None:
         """The inputs that the source writes only if they are contiguous. None if layouts change any more."""
         if any(each.reads_offset for each in found.values()):
@@ -199,7 +229,9 @@ class _Trials:
 
     def _trace(self, variation: Variation) -> _Trace:
         exported = trace(*self._given, variation)
-        return _Trace(*_imported(exported, self._device_names), variation.strides, self._numbering)
+        return _Trace(
+            *_imported(exported, self._device_names), variation.strides, self._numbering, variation.twins
+        )
 
     def _trial(self, variation: Variation) -> _Trace | None:
         with contextlib.suppress(Error), only_our_errors("tracing"):
