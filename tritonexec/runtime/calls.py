@@ -12,7 +12,7 @@ import torch
 from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import BindingError
 from tritonexec.ir.premises import Accesses, Place
-from tritonexec.runtime.engine import MAX_INSTANCES, Engine
+from tritonexec.runtime.engine import MAX_INSTANCES, Engine, Sized
 from tritonexec.runtime.instance import Instance
 from tritonexec.runtime.layouts import Memory, share_elements
 from tritonexec.runtime.names import Names
@@ -86,23 +86,7 @@ class Calls:
         inputs = [self._input(position, value) for position, value in enumerate(args)]
         outputs = [self._output(*each) for each in enumerate(out or [None] * len(self._outputs))]
         sized = engine.size([each.tensor for each in inputs])
-        detached = [
-            rule.position for rule in sized.layouts if inputs[rule.position].is_copied_by_source(rule)
-        ]
-        ports = sized.program.inputs
-        placed = [
-            each.tensor
-            if each.lies_on(port.device) and at not in detached
-            else duplicate(each.tensor, port.device)
-            for at, (each, port) in enumerate(zip(inputs, ports))
-        ]
-        copied = [at for at, each in enumerate(inputs) if each.obstacle or placed[at] is not each.tensor]
-        written = [at for at, port in enumerate(ports) if port.mutated and at not in detached]
-        for position in written:
-            inputs[position].check_writable()
-        if copied and sized.calling:
-            _refuse_hidden_overlap(sized.calling.accesses, inputs, copied, written, storage.states)
-        placed += sized.extra_inputs
+        placed, copied, written = self._placed(inputs, sized)
         outputs = [sized.fitted(*each) for each in enumerate(outputs)]
         instance, allocators = engine.instance_for(sized, placed, outputs), sized.allocators()
         results = [
@@ -113,7 +97,7 @@ class Calls:
         borrowed = [each for each in (*inputs, *outputs) if each and each.is_borrowed]
         if instance.launch(tensors):
             storage.keep_alive(
-                *instance.resources, *borrowed, *sized.extra_inputs, *(placed[at] for at in detached)
+                *instance.resources, *borrowed, *sized.extra_inputs, *(placed[at] for at in copied)
             )
         storage.retire(*borrowed)
 
@@ -123,6 +107,25 @@ class Calls:
         if not copied and not engine.program.value_inputs and sized.is_repeatable:
             self._remember((*args, *(out or ())), instance, allocators)
         return instance, results
+
+    def _placed(
+        self, inputs: Sequence[BoundTensor], sized: Sized
+    ) -> tuple[list[torch.Tensor], list[int], list[int]]:
+        """The tensors for the kernels, the positions of the copies, and those of the inputs to be written."""
+        ports = sized.program.inputs
+        detached = [x.position for x in sized.layouts if inputs[x.position].is_copied_by_source(x)]
+        placed = [
+            x.tensor if x.lies_on(port.device) and at not in detached else duplicate(x.tensor, port.device)
+            for at, (x, port) in enumerate(zip(inputs, ports))
+        ]
+        copied = [at for at, each in enumerate(inputs) if each.obstacle or placed[at] is not each.tensor]
+        written = [at for at, port in enumerate(ports) if port.mutated and at not in detached]
+        for position in written:
+            inputs[position].check_writable()
+        if copied and sized.calling:
+            states = self._engine.storage.states
+            _refuse_hidden_overlap(sized.calling.accesses, inputs, copied, written, states)
+        return [*placed, *sized.extra_inputs], copied, written
 
     def _input(self, position: int, value: Any) -> BoundTensor:
         port = self._engine.program.declared_inputs[position]

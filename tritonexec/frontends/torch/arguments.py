@@ -25,11 +25,11 @@ KEYWORDS: Path = ()  # Stands for the dict of `**kwargs`. Any other dict's path 
 
 @dataclass(frozen=True)
 class Variation:
-    """How a trace's arguments differ from the usual ones: separate contiguous tensors, in the example's order."""
+    """How a trace's arguments differ from separate, contiguous tensors in the example's order."""
 
     strides: Mapping[int, Sequence[int]] = field(default_factory=dict)  # By the input's position.
     orders: Mapping[Path, Reordering] = field(default_factory=dict)  # Of the keys, by the dict's path.
-    twins: Mapping[int, int] = field(default_factory=dict)  # Inputs that are an earlier one's very tensor.
+    twins: Mapping[int, int] = field(default_factory=dict)  # Inputs that are the same object as another.
     is_trial: bool = False  # An earlier trace has given the source's warnings, and had its outside effects.
 
 
