@@ -37,7 +37,7 @@ class Numbering:
         for node in graph.nodes:
             key: Hashable
             if isinstance(node.op, Input | Stored):
-                key = type(node.op), places.setdefault(node, node.op.name), node.type
+                key = type(node.op).__name__, places.setdefault(node, node.op.name), node.type
             elif node.op in _UNORDERED:
                 chains[node] = Counter()
                 for operand in node.inputs:

@@ -119,7 +119,6 @@ class _Importer:
             self._weight_names(),
         )
         _refuse_overlapping_state(graph)
-        _refuse_baked_state(graph, self.exported.read_by_tolist)
         return _with_state(graph)
 
     def _checked(self, updates: Sequence[Update]) -> tuple[Update, ...]:
@@ -281,12 +280,6 @@ def _refuse_overlapping_state(graph: Graph) -> None:
                 raise UnsupportedError(
                     f"{op.name!r} is written, and shares storage with {other.name!r}: clone one"
                 )
-
-
-def _refuse_baked_state(graph: Graph, read_by_tolist: Collection[Hashable]) -> None:
-    for op in (update.target.op for update in graph.updates):
-        if isinstance(op, Constant) and identity(op.tensor) in read_by_tolist:
-            raise UnsupportedError(f"{op.name!r} is written, but `tolist` fixed its values: make it a buffer")
 
 
 def _is_functional_target(program: Any, spec: InputSpec) -> bool:

@@ -220,8 +220,7 @@ def _may_return_operand(name: str, node: fx.Node) -> bool:
 
 def _is_view(op: OpOverload, node: fx.Node) -> bool:
     """Whether the result may lie in its first operand's memory. Some ops that do, do not declare it."""
-    name, result = name_of(op), node.meta.get("val")
-    if name in ("to", "type_as"):
-        return result.dtype == _operand_of(node).dtype
+    if (name := name_of(op)) in ("to", "type_as"):
+        return node.meta["val"].dtype == _operand_of(node).dtype
     declared = any(each.alias_info is not None for each in schema_of(op).returns)
     return declared or name in table.SOMETIMES_VIEWS
