@@ -23,8 +23,6 @@ from tritonexec.frontends.torch import from_torch
 from tritonexec.frontends.torch.walking import TAG, UnsupportedOpsError, target_name
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.symbolic.indices import inverse_order
-from tritonexec.runtime.layouts import extent_of
-from tritonexec.runtime.overlap import overlapping_pairs
 from tritonexec.utils.reporting import only_our_errors
 
 _MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as", "to")
@@ -66,12 +64,13 @@ class Region:
         graph = graph or self.trace(args, forms)
         arguments = Arguments(self.inputs, args, forms, self.context.device)
         tensors = arguments.pack(args)
-        _Writes(graph).refuse_overlap(tensors)
         with self._blaming_nodes(), torch.no_grad():
             with torch.random.fork_rng(devices=[]):
                 ex = api.compile(graph, tensors, device=self.context.device, **self.context.settings)
             ex.prepare(*tensors)
-        return Version(self, arguments, ex, _Writes(graph, tensors))
+        targets = {update.target for update in graph.updates}
+        written = [at for at, node in zip(arguments.tensors, graph.inputs) if node in targets]
+        return Version(self, arguments, ex, written)
 
     def _replay(self, args: Sequence[Any]) -> list[Any]:
         with fx_traceback.preserve_node_meta():
@@ -156,27 +155,6 @@ def _why_untraceable(error: Exception) -> str:
     return f"torch.export cannot trace it: {type(error).__name__}: {error}".partition("\n")[0]
 
 
-class _Writes:
-    """The inputs that a graph writes. It takes all inputs for distinct, which Dynamo does not guard on."""
-
-    def __init__(self, graph: Graph, first_call: Sequence[torch.Tensor] = ()) -> None:
-        targets = {update.target for update in graph.updates}
-        self.written = [at for at, node in enumerate(graph.inputs) if node in targets]
-        # A parameter that is only read is checked at the first call alone, since there may be hundreds.
-        settled = {at for at, x in enumerate(first_call) if isinstance(x, torch.nn.Parameter)}
-        self.checked = [
-            (at, node in targets)
-            for at, node in enumerate(graph.inputs if targets else ())
-            if node in targets or (at not in settled and (graph.users[node] or node in graph.results))
-        ]
-
-    def refuse_overlap(self, tensors: Sequence[torch.Tensor]) -> None:
-        checked = [tensors[at] for at, _ in self.checked]
-        pointers, extents = [x.data_ptr() for x in checked], [*map(extent_of, checked)]
-        if any(overlapping_pairs(pointers, extents, [writes for _, writes in self.checked])):
-            raise Refused("it writes to a tensor that overlaps another of its operands")
-
-
 @dataclass(eq=False)
 class Version:
     """One executor of a region, called with the region's arguments."""
@@ -184,11 +162,10 @@ class Version:
     region: Region
     arguments: Arguments
     ex: Executor
-    writes: _Writes
+    written: Sequence[int]  # The positions of the arguments that it writes.
 
     def __post_init__(self) -> None:
         self._orders = {at: inverse_order(order) for at, order in self.region.result_orders.items()}
-        self._written = [self.arguments.tensors[at] for at in self.writes.written]
         self._needs_grad = any(x.requires_grad for x in nodes.tensors(*self.region.results))
 
     def static_slots(self) -> Iterator[Slot]:
@@ -209,22 +186,19 @@ class Version:
             return self._run(args)
         with torch.no_grad():
             results = self._run(args)
-        inputs, written = self.region.inputs, self._written
+        inputs, written = self.region.inputs, self.written
         return gradients.refuse_backward(
             args, [(args[at], inputs[at]) for at in written], list(zip(results, self.region.results))
         )
 
     def _run(self, args: Sequence[Any]) -> list[Any]:
         tensors = self.arguments.pack(args)
-        if self._written:
-            self.writes.refuse_overlap(tensors)
         self.ex._draw_seed()  # So `torch.manual_seed` repeats a call, as it does in eager torch.
         try:
             results = self.ex(*tensors)
         except BindingError as error:
-            if self.ex.program.pipeline is None:
-                raise
-            # A measured size is not what the trace assumed. Nothing is written yet, so the graph can be cut.
+            # Arguments overlap, or a measured size is not what the trace assumed. Dynamo guards on neither.
+            # Nothing is written yet, so the graph can be cut.
             raise Refused(str(error)) from error
         for at, order in self._orders.items():
             if results[at].ndim == len(order):

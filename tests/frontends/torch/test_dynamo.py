@@ -56,6 +56,19 @@ def test_later_changes_to_the_weights_are_seen(device, executors):
     assert len(executors) == 1
 
 
+def test_an_argument_that_comes_to_overlap_a_parameter(device):
+    weight = nn.Parameter(torch.ones(4, device=device))
+
+    def bump(x):
+        x.add_(1)
+        return weight * 1
+
+    compiled = torch.compile(bump, backend=backend)
+    with torch.no_grad():
+        assert compiled(torch.ones(4, device=device)).tolist() == [1] * 4
+        assert compiled(weight.data).tolist() == [2] * 4
+
+
 def test_gradients_are_refused_when_they_are_asked_for(device):
     model, x = nn.Linear(4, 2).to(device), torch.randn(3, 4, device=device)
     y = torch.compile(model, backend=backend)(x)
