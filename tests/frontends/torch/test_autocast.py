@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from torch.utils import _pytree as pytree
 
 import tritonexec as tx
 from tests.frontends.torch.checks import assert_same, on
@@ -110,12 +111,18 @@ def test_each_op_is_cast_as_in_eager_torch(device, entry):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell])
-@pytest.mark.parametrize("axes", [None, {0: Dim.DYNAMIC}], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    "axes", [None, pytest.param({0: Dim.DYNAMIC}, marks=pytest.mark.long)], ids=["static", "dynamic"]
+)
 def test_recurrent_layers(device, kind, axes):
-    layer, x = kind(4, 4).to(device), torch.randn(3, 4, device=device)
+    layer, x = kind(4, 4), torch.randn(3, 4)
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):
-        ex = tx.compile(layer, (x,), dynamic_shapes=axes and [axes], device=device)
-        assert_same(ex(x), layer(x), rtol=0.02, atol=0.02)
+        if device == "cuda" and isinstance(layer, nn.RNNBase):  # cuDNN's autocast knows only float16.
+            expected = pytree.tree_map(torch.Tensor.half, layer(x))
+        else:
+            expected = layer.to(device)(x.to(device))
+        ex = tx.compile(layer.to(device), (x.to(device),), dynamic_shapes=axes and [axes], device=device)
+        assert_same(ex(x.to(device)), expected, rtol=0.02, atol=0.02)
 
 
 def test_vmap(device):

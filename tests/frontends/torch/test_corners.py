@@ -74,6 +74,10 @@ def test_a_beta_of_zero_hides_nan(device):
     check(product, [(torch.randn(n, 2),) for n in (5, 3)], device, [{0: Dim.DYNAMIC}])
 
 
+def test_distances_between_points_on_a_line(device):
+    check(lambda x: (torch.cdist(x, x), F.pdist(x)), [(torch.randn(4, 1),)], device)
+
+
 def sampled_everyhow(modes, paddings):
     ways = list(itertools.product(modes, paddings, (False, True)))
     return lambda x, grid: [F.grid_sample(x, grid, *way) for way in ways]

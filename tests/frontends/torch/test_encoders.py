@@ -1,5 +1,7 @@
 """A padded position of `nn.TransformerEncoder` holds what eager torch leaves there."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -20,7 +22,7 @@ def encoder(has_norm):
 def check(compiled, model, x, device):
     for mask in (AT_ENDS, INSIDE):
         actual = compiled(*on(device, (x, None, mask)))
-        assert_same(actual, model(*on(device, (x, None, mask))), rtol=1e-4, atol=1e-5)
+        assert_same(actual, copy.deepcopy(model).cpu()(x, None, mask), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("has_norm", [False, True])

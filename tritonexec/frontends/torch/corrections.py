@@ -32,6 +32,14 @@ def _typed_as_input(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return corrected
 
 
+def _interpolate(input: Tensor, *args: Any, mode: str = "nearest", **kwargs: Any) -> Tensor:
+    """CUDA's autocast resizes in float32, but the fake kernel never calls the op that it would cast."""
+    is_widened = input.is_cuda and torch.is_autocast_enabled("cuda") and mode != "area"
+    return F.interpolate(
+        input.to(compute_dtype(input.dtype)) if is_widened else input, *args, mode=mode, **kwargs
+    )
+
+
 def _addr(input: Tensor, vec1: Tensor, vec2: Tensor, **kwargs: Any) -> Tensor:
     """The real kernel expands `input` first, so its dtype counts even at rank 0."""
     return torch.addr(input.expand(vec1.shape[0], vec2.shape[0]), vec1, vec2, **kwargs)
@@ -67,6 +75,7 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.normal: _normal,
     F.huber_loss: _typed_as_input(F.huber_loss),
     F.soft_margin_loss: _typed_as_input(F.soft_margin_loss),
+    F.interpolate: _interpolate,
     torch.addr: _addr,
     Tensor.addr: _addr,
     F.embedding_bag: _embedding_bag,

@@ -17,7 +17,8 @@ _MOST_BITS = 32
 
 
 def _cdist(x: Tensor, y: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
-    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+    differences = x.unsqueeze(-2) - y.unsqueeze(-3)
+    return torch.linalg.vector_norm(differences, p, differences.ndim - 1)  # Torch 2.11 misreads -1 at size 1.
 
 
 def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -111,7 +112,7 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
 
 def _pdist(x: Tensor, p: float = 2.0) -> Tensor:
     first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
-    return torch.linalg.vector_norm(x.index_select(0, first) - x.index_select(0, second), p, -1)
+    return torch.linalg.vector_norm(x.index_select(0, first) - x.index_select(0, second), p, 1)
 
 
 def for_each(name: str) -> Callable[..., Any]:

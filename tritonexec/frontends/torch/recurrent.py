@@ -25,13 +25,14 @@ def rnn(kind: str, x: Tensor, state: Tensor, weights: Sequence[Tensor], *options
 
 
 def has_dynamic_length(x: Tensor, *args: Any) -> bool:
-    is_packed = torch.is_tensor(args[1])
-    return not is_packed and not isinstance(x.shape[int(args[-1])], int)
+    """Torch's layer would fix a dynamic length, and a trace does not reach cuDNN's autocast."""
+    is_packed, is_cast = torch.is_tensor(args[1]), x.is_cuda and torch.is_autocast_enabled("cuda")
+    return not is_packed and (is_cast or not isinstance(x.shape[int(args[-1])], int))
 
 
 def _autocast(op: Any, device_type: str, *args: Any) -> Any:
-    """As torch's layers do, casts all operands, but for the state of a GRU on the CPU."""
-    dtype = torch.get_autocast_dtype(device_type)
+    """Casts as torch's layers do: cuDNN's always to float16, and the CPU's all but the state of a GRU."""
+    dtype = torch.float16 if device_type == "cuda" else torch.get_autocast_dtype(device_type)
     cast = list(pytree.tree_map_only(Tensor, lambda x: x if x.dtype == torch.float64 else x.to(dtype), args))
     if (device_type, args[1]) == ("cpu", "gru"):
         cast[2] = args[2]
