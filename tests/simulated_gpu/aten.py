@@ -173,6 +173,11 @@ def _overload(name):
 
 
 def install(machine):
+    def register(name, kernel, *leading, **options):
+        """Dynamo must not trace into the kernel of an op that a compiled function runs eagerly."""
+        LIBRARY.impl(name, functools.partial(untraced[kernel], machine, *leading), "CUDA", **options)
+
+    untraced = {kernel: torch.compiler.disable(kernel) for kernel in (_launch, _copy, _allocate)}
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
     names = [
         each.removeprefix("aten::")
@@ -185,10 +190,10 @@ def install(machine):
     }
     with warnings.catch_warnings(action="ignore"):  # Each registration says that it replaces a kernel.
         for name, compute in (computations | CUDA_ONLY).items():
-            LIBRARY.impl(name, functools.partial(_launch, machine, _overload(name), compute), "CUDA")
-        LIBRARY.impl("copy_", functools.partial(_copy, machine), "CUDA")
+            register(name, _launch, _overload(name), compute)
+        register("copy_", _copy)
         for name in ALLOCATING:
             kernel = torch.library.get_kernel(_overload(name), "CUDA")
-            LIBRARY.impl(name, functools.partial(_allocate, machine, kernel), "CUDA", with_keyset=True)
+            register(name, _allocate, kernel, with_keyset=True)
     for backend in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{backend}_sdp")(False)
