@@ -12,11 +12,14 @@ from triton.language.extra import libdevice
 
 import ops
 import tritonexec as tx
+from tests import simulated_gpu
 from tests.custom import helpers
 from tritonexec.backends.triton.compilation import compile_all, parse_target
 from tritonexec.ir.primitives.reference import evaluate
 
 OFFSET = tl.constexpr(3.0)
+
+calls_eagerly = pytest.mark.skipif(simulated_gpu.is_active(), reason="Triton's launcher is not simulated")
 
 
 @triton.jit
@@ -83,6 +86,7 @@ def assert_dynamic_results(ex, device, shapes=((3, 40), (1, 1), (5, 16))):
 
 
 @pytest.mark.core
+@calls_eagerly
 def test_a_kernel_keeps_its_helpers_and_globals(device):
     x = torch.randn(8, device=device) * 5
     assert_close(tangled(x), (x - 3).relu() + 100 + math.tanh(3))
@@ -91,6 +95,7 @@ def test_a_kernel_keeps_its_helpers_and_globals(device):
     assert launch.name == "tangled_kernel" and ".target sm_90" in launch.ptx
 
 
+@calls_eagerly
 def test_an_eager_call_takes_keywords_and_strided_tensors(device):
     x = torch.randn(20, 3, device=device).T
     assert_close(moments(x), (x.mean(1), x.amax(1)))
