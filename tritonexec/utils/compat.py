@@ -94,6 +94,11 @@ def fake_mode() -> Any:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
+def active_transforms() -> list[str]:
+    """The kinds of the `torch.func` transforms that the caller is inside, such as "Vmap" and "Grad"."""
+    return [each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()]
+
+
 def is_data_dependent(expression: Any) -> bool:
     """Whether a sympy expression has a symbol that stands for a value in a tensor."""
     from torch.utils._sympy.symbol import SymT, symbol_is_type
@@ -118,7 +123,7 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 def uncompiled(source: Any) -> Any:
     """The module that `torch.compile` wrapped, or else `source` itself."""
-    return getattr(source, "_orig_mod", source)
+    return getattr(source, "_orig_mod", source) if isinstance(source, nn.Module) else source
 
 
 def stored_guards(program: Any) -> Sequence[str]:

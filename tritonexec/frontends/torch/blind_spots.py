@@ -16,7 +16,6 @@ import torch
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.torch.encoders import padding_dropped
 from tritonexec.frontends.torch.oplog import OpCall, written_among
-from tritonexec.frontends.torch.owners import has_identity
 from tritonexec.frontends.torch.snapshot import Change, Snapshot
 from tritonexec.utils import compat
 
@@ -83,7 +82,7 @@ def changes_through_memory(
 
 def _is_borrowed(tensor: torch.Tensor) -> bool:
     """Whether a NumPy array may share the tensor's memory."""
-    return has_identity(tensor) and tensor.is_cpu and not tensor.untyped_storage().resizable()
+    return tensor.is_cpu and not tensor.untyped_storage().resizable()
 
 
 def _memory(tensor: torch.Tensor) -> np.ndarray:

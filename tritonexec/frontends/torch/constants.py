@@ -33,10 +33,9 @@ class _NotConstant(Exception):
 class Constants:
     """Watches one export, whose ops so far are `calls`."""
 
-    def __init__(self, weights: Iterable[tuple[str, torch.Tensor]], calls: Sequence[OpCall]) -> None:
+    def __init__(self, weights: Sequence[tuple[str, torch.Tensor]], calls: Sequence[OpCall]) -> None:
         self.baked: dict[Hashable, torch.Tensor] = {}  # The real tensors that Python has read, by `identity`.
-        self._weights = [(name, x) for name, x in weights if has_identity(x) and not x.is_meta]
-        self._calls = calls
+        self._weights, self._calls = weights, calls
         self._values: dict[Any, Any] = {}  # By symbol.
 
     def deciding_branches(self) -> AbstractContextManager[Any]:

@@ -104,5 +104,5 @@ def _only_gpu(op: OpOverload, args: Any, kwargs: Any) -> torch.device | None:
     if len(devices) != 1 or (device := devices.pop()).type != "cuda":
         return None
     # An op on a wrapper, such as a quantised weight or a row of `vmap`, comes back with what is inside.
-    is_wrapped = any(compat.inner_tensors(x) or torch.func.debug_unwrap(x) is not x for x in tensors)
+    is_wrapped = any(hasattr(x, "__tensor_flatten__") or torch.func.debug_unwrap(x) is not x for x in tensors)
     return None if is_wrapped else device

@@ -18,7 +18,7 @@ from tritonexec.frontends.torch.arguments import distinct
 from tritonexec.frontends.torch.devices import with_result_devices
 from tritonexec.frontends.torch.dynamic_shapes import SizeNames, declared_names, shape_env_of, was_traced_here
 from tritonexec.frontends.torch.formulas import parse_guard
-from tritonexec.ir.json.typed import checked, with_fields
+from tritonexec.ir.json.typed import checked, fits, with_fields
 from tritonexec.ir.signature import CallSignature
 from tritonexec.ir.trees import TreeSpec
 from tritonexec.utils import compat
@@ -40,7 +40,7 @@ class Exported:
     tensor_names: Mapping[Hashable, str] = field(default_factory=dict)  # By `identity`.
     module_names: Mapping[str, str] | None = None  # The user's names for the children of the root.
     held_twice: frozenset[Hashable] = frozenset()  # The tensors that several attributes hold.
-    read_by_tolist: frozenset[Hashable] = frozenset()  # The tensors whose values are baked into the trace.
+    baked: frozenset[Hashable] = frozenset()  # The tensors whose values are baked into the trace.
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)  # By every name that each has.
     # The inputs' shapes, with sizes of 1, at which the source does something that this trace does not.
     other_shapes: tuple[tuple[tuple[int, ...], ...], ...] = ()
@@ -137,11 +137,16 @@ def read_pt2(path: str | os.PathLike[str]) -> ExportedProgram:
                 raise ValueError("it is not a whole zip archive, as torch.export.save writes")
             file.seek(0)
             with compat.TRACE_LOCK, compat.load_trees_with(_load_structure):
-                return torch.export.load(file)
+                program = torch.export.load(file)
     except Exception as error:
         if isinstance(error, Error) or is_out_of_memory(error):
             raise
         raise GraphError(f"cannot read {name!r} as an exported program: {error}") from error
+    root = next(iter(program.module_call_graph), None)
+    signature = root.signature if root and not root.fqn else None
+    if signature is None or not fits(signature.forward_arg_names, list[str] | None):
+        raise GraphError(f"cannot read {name!r} as an exported program: it does not say how to call it")
+    return program
 
 
 @only_our_errors("reading the exported program")  # Torch calls it, but a failure here is not the file's.

@@ -155,9 +155,7 @@ class _Importer:
         aliases = {
             name: own[identity(x)] for name, x in tensors.items() if own.get(identity(x), name) != name
         }
-        baked = {
-            names[identity(x)]: x for x in tensors.values() if identity(x) in self.exported.read_by_tolist
-        }
+        baked = {names[identity(x)]: x for x in tensors.values() if identity(x) in self.exported.baked}
         return WeightNames(aliases, baked | self.g._baked)
 
     def _assignments(self, pairs: Sequence[Alias]) -> Iterator[tuple[Alias, Alias]]:

@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 
+from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.torch import corrections, strides
 from tritonexec.frontends.torch.definitions import max_pool1d
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, shape_env_of
-from tritonexec.frontends.torch.recurrent import has_dynamic_length, lstm, rnn
+from tritonexec.frontends.torch.recurrent import lstm, needs_own_op, rnn
 from tritonexec.frontends.torch.spectra import istft
-from tritonexec.utils.compat import FakeTensor, pytree
+from tritonexec.utils.compat import FakeTensor, active_transforms, pytree
 
 # While oneDNN or NNPACK is on, these choose a backend by testing their sizes, which would add guards.
 _CHOOSES_BACKEND = re.compile("conv|batch_norm|instance_norm|gru|rnn|lstm")
@@ -39,6 +40,12 @@ class Overrides(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # In a branch of `torch.cond`.
             return func(*args, **kwargs)
+        # The calls that take no tensor include those that leave a transform, which must not fail.
+        if any(name != "Vmap" for name in active_transforms()) and any(map(torch.is_tensor, args)):
+            raise UnsupportedError(
+                "of the transforms in torch.func, only vmap is supported, and not grad, vjp, jvp or those "
+                "built on them: tritonexec is for inference. Write the derivative out with torch's ops"
+            )
         if func is torch.Tensor.tolist and not isinstance(args[0], FakeTensor):
             return self._read_real(args[0])
         if func is torch.Tensor.__getitem__:
@@ -52,7 +59,7 @@ class Overrides(TorchFunctionMode):
                 return func(*args, **kwargs)
         if func in _REPLACEMENTS:
             return _REPLACEMENTS[func](*args, **kwargs)
-        if func in (torch.gru, torch.rnn_tanh, torch.rnn_relu) and has_dynamic_length(*args):
+        if func in (torch.gru, torch.rnn_tanh, torch.rnn_relu) and needs_own_op(*args):
             return rnn(func.__name__, *args)
         if _CHOOSES_BACKEND.search(getattr(func, "__name__", "")):
             tensors = [each for each in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(each)]

@@ -24,7 +24,7 @@ def rnn(kind: str, x: Tensor, state: Tensor, weights: Sequence[Tensor], *options
     return torch.ops.tritonexec.rnn(x, kind, state, weights, *options)
 
 
-def has_dynamic_length(x: Tensor, *args: Any) -> bool:
+def needs_own_op(x: Tensor, *args: Any) -> bool:
     """Torch's layer would fix a dynamic length, and a trace does not reach cuDNN's autocast."""
     is_packed, is_cast = torch.is_tensor(args[1]), x.is_cuda and torch.is_autocast_enabled("cuda")
     return not is_packed and (is_cast or not isinstance(x.shape[int(args[-1])], int))

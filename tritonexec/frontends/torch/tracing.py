@@ -8,6 +8,7 @@ import gc
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -48,15 +49,19 @@ def trace(
     source = compat.uncompiled(source)
     if not callable(source) or isinstance(source, type):
         raise GraphError(f"expected a function or an instance of a module, got {source!r}")
+    if torch.compiler.is_exporting():
+        raise UnsupportedError("the source compiles something while it is being traced: do that beforehand")
     arguments = Arguments.bind(source, example_inputs, variation)
+    with failures.blaming_the_source():
+        owners = Owners.of(source)
+        before = _snapshot(source, owners, {})
     axes = arguments.dynamic_axes(dynamic_shapes)
     if not arguments.variation.is_trial:
         _check_examples(arguments, axes)
-    compat.record_lines_of(source)
-    owners = Owners.of(source)
     _check_weights(owners)
+    compat.record_lines_of(source)
     with compat.confined_export(owners.modules.values()) as backends_off:
-        return _Tracer(source, arguments, axes, owners, backends_off).trace()
+        return _Tracer(source, arguments, axes, owners, before, backends_off).trace()
 
 
 class _Flat(nn.Module):
@@ -81,24 +86,21 @@ class _Watch:
 
     def __init__(self, before: Snapshot) -> None:
         self.calls: list[OpCall] = []
-        self.constants = Constants(before.tensors, self.calls)
+        self.weights = [(name, x) for name, x in before.tensors if has_identity(x) and not x.is_meta]
+        self.constants = Constants(self.weights, self.calls)
         self.moves = devices.MovesToHost()
 
 
+@dataclass(frozen=True)
 class _Tracer:
     """Traces one source, and leaves it as it was."""
 
-    def __init__(
-        self,
-        source: Any,
-        arguments: Arguments,
-        axes: Sequence[Axes],
-        owners: Owners,
-        backends_off: Callable[[], Mode],
-    ) -> None:
-        self.source, self.arguments, self.axes, self.owners = source, arguments, axes, owners
-        self.backends_off = backends_off
-        self.before = self._snapshot({})
+    source: Any
+    arguments: Arguments
+    axes: Sequence[Axes]
+    owners: Owners
+    before: Snapshot
+    backends_off: Callable[[], Mode]
 
     def trace(self) -> Exported:
         *preferred, last = devices.placements(self.arguments.examples, self.owners.tensors.values())
@@ -195,8 +197,12 @@ class _Tracer:
             list(map(layout_of, tensors)),
         )
         if veil:
-            undo.enter_context(veil.over(self._snapshot(values)))
-        items, snapshot, start = list(values.items()), self._snapshot(values), len(watch.calls)
+            undo.enter_context(veil.over(_snapshot(self.source, self.owners, values)))
+        items, snapshot, start = (
+            list(values.items()),
+            _snapshot(self.source, self.owners, values),
+            len(watch.calls),
+        )
         with (
             compat.watch_threads() as is_only_thread,
             watched(watch.calls),
@@ -223,12 +229,13 @@ class _Tracer:
         reached = [x for _, x in snapshot.tensors if x.layout == torch.strided and id(x) not in inputs]
         effects = snapshot.outside_effects() if is_only_thread() else []
         calls, changes = watch.calls[start:], snapshot.changes(is_only_thread())
-        changes += changes_through_memory(calls, changes, snapshot, self.before.tensors)
+        changes += changes_through_memory(calls, changes, snapshot, watch.weights)
         return Outcome(tree, results, changes, reached, calls, snapshot.volatile, effects)
 
-    def _snapshot(self, arguments: dict[str, Any]) -> Snapshot:
-        shared = [("", self.source), *GLOBAL_GENERATORS.items()]
-        return Snapshot([*self.owners.modules.items(), *arguments.items()], shared)
+
+def _snapshot(source: Any, owners: Owners, arguments: dict[str, Any]) -> Snapshot:
+    shared = [("", source), *GLOBAL_GENERATORS.items()]
+    return Snapshot([*owners.modules.items(), *arguments.items()], shared)
 
 
 def _refuse_hidden_tensors(tree: TreeSpec) -> None:
