@@ -1,9 +1,10 @@
 """Dict order, arguments that are left out, tensors that overlap, and casts."""
 
 import pickle
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 from functools import partial
 from itertools import permutations
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -85,6 +86,18 @@ def test_the_order_of_keywords_and_of_constants_counts_too(device):
     ex = tx.compile(lambda x, gains: x * next(iter(gains.values())), (x, {"a": 2, "b": 3}), device=device)
     with pytest.raises(tx.BindingError, match="order"):
         ex(x, {"b": 3, "a": 2})
+
+
+def test_the_order_of_fields_and_of_attributes_counts_too(device):
+    a, b = table("ab").values()
+    for source, example, other in [
+        (lambda p: p.a - p.b, namedtuple("P", "a b")(a, b), namedtuple("Q", "b a")(b, a)),
+        (lambda o: torch.cat([*vars(o).values()]), SimpleNamespace(a=a, b=b), SimpleNamespace(b=b, a=a)),
+    ]:
+        ex = tx.compile(source, (example,), device=device)
+        assert_same(ex(example), source(example))
+        with pytest.raises(tx.BindingError, match=r"got \['b', 'a'\]"):
+            ex(other)
 
 
 def scaled(x, gain=1.0, axes=(0,), **options):

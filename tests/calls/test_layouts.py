@@ -80,6 +80,7 @@ DEPENDENT = {
     "intermediate": writes_through_intermediate,
     "to": lambda x: x[None].to(memory_format=torch.channels_last).add_(1) * 1,
     "is_contiguous": lambda x: x * 2 if x.is_contiguous() else x * 3,
+    "vmap": torch.vmap(lambda row: row.contiguous().add_(1) * 1),
     "stride": lambda x: x * x.stride(1),
     "derived stride": lambda x: x + (x * 2).stride(0),
     "as_strided_copy": lambda x: torch.as_strided_copy(x, (2, 2), (1, 4)),

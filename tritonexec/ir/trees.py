@@ -129,6 +129,8 @@ class TreeSpec:
                 )
         else:
             kind, items = _unpack(value)
+            if self.kind == kind == "namedtuple" and tuple(items) != self.keys:
+                raise BindingError(f"{where}: expected the fields {list(self.keys)}, got {list(items)}")
             if self.kind in _SEQUENCES and kind in _SEQUENCES and len(items) == len(self.keys):
                 items = dict(zip(self.keys, items.values()))
             if kind == "constant" or items.keys() != set(self.keys):

@@ -93,6 +93,7 @@ class Arguments:
             table: Any = values
             for key in path:
                 table = table[key] if isinstance(table, Mapping) else _member(table, key)
+            table = table if isinstance(table, Mapping) else vars(table)
             for key in reorder(list(table) if path else self.keywords):
                 table[key] = table.pop(key)
         return values

@@ -12,6 +12,7 @@ import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -157,7 +158,11 @@ class _Trials:
     def ordered_dicts(self, kept: _Trace) -> list[Path]:
         """The dicts whose order matters."""
         parts = (each for name, tree in self.arguments.parameters for each in tree.parts((name,)))
-        keys = {path: part.keys for path, part in parts if part.kind == "dict"}
+        keys = {
+            path: part.keys
+            for path, part in parts
+            if part.kind == "dict" or part.known_class is SimpleNamespace
+        }
         keys[KEYWORDS] = self.arguments.keywords
 
         @functools.cache

@@ -34,9 +34,10 @@ _ALWAYS_CONTIGUOUS = ("addmm", "bmm", "embedding", "linear", "matmul", "mm")  # 
 def _marking(name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Calls a method that would leave no node in the trace, and leaves one that does nothing."""
     result = getattr(tensor, name)(*args, **kwargs)
-    if type(tensor) is FakeTensor and (name in _QUESTIONS or result is tensor):
+    whole = torch.func.debug_unwrap(tensor)  # Under `vmap`, the tensor that this is a row of.
+    if type(whole) is FakeTensor and (name in _QUESTIONS or result is tensor):
         with fx_traceback.preserve_node_meta(), fx_traceback.annotate({_MARK: (name, kwargs)}):
-            torch.ops.aten._assert_tensor_metadata.default(tensor)
+            torch.ops.aten._assert_tensor_metadata.default(whole)
     return result
 
 
@@ -184,10 +185,12 @@ class _Analysis:
         return _Memory(frozenset() if name in _ALWAYS_CONTIGUOUS else _followed_by(operands))
 
     def _other(self, args: Any) -> Any:
-        """A higher-order op, or arithmetic on sizes."""
+        """A higher-order op, a way into or out of `vmap`, or arithmetic on sizes."""
         at = next((at for at, each in enumerate(args) if isinstance(each, fx.GraphModule)), None)
         bodies, operands = list(leaves(args, fx.GraphModule)), list(leaves(args, _Memory))
-        if at is not None and len(bodies) == 1:  # It only sets a mode around its body.
+        if at is None:
+            return operands[0] if operands else None
+        if len(bodies) == 1:  # It only sets a mode around its body.
             return self.walk(bodies[0], args[at + 1 :])
         for memory in operands:
             memory.use()
