@@ -258,3 +258,15 @@ def test_scaled_mm_takes_its_column_major_example():
     a, b = (torch.randint(-3, 4, shape).to(torch.float8_e4m3fn) for shape in ((16, 32), (16, 32)))
     example = a.cuda(), b.cuda().T, torch.tensor(2.0).cuda()
     assert_same(tx.compile(source, example)(*example), a.float() @ b.float().T * 4)
+
+
+def test_a_harmless_question_leaves_a_size_of_one_served_also_in_a_file(device, tmp_path):
+    def source(x):
+        return makes_contiguous(x.T)
+
+    shapes = ({0: torch.export.Dim("n", max=16)},)
+    tx.compile(source, (torch.ones(4, 3),), dynamic_shapes=shapes, device=device).save(
+        tmp_path / "program.tx"
+    )
+    x = torch.randn(1, 3)
+    assert_same(tx.load(tmp_path / "program.tx", device)(x), source(x))

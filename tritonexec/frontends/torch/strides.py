@@ -34,10 +34,10 @@ _ALWAYS_CONTIGUOUS = ("addmm", "bmm", "embedding", "linear", "matmul", "mm")  # 
 def _marking(name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Calls a method that would leave no node in the trace, and leaves one that does nothing."""
     result = getattr(tensor, name)(*args, **kwargs)
-    whole = torch.func.debug_unwrap(tensor)  # Under `vmap`, the tensor that this is a row of.
-    if type(whole) is FakeTensor and (name in _QUESTIONS or result is tensor):
+    is_traced = type(torch.func.debug_unwrap(tensor)) is FakeTensor  # `vmap` wraps its rows.
+    if is_traced and (name in _QUESTIONS or result is tensor):
         with fx_traceback.preserve_node_meta(), fx_traceback.annotate({_MARK: (name, kwargs)}):
-            torch.ops.aten._assert_tensor_metadata.default(whole)
+            torch.ops.aten._assert_tensor_metadata.default(tensor)
     return result
 
 
