@@ -14,6 +14,7 @@ import torch
 from torch.export import Dim
 
 from tritonexec.errors import BindingError, GraphError, UnsupportedError
+from tritonexec.frontends.torch.failures import blaming_the_source
 from tritonexec.ir.trees import Path, TreeSpec, is_array
 from tritonexec.ir.types import TensorType
 
@@ -43,6 +44,7 @@ class Arguments:
     variation: Variation
 
     @staticmethod
+    @blaming_the_source()
     def bind(
         source: Callable[..., Any], example_inputs: Any, variation: Variation | None = None
     ) -> Arguments:
