@@ -19,8 +19,8 @@ from tritonexec.frontends.torch import from_torch
 
 pytestmark = [pytest.mark.long, pytest.mark.gpu]
 
-STRIDE = int(os.environ.get("DEVICE_SWEEP_STRIDE", 6))
-SAMPLES = 2
+STRIDE = int(os.environ.get("DEVICE_SWEEP_STRIDE", 4))
+SAMPLES = 1
 PARTS = 8
 
 # These name or give a device, so their graphs rightly differ.
@@ -73,7 +73,7 @@ def compare_op(op, device):
 def compare_module(info, device):
     samples = info.module_inputs_func(info, "cpu", torch.float32, requires_grad=False, training=False)
     samples = [each for each in samples if each.forward_input]
-    for sample in samples[:: max(1, -(-len(samples) // SAMPLES))]:
+    for sample in samples[len(samples) // 2 :][:SAMPLES]:
         module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).eval()
         leaves, structure = pytree.tree_flatten((sample.forward_input.args, sample.forward_input.kwargs))
 

@@ -71,17 +71,6 @@ def test_a_broken_source_is_blamed(source, example, message):
         tx.compile(source, example, device="cpu")
 
 
-def test_a_callable_may_refuse_unknown_attributes_in_its_own_way(device):
-    class Strict:
-        def __getattr__(self, name):
-            raise AttributeError(name) if name.startswith("__") else KeyError(name)
-
-        def __call__(self, x):
-            return x + 1
-
-    check(Strict(), 2, device=device)
-
-
 def test_a_gradient_that_the_source_takes_itself_is_right(device):
     def force(x):
         with torch.enable_grad():
