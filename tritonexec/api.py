@@ -13,6 +13,7 @@ from tritonexec.backends.cuda import cuda_torch
 from tritonexec.errors import Error, UnsupportedError
 from tritonexec.ir.family import GraphFamily, Member, NarrowedGraph
 from tritonexec.ir.graph import Constant
+from tritonexec.ir.size_choices import check_choices
 from tritonexec.options import Options, Target
 from tritonexec.program.devices import (
     Device,
@@ -116,8 +117,7 @@ def build(
 
     if not isinstance(target, str):
         raise Error(f'target must be the name of an architecture, such as "sm_90", got {target!r}')
-    if not isinstance(sizes, Mapping | None):
-        raise Error(f'sizes must be a dict such as {{"length": range(1, 513)}}, got {sizes!r}')
+    check_choices(sizes)
     main, gpu = _gpu_to_tune_on(parse_target(target)) if tune is True else ("cuda:0", parse_target(target))
     mapping = real_devices(devices, must_exist=tune is True)
     targets = {device: gpu for device in (main, *mapping.values()) if not is_host(device)}

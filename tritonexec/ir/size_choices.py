@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +11,11 @@ from tritonexec.errors import Error
 from tritonexec.ir.symbolic.expr import Symbol
 
 _MAX_SIZE = 1 << 62
+
+
+def check_choices(sizes: object) -> None:
+    if not isinstance(sizes, Mapping | None):
+        raise Error(f'sizes must be a dict such as {{"length": range(1, 513)}}, got {sizes!r}')
 
 
 def size_choices(symbol: Symbol, given: Any) -> Sequence[int]:

@@ -16,6 +16,7 @@ from tritonexec import compiler
 from tritonexec.errors import BindingError, Error
 from tritonexec.ir.family import GraphFamily
 from tritonexec.ir.graph import Constant, Graph, Input, State
+from tritonexec.ir.size_choices import check_choices
 from tritonexec.ir.specialise import with_sizes
 from tritonexec.options import Options
 from tritonexec.pipeline import Pipeline
@@ -153,8 +154,7 @@ class Program:
 
         A size that is left out has its value in the example. Buckets that the graph cannot take are skipped.
         """
-        if not isinstance(sizes, Mapping | None):
-            raise Error(f'sizes must be a dict such as {{"length": range(1, 513)}}, got {sizes!r}')
+        check_choices(sizes)
         if self.cases is None:
             self.prebuild_own(sizes or {})
         elif self.family:

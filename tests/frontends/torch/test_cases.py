@@ -14,7 +14,8 @@ from torch.export import Dim
 
 import tritonexec as tx
 from tests.frontends.torch.checks import check_calls
-from tritonexec.frontends.torch import frozen, snapshot
+from tests.models import zoo
+from tritonexec.frontends.torch import frozen, size_tests, snapshot
 from tritonexec.ir.graph import Constant
 
 ROWS = [{0: Dim("n", min=1, max=64)}]
@@ -308,6 +309,29 @@ def test_a_build_for_size_one_alone_has_its_plan():
         lambda x: x * 2 if x.shape[0] > 1 else x * 3, (torch.ones(4),), dynamic_shapes=ROWS, sizes={"n": 1}
     )
     assert [(part.symbols == [], len(part.variants)) for part in program.parts] == [(True, 1), (False, 0)]
+
+
+def test_a_formula_that_is_too_long_for_sympy_is_fixed_or_refused(device, monkeypatch):
+    def function(x):
+        return F.pad(x, (0, 0, 0, -x.shape[0] % 4)).cumsum(0)
+
+    monkeypatch.setattr(size_tests, "MAX_TERMS", 4)
+    ex = tx.compile(function, (torch.randn(5, 32),), dynamic_shapes=ANY_ROWS, device=device)
+    check_rows(ex, function, device, 5, 7)
+    with pytest.raises(tx.UnsupportedError, match=r"(?s)too long a formula.*Dim.AUTO.*F.pad"):
+        tx.compile(function, (torch.randn(5, 32),), dynamic_shapes=ROWS, device=device)
+
+
+@pytest.mark.long
+def test_swin_runs_at_any_resolution(device):
+    model, _ = zoo.build("swin")
+
+    def function(x):
+        return model(x).pooler_output
+
+    dynamic = [{2: Dim.AUTO, 3: Dim.AUTO}]
+    ex = tx.compile(function, (torch.randn(1, 3, 32, 48),), dynamic_shapes=dynamic, device=device)
+    check_calls(ex, function, [(torch.randn(1, 3, 40, 36),)], device, atol=1e-4, rtol=1e-4)
 
 
 def test_a_case_may_wait_for_a_size(device):

@@ -35,8 +35,10 @@ class _Call:
 
 
 class Recording(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, inspect: Callable[[Any], None]) -> None:
+        """`inspect` gets the result of each call."""
         super().__init__()
+        self._inspect = inspect
         self.calls: list[_Call] = []
         self.is_in_call = False
         # A replay has each tensor in its final shape, and would trace the bodies of control flow again.
@@ -55,6 +57,7 @@ class Recording(TorchFunctionMode):
             self.is_in_call = False
         if any(isinstance(x, torch.fx.GraphModule) for x in args) or layouts != [*map(layout_of, written)]:
             self.can_replay = False
+        self._inspect(result)
         self.calls.append(_Call(func, arguments, _unshared(result)))
         return result
 

@@ -139,9 +139,7 @@ class _Setting:
         first, calling = self.calling, graph.calling
         assert calling is not None
         if not _needs_of(calling) <= _needs_of(first):
-            raise UnsupportedError(
-                "it then depends on the order of a dict or on autocast, as the first did not"
-            )
+            raise UnsupportedError("it then relies on more of its example, such as the order of a dict")
         g, computed, nodes = GraphBuilder(), iter(graph.outputs), []
         parts = [list(each.result.parts()) for each in (first, calling)]
         for (path, old), (own_path, own) in zip(*parts):
@@ -291,7 +289,12 @@ def _serves(graph: Graph, shapes: Sequence[Shape]) -> bool:
 def _needs_of(calling: CallSignature) -> set[Any]:
     """What an executor checks of each call against its first case alone."""
     parts = (each for name, tree in calling.parameters for each in tree.parts((name,)))
-    return {*(path for path, part in parts if part.is_ordered), *calling.keywords, *calling.refused_autocasts}
+    return {
+        *(path for path, part in parts if part.is_ordered),
+        *calling.distinct,
+        *calling.keywords,
+        *calling.refused_autocasts,
+    }
 
 
 def _head(tree: TreeSpec) -> Any:

@@ -9,6 +9,7 @@ them if it makes the same calls.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -41,6 +42,8 @@ _LAYERS_FOLDER = os.path.dirname(nn.__file__) + os.sep
 _PLACES_SHOWN = 3
 _MAX_COMBINATIONS = 255  # Of sizes at 1: all those of eight.
 _MAX_REPLAYS = 15
+# Sympy needs seconds for each reshape of a size with more terms, as after a few stages of a Swin.
+MAX_TERMS = 128
 
 # The helpers in torch that test sizes only to choose or to describe strides.
 _HELPERS_FOLDER = os.path.join(TORCH_FOLDER, "_prims_common")
@@ -57,9 +60,11 @@ Call = Callable[[AbstractContextManager[Any]], Outcome]
 
 
 class FixedSizeError(UnsupportedError):
-    """A trace cannot be lowered, perhaps only because these axes are dynamic in name alone."""
+    """There is no graph while `axes` are dynamic, but there may be one for each of their values."""
 
-    axes: Collection[Axis] = ()
+    def __init__(self, message: str, axes: Collection[Axis] = ()) -> None:
+        super().__init__(message)
+        self.axes = axes
 
 
 class SizeTests:
@@ -68,7 +73,7 @@ class SizeTests:
     def __init__(self, axes: Sequence[Axes]) -> None:
         self.other_shapes: list[Shapes] = []  # With sizes of 1 at which the source does something else.
         self.fixed: dict[Axis, str] = {}  # The sizes that the source has tied to a number, and where.
-        self._axes, self._recording = axes, Recording()
+        self._axes, self._recording = axes, Recording(self._limit_terms)
         self._shape_env: Any = None
         self._symbols: dict[Axis, Any] = {}  # As they were before any guard.
         self._tests: dict[Any, None] = {}  # The source's conditions, each as it came out.
@@ -117,13 +122,21 @@ class SizeTests:
         return evaluate(env, size, *args, **kwargs)
 
     def _note_fixed(self, expression: Any, frame: FrameType) -> None:
-        axes = (key for key, symbol in self._symbols.items() if expression.has(*symbol.free_symbols))
-        if new := [each for each in axes if each not in self.fixed]:
-            stack = (
-                each for each in traceback.extract_stack(frame) if not each.filename.startswith(_OWN_FOLDERS)
-            )
-            lines = [f"{each.filename}:{each.lineno}: {each.line}" for each in stack]
-            self.fixed |= dict.fromkeys(new, "\n    called from ".join(lines[:-3:-1]))
+        if new := [each for each in self._axes_in(expression) if each not in self.fixed]:
+            self.fixed |= dict.fromkeys(new, _place(frame))
+
+    def _limit_terms(self, result: Any) -> None:
+        for size in result.shape if torch.is_tensor(result) else ():
+            is_long = isinstance(size, torch.SymInt) and _count_terms(size.node.expr) > MAX_TERMS
+            if is_long and (axes := self._axes_in(size.node.expr)):
+                raise FixedSizeError(
+                    "a size has become too long a formula of the dynamic sizes for torch to follow. Make "
+                    f"those static, or use Dim.AUTO for a trace at each value\n  at {_place(None)}",
+                    axes,
+                )
+
+    def _axes_in(self, expression: Any) -> list[Axis]:
+        return [key for key, size in self._symbols.items() if expression.has(*size.free_symbols)]
 
     def _admit_ones(self, call: Call, outcome: Outcome, tensors: Sequence[torch.Tensor]) -> None:
         """Widens the tests that torch took for granted to the sizes of 1 at which they change nothing."""
@@ -228,15 +241,13 @@ def blaming(fixed: Mapping[Axis, str]) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if not fixed:
+        if not fixed or isinstance(error, FixedSizeError):
             raise
         places = list(dict.fromkeys(fixed.values()))[:_PLACES_SHOWN]
         message = "\n  at ".join([f"{error}\nA dynamic size is fixed at its value in the example", *places])
-        if not isinstance(error, UnsupportedError):
-            raise type(error)(message) from error
-        blamed = FixedSizeError(message)
-        blamed.axes = fixed.keys()
-        raise blamed from error
+        if isinstance(error, UnsupportedError):
+            raise FixedSizeError(message, [*fixed]) from error
+        raise type(error)(message) from error
 
 
 def no_stride_guards() -> AbstractContextManager[Any]:
@@ -280,6 +291,18 @@ def _failing(tests: Iterable[Any], sizes: dict[Any, Any]) -> list[Any]:
             return False
 
     return [test for test in tests if not holds(test)]
+
+
+def _place(frame: FrameType | None) -> str:
+    """The innermost line of the source, and its caller, since the first is often a helper."""
+    stack = (each for each in traceback.extract_stack(frame) if not each.filename.startswith(_OWN_FOLDERS))
+    lines = [f"{each.filename}:{each.lineno}: {each.line}" for each in stack]
+    return "\n    called from ".join(lines[:-3:-1])
+
+
+@functools.lru_cache(1024)
+def _count_terms(size: Any) -> int:
+    return 1 + sum(map(_count_terms, size.args))
 
 
 def _is_about_inputs(expression: Any) -> bool:
