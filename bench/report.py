@@ -186,7 +186,8 @@ def _table(records: Sequence[Record]) -> str:
 def format_record(record: Record) -> str:
     """One line, to show a result as it comes."""
     figure = f"{record['us']:.1f} µs" if "us" in record else "done"
-    return f"{record['job']} {record.get('runner', '')}: {_note(record, small=True) or figure}"
+    subject = " ".join(str(record[key]) for key in ("study", "workload", "runner", "tool") if key in record)
+    return f"{subject}: {_note(record, small=True) or figure}"
 
 
 def describe_machine(report: Report) -> str:

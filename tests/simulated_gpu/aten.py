@@ -75,11 +75,15 @@ def host_view(tensor):
 def _on_host(value):
     if isinstance(value, torch.Tensor):
         return host_view(value)
-    return torch.device("cpu") if isinstance(value, torch.device) else None if _is_generator(value) else value
+    if isinstance(value, torch._C.Generator):
+        return None
+    return torch.device("cpu") if isinstance(value, torch.device) else value
 
 
-def _is_generator(value):
-    return isinstance(value, torch._C.Generator)
+def _on_meta(value):
+    if isinstance(value, torch.Tensor):
+        return torch.empty_like(value, device="meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value
 
 
 def _tensors(tree):
@@ -102,9 +106,9 @@ def _launch(machine, op, compute, *args, **kwargs):
         host_args, host_kwargs = pytree.tree_map(lambda x: views.get(id(x), _on_host(x)), (args, kwargs))
         call = functools.partial(compute, *host_args, **host_kwargs)
 
-        # A capture runs nothing, so there a run on copies only tells the results' shapes.
+        # A capture runs nothing, so there a run on `meta` only tells the results' shapes.
         if stream.capture is not None:
-            host_args, host_kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (host_args, host_kwargs))
+            host_args, host_kwargs = pytree.tree_map(_on_meta, (host_args, host_kwargs))
         originals = {id(view): each for view, each in zip(_tensors((host_args, host_kwargs)), operands)}
         computed = compute(*host_args, **host_kwargs)
 
