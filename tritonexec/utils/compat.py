@@ -234,12 +234,14 @@ def relabel_fakes(
     shown: Callable[[torch.device], torch.device], made: Callable[[torch.device], torch.device]
 ) -> AbstractContextManager[Any]:
     """Maps the device that each fake tensor reports, to Python and to C++, and that each new one gets."""
-    new, field = FakeTensor.__new__, vars(FakeTensor).get("fake_device")  # A property since torch 2.12.
+    new, field = FakeTensor.__new__, vars(FakeTensor).get("fake_device")  # Newer releases have a property.
     read = field.fget if field else lambda x: vars(x)["fake_device"]
-    write = field.fset if field else lambda x, device: vars(x).update(fake_device=device)
+    write = field.fset if field else lambda x, device: x.__dict__.update(fake_device=device)
 
-    def make(cls: type, mode: Any, meta: Any, device: Any, *args: Any, **kwargs: Any) -> FakeTensor:
-        return new(cls, mode, meta, made(torch.device(device)), *args, **kwargs)
+    def make(cls: Any, *args: Any, **kwargs: Any) -> FakeTensor:
+        if len(args) > 2:  # An op's result. A copy of a tensor gets its device by keyword, and keeps it.
+            args = *args[:2], made(torch.device(args[2])), *args[3:]
+        return new(cls, *args, **kwargs)
 
     stack = ExitStack()
     label = property(_by_thread(lambda x: shown(read(x)), read), write)
@@ -249,7 +251,7 @@ def relabel_fakes(
 
 
 # This dispatch key is unused in torch itself. It comes after export's tracer, and before autocast.
-_HOOK_KEY = torch._C._parse_dispatch_key("DeferredInit")
+_HOOK_KEY: Any = torch._C._parse_dispatch_key("DeferredInit")
 _op_hooks: list[Callable[..., Any]] = []
 
 
@@ -262,6 +264,8 @@ def _hook_library() -> object:
         rest = functools.partial(op.redispatch, keys & torch._C._dispatch_keyset_full_after(_HOOK_KEY))
         return _op_hooks[-1](op, rest, keys.has(torch.DispatchKey.AutocastCUDA), args, kwargs)
 
+    others: Any
+    aten: Any
     others, aten = (torch._C._dispatch_library("IMPL", name, "DeferredInit") for name in ("_", "aten"))
     others.fallback_fallthrough()
     for full_name in torch._C._dispatch_get_all_op_names():

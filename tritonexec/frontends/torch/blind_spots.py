@@ -87,7 +87,9 @@ def _is_borrowed(tensor: torch.Tensor) -> bool:
 
 def _memory(tensor: torch.Tensor) -> np.ndarray:
     storage = tensor.untyped_storage()
-    return np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr()), np.uint8)
+    return np.frombuffer(
+        memoryview((ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())), np.uint8
+    )
 
 
 def _traceable_data() -> contextlib.AbstractContextManager[Any]:

@@ -79,11 +79,8 @@ class Constants:
         """Torch asserts each symbol's range. Where the value is known, no kernel need check that."""
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
             condition = node.args[0].meta.get("val") if isinstance(node.args[0], torch.fx.Node) else None
-            is_known = (
-                isinstance(condition, torch.SymBool)
-                and condition.node.expr.free_symbols & self._values.keys()
-            )
-            if is_known and condition.node.expr.subs(self._values) == sympy.true:
+            test = condition.node.expr if isinstance(condition, torch.SymBool) else sympy.true
+            if test.free_symbols & self._values.keys() and test.subs(self._values) == sympy.true:
                 module.graph.erase_node(node)
 
     def _value(self, symbol: Any, mode: Any) -> Any:

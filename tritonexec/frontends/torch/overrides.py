@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -139,9 +139,8 @@ def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> torch.Tensor:
     is_plain = not any(torch.is_tensor(x) or isinstance(x, complex) for x in (start, end, options.get("out")))
     if not (isinstance(steps, torch.SymInt) and is_plain and dtype.is_floating_point):
         return torch.linspace(start, end, steps, **options)
-    share = torch.arange(steps, dtype=torch.float64, device=options.get("device")) / torch.sym_max(
-        steps - 1, 1
-    )
+    positions = torch.arange(cast(int, steps), dtype=torch.float64, device=options.get("device"))
+    share = positions / torch.sym_max(steps - 1, 1)
     return (start * (1 - share) + end * share).to(dtype)
 
 

@@ -102,7 +102,7 @@ def judge(traced: Outcome, call: Call, inputs: Tensors) -> Verdict:
             return calls.verdict()
     except Reached as reached:
         return Verdict(frozen=reached.args)
-    return Verdict(frozen=_names(kept) or traced.volatile)
+    return Verdict(frozen=_names(kept or traced.lost) or traced.volatile)
 
 
 class _Calls:

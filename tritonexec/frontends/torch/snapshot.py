@@ -233,7 +233,7 @@ class Snapshot:
                 continue
             if parts := self._parts(old, new):
                 for saved, holder in parts:
-                    yield from ((key, *rest) for _, *rest in self._differences(place, saved, holder.read()))
+                    yield from ((key, *each[1:]) for each in self._differences(place, saved, holder.read()))
             else:
                 yield key, place, old, new
 

@@ -108,7 +108,8 @@ def _window_of(shape: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _cosine_sum(at: Tensor, *weights: float) -> Tensor:
-    return weights[0] + sum((-1) ** k * a * (2 * math.pi * k * at).cos() for k, a in enumerate(weights) if k)
+    terms = ((-1) ** k * weight * (2 * math.pi * k * at).cos() for k, weight in enumerate(weights) if k)
+    return sum(terms, torch.full_like(at, weights[0]))
 
 
 DEFINITIONS: dict[str, Callable[..., Any]] = {

@@ -136,15 +136,16 @@ class _Tracer:
                 repeat()
         moved = [at for at, x in enumerate(outcome.results) if torch.is_tensor(x) and x in watch.moves.moved]
         result = devices.with_result_devices(outcome.tree, program, moved)
+        names, baked = _tensor_names(self.owners, self.before), watch.constants.baked
         return Exported(
             program,
             CallSignature(self.arguments.parameters, result, tests.guards()),
             given_names([node.meta["val"] for node in user_inputs(program)], self.axes),
-            _tensor_names(self.owners, self.before),
+            names,
             {f"owner{position}": name for position, name in enumerate(self.owners.modules)},
             self.before.held_twice(),
-            frozenset(watch.constants.baked),
-            self.owners.by_every_name(),
+            frozenset(baked),
+            {names[key]: x for key, x in baked.items() if key in names} | self.owners.by_every_name(),
             other_shapes=tuple(tests.other_shapes),
             fixed_sizes=tests.fixed,
         )
@@ -198,11 +199,8 @@ class _Tracer:
         )
         if veil:
             undo.enter_context(veil.over(_snapshot(self.source, self.owners, values)))
-        items, snapshot, start = (
-            list(values.items()),
-            _snapshot(self.source, self.owners, values),
-            len(watch.calls),
-        )
+        snapshot = _snapshot(self.source, self.owners, values)
+        items, start = list(values.items()), len(watch.calls)
         with (
             compat.watch_threads() as is_only_thread,
             watched(watch.calls),

@@ -44,6 +44,11 @@ class Unknown(Placeholder):
     A branch on it is `Reached`, unless `answer` gives the side to take.
     """
 
+    _label: str
+    _value: Any
+    _answer: Callable[[], bool] | None
+    _thread: int
+
     __array_ufunc__ = None  # NumPy then leaves its operators to this class.
 
     def __init__(self, name: str, value: Any = None, answer: Callable[[], bool] | None = None) -> None:
