@@ -15,6 +15,7 @@ import torch
 from tritonexec.compiler.passes.constants import Ledger
 from tritonexec.compiler.rewriting import behind_views, replay, rewrite
 from tritonexec.ir.graph import Constant, Graph, Input, Node, Op, Output, Stored, WeightNames, topological
+from tritonexec.ir.primitives import Cast, Pointwise
 from tritonexec.ir.primitives.quantised import Quantised
 from tritonexec.ir.primitives.reference import walk_nodes
 from tritonexec.ir.symbolic.indices import stride_order
@@ -98,6 +99,16 @@ def weights_in(recipes: Sequence[Recipe]) -> dict[str, torch.Tensor]:
         _evaluate([*nodes.values()]),
     )
     return baked | {name: known[node] for name, node in nodes.items()}
+
+
+def estimated_in(recipes: Sequence[Recipe]) -> set[str]:
+    """The weights of which `weights_in` has only a close value, since they were rounded or folded."""
+
+    def is_inexact(node: Node) -> bool:
+        return node.type.dtype.is_floating_point and isinstance(node.op, Quantised | Cast | Pointwise)
+
+    outputs = (output for each in recipes for output in each.values.outputs)
+    return {each.name for each in outputs if any(map(is_inexact, topological([each.node])))}
 
 
 def with_constants_of(new: Graph, old: Graph) -> Graph | None:

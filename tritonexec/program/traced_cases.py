@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from tritonexec.program.cases import Cases
 from tritonexec.program.ownership import Owner, with_state
 from tritonexec.program.preparation import Prepared, recipes_of
 from tritonexec.program.program import Program, SizeChoices, Sizes
-from tritonexec.program.recipes import weights_in
+from tritonexec.program.recipes import estimated_in, weights_in
 from tritonexec.program.replacements import match_weights
 from tritonexec.program.staged import program_of
 from tritonexec.runtime.shapes import Shape, solve_sizes
@@ -128,9 +128,10 @@ class TracedCases(Cases):
             )
         if (reason := self._failures.get(shapes)) is None:
             states = {name: tensor for name, (tensor, _) in first.states.items()}
-            lent = weights_in(recipes_of(self._prepared(first))) | states
+            lent = weights_in(recipes := recipes_of(self._prepared(first))) | states
             try:
                 member = tracer(shapes, lent)
+                _check_baked(member, lent, {*states, *estimated_in(recipes)})
                 return self._derived.put(member.signature(), self._program_of(first, member))
             except UnsupportedError as error:  # The caller may undo the cause.
                 reason = f"{error}. Compile it again, with an example of these sizes"
@@ -176,3 +177,12 @@ class TracedCases(Cases):
                 )
                 for declared, port in zip(first.declared_inputs, first.inputs)
             )
+
+
+def _check_baked(member: Member, lent: Mapping[str, torch.Tensor], unreliable: Collection[str]) -> None:
+    """A case whose shape depends on a weight's values needs those to be exact, and to stay."""
+    baked = member.weight_names.baked
+    if names := [x for x in baked if x in lent and (x in unreliable or not baked[x].cpu().equal(lent[x]))]:
+        raise UnsupportedError(
+            f"its Python code then reads {listed(names)}, which has been rounded or changes"
+        )

@@ -243,6 +243,33 @@ def test_an_unused_weight_that_is_too_large_to_keep_is_refused(device, monkeypat
         ex(torch.randn(7, 32))
 
 
+def test_a_case_does_not_branch_on_a_rounded_weight_or_read_a_stale_view(device):
+    layer = nn.Linear(32, 32).requires_grad_(False)
+    view = layer.weight[0]
+
+    def function(x):
+        if x.shape[0] == 7:
+            return x + view
+        return x * 2 if x.shape[0] == 5 and layer.weight[0, 0] > 0 else layer(x)
+
+    ex = tx.compile(function, (torch.randn(4, 32),), dynamic_shapes=ROWS, device=device, weights="int8")
+    for rows, cause in ((5, "'weight', which has been rounded"), (7, "'view', which was unused")):
+        with pytest.raises(tx.BindingError, match=cause):
+            ex(torch.randn(rows, 32))
+
+
+def test_an_exported_program_keeps_its_guards_between_named_sizes(device):
+    class Longer(nn.Module):
+        def forward(self, x):
+            return x * 2 if x.shape[0] >= x.shape[1] else x * 3
+
+    exported = torch.export.export(Longer(), (torch.ones(5, 3),), dynamic_shapes=[[Dim("n"), Dim("m")]])
+    ex = tx.compile(exported, device=device)
+    check_calls(ex, Longer(), [(torch.randn(6, 2),)], device)
+    with pytest.raises(tx.BindingError, match="m = 6, n = 2"):
+        ex(torch.ones(2, 6))
+
+
 def test_a_later_trace_is_under_the_autocast_of_the_first(device):
     model, x = Branching().to(device), torch.randn(7, 32, device=device)
     with torch.autocast(x.device.type, torch.bfloat16), torch.no_grad():

@@ -17,6 +17,7 @@ from tritonexec.builder.measuring import assume, measure
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch import formulas
 from tritonexec.frontends.torch.arguments import Axes, distinct
+from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER
 from tritonexec.ir.symbolic import algebra, guards
 from tritonexec.ir.symbolic.algebra import substitute
 from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
@@ -33,7 +34,7 @@ class DataDependentSize(UnsupportedError):
 
 @dataclass(frozen=True)
 class Declared:
-    """What the user said of a size. Torch has proved that the trace holds in the range of a named one."""
+    """What the user said of a size."""
 
     name: str | None = None
     lo: int | None = None
@@ -97,7 +98,7 @@ class Sizes:
         self._dims: dict[Any, Dim] = {}
         self._equal: dict[Any, Dim] = {}
         taken = [each.name for each in declared.values() if each.name]
-        tied = {s for each in self._conditions() if len(each.free_symbols) > 1 for s in each.free_symbols}
+        tied = {s for each, _ in self._conditions() if len(each.free_symbols) > 1 for s in each.free_symbols}
         for name, tensor in inputs.items():
             for axis, size in enumerate(tensor.shape):
                 for symbol in _symbols(size):
@@ -106,10 +107,12 @@ class Sizes:
                         taken.append(given.name or distinct([*taken, f"{name}_dim{axis}"])[-1])
                         span = ranges.get(symbol) or self.shape_env.var_to_range[symbol]
                         self.symbols[symbol.name] = g.dim(taken[-1], *_bounds(span, given, symbol in tied))
-        proven = {name for name, each in declared.items() if each.name}
-        for condition in self._conditions():
+        named = {name for name, each in declared.items() if each.name}
+        for condition, is_torchs in self._conditions():
             self._learn(condition)
-            if not {symbol.name for symbol in condition.free_symbols} <= proven:
+            # Export proves a guard on one named size. It lets the source's tests of several pass unproved.
+            names = {symbol.name for symbol in condition.free_symbols}
+            if not (names <= named and (len(names) == 1 or is_torchs)):
                 self.assume(formulas.of_sympy(condition))
 
     def dim(self, size: int | torch.SymInt) -> Dim:
@@ -246,11 +249,12 @@ class Sizes:
 
         return finish
 
-    def _conditions(self) -> Iterator[Any]:
+    def _conditions(self) -> Iterator[tuple[Any, bool]]:
+        """The guards of the export, and whether torch's own code made each."""
         for guard in self.shape_env.guards if was_traced_here(self.shape_env) else ():
             condition = guard.expr.xreplace(self.shape_env.replacements)
             if condition.free_symbols and not is_data_dependent(condition):
-                yield condition
+                yield condition, getattr(guard.sloc.framework_loc, "filename", "").startswith(TORCH_FOLDER)
 
     def _learn(self, condition: Any) -> None:
         """From an equality of two expressions, notes the shorter as the way to write the longer."""

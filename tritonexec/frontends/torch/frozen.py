@@ -23,7 +23,7 @@ from torch import nn
 
 from tritonexec.errors import UnsupportedError
 from tritonexec.frontends.torch import holders
-from tritonexec.frontends.torch.owners import Owners, has_identity, identity, names_in
+from tritonexec.frontends.torch.owners import Owners, has_identity, identity, may_overlap, names_in
 from tritonexec.frontends.torch.snapshot import INSTALLED_FOLDERS, Snapshot
 from tritonexec.ir.trees import TreeSpec
 from tritonexec.utils import compat
@@ -81,9 +81,14 @@ class Frozen:
         """`names` has tensors' names by their `identity`. The program holds those named in `held`."""
         pickler = _Pickler(stream := io.BytesIO(), names)
         pickler.dump((source, parameters))
+        pairs = sorted(zip(pickler.slots, pickler.tensors), key=lambda pair: pair[1].nbytes)
+        in_program = [tensor for slot, tensor in pairs if slot.name in held]
         spare, room = {}, MAX_SPARE_BYTES
-        for slot, tensor in sorted(zip(pickler.slots, pickler.tensors), key=lambda pair: pair[1].nbytes):
-            if slot.name not in held and not tensor.is_meta and (room := room - tensor.nbytes) >= 0:
+        for slot, tensor in pairs:
+            if slot.name in held or tensor.is_meta or (room := room - tensor.nbytes) < 0:
+                continue
+            # A copy of a view would not follow the program's state, or its new weights.
+            if not any(may_overlap(tensor, each) for each in in_program):
                 spare[slot.name] = tensor.detach().to("cpu", copy=True)
         frozen = Frozen(stream.getvalue(), pickler.slots, pickler.shared, spare)
         return dataclasses.replace(frozen, changes=frozen._watch())

@@ -170,7 +170,9 @@ class _TorchTracer(Tracer):
         used = [node.op.tensor for node in member.nodes if isinstance(node.op, Stored)]
         used += member.weight_names.baked.values()
         if missing := [lost[identity(x)] for x in used if has_identity(x) and identity(x) in lost]:
-            raise UnsupportedError(f"it then needs {listed(missing)}, which was unused and too large to keep")
+            raise UnsupportedError(
+                f"it then needs {listed(missing)}, which was unused, and too large to keep or a view"
+            )
         return member
 
     def weights(self) -> tuple[Weights, WeightNames]:
