@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import sympy
@@ -17,7 +18,6 @@ from tritonexec.builder.measuring import assume, measure
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch import formulas
 from tritonexec.frontends.torch.arguments import Axes, distinct
-from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER
 from tritonexec.ir.symbolic import algebra, guards
 from tritonexec.ir.symbolic.algebra import substitute
 from tritonexec.ir.symbolic.expr import Dim, Symbol, variables_of
@@ -254,7 +254,8 @@ class Sizes:
         for guard in self.shape_env.guards if was_traced_here(self.shape_env) else ():
             condition = guard.expr.xreplace(self.shape_env.replacements)
             if condition.free_symbols and not is_data_dependent(condition):
-                yield condition, getattr(guard.sloc.framework_loc, "filename", "").startswith(TORCH_FOLDER)
+                file = getattr(guard.sloc.framework_loc, "filename", "")
+                yield condition, Path(file).is_relative_to(Path(torch.__file__).parent)
 
     def _learn(self, condition: Any) -> None:
         """From an equality of two expressions, notes the shorter as the way to write the longer."""
