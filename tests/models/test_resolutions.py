@@ -27,7 +27,7 @@ MODELS = {
     "vit": (vit, vit_inputs, vit_dynamic_shapes),
 }
 # In patches. From 257 keys, attention walks the whole blocks in a loop of their own. The ViT's own is 4 x 4.
-RESOLUTIONS = [(6, 10), (17, 16), (7, 7)]
+RESOLUTIONS = [(6, 10), (17, 16), (4, 4), (7, 7), (1, 1), (1, 5)]
 
 
 @pytest.mark.parametrize(
