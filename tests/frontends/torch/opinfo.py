@@ -15,8 +15,9 @@ LARGEST = 20_000
 UNDEFINED = ("empty", "new_empty", "rand", "normal", "uniform", "bernoulli", "multinomial")
 UNDEFINED += ("cauchy", "exponential", "geometric", "log_normal")
 
-# A larger sample repeats indices, and where two updates of these name one element, either may win.
-OVERWRITING = ("scatter", "index_copy", "index_put", "put", "nn.functional.max_unpool")
+# A larger sample repeats elements. These ops need distinct indices, or else sorted edges or offsets.
+ONLY_SHRUNK = ("scatter", "index_copy", "index_put", "put", "nn.functional.max_unpool")
+ONLY_SHRUNK += ("bucketize", "searchsorted", "nn.functional.embedding_bag")
 
 
 def all_ops():
@@ -24,6 +25,10 @@ def all_ops():
     from torch.testing._internal.common_methods_invocations import op_db
 
     return {op.full_name: op for op in op_db if not op.name.startswith("jiterator")}  # Those compile CUDA.
+
+
+def is_elementwise(op):
+    return type(op).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo")
 
 
 def samples_of(op, count, dtype=torch.float32, smallest=0):
@@ -84,7 +89,7 @@ def compare_dynamic(op, samples, device, steps):
     ex = tx.compile(run, tensors, dynamic_shapes=axes, device=device)
     for step in steps:
         shapes = iter(ex.get_input_info()[0].values())
-        step = -1 if op.name.startswith(OVERWRITING) else step
+        step = -1 if op.name.startswith(ONLY_SHRUNK) else step
         others = [
             x
             for each in samples
@@ -128,7 +133,8 @@ def _resized(x, shape):
 def refusals(compare, op, samples, *args):
     """All samples go into one graph, and if that is refused, each into its own."""
     try:
-        compare(op, samples, *args)
+        if samples:
+            compare(op, samples, *args)
     except (tx.UnsupportedError, tx.GraphError, tx.BindingError) as error:
         alone = [
             found for each in samples if len(samples) > 1 for found in refusals(compare, op, [each], *args)
