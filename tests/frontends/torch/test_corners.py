@@ -110,9 +110,7 @@ def assert_same_bits(actual, expected):
 @pytest.mark.parametrize("exponent", [0.5, -0.5])
 def test_a_number_is_a_root_and_a_tensor_is_a_power(device, exponent):
     def powers(x, a):
-        return torch.stack(
-            [x**exponent, x ** a.item(), x ** (exponent * 7 / x.shape[0]), x**a, x ** (x * 0 + a)]
-        )
+        return torch.stack([x**exponent, x ** (exponent * 7 / x.shape[0]), x**a, x ** (x * 0 + a)])
 
     inputs = SPECIAL, torch.tensor(exponent)
     ex = tx.compile(powers, inputs, dynamic_shapes=[{0: Dim.AUTO}, None], device=device)

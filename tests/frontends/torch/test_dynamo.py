@@ -287,7 +287,7 @@ def test_no_gradient_is_wrong_in_silence(device):
 def test_only_the_size_that_must_be_static_is(device, executors):
     calls = randoms((1, 2, 5, 8), (1, 2, 6, 16), (1, 2, 7, 16), (1, 2, 9, 16), (1, 2, 3, 8))
     assert not check(lambda q: F.scaled_dot_product_attention(q, q, q), calls, device)
-    assert len(executors) == 3
+    assert len(executors) <= 3  # Torch 2.11 lets the head size be dynamic too.
 
 
 def test_a_dynamic_count_of_groups(device):

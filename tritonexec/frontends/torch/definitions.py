@@ -157,7 +157,7 @@ def _embedding_bag(
     padding_idx: int | None = None,
 ) -> tuple[Tensor]:
     """Modes 0, 1 and 2 are sum, mean and max. Padding goes to an extra bag, which is dropped."""
-    bags, width = offsets.shape[0] - include_last_offset, weight.shape[1]
+    bags, width = offsets.shape[0] - int(include_last_offset), weight.shape[1]
     bag = torch.searchsorted(offsets, torch.arange(ids.shape[0], device=ids.device), right=True) - 1
     if padding_idx is not None:
         bag = bag.masked_fill(ids == padding_idx % weight.shape[0], bags)

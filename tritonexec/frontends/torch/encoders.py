@@ -7,15 +7,17 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
+from tritonexec.utils import compat
+
 
 def padding_dropped() -> AbstractContextManager[Any]:
-    """Surrounds a trace. In other threads `is_exporting` is false meanwhile."""
-    return mock.patch.object(nn.TransformerEncoder, "forward", dropping_padding(torch.compiler.is_exporting))
+    """Surrounds a trace."""
+    forward = dropping_padding(lambda: True)
+    return compat.intercept(nn.TransformerEncoder, "forward", lambda _, __, *args, **kw: forward(*args, **kw))
 
 
 def dropping_padding(is_tracing: Callable[[], bool]) -> Callable[..., Tensor]:

@@ -85,9 +85,9 @@ class Walker:
         lowering: AtenLowering,
         module_names: Mapping[str, str] | None,
         device_names: Collection[str],
-        around: State | None = None,
+        around: State,
     ) -> None:
-        self.lowering, self.g, self._autocast = lowering, lowering.g, around or {}
+        self.lowering, self.g, self._autocast = lowering, lowering.g, around
         self.module_names, self.device_names = module_names, device_names
         self.assignments: list[Any] = []  # Pairs of a buffer and the tensor that takes its place.
         self._problems: list[Problem] = []
