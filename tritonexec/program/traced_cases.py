@@ -24,7 +24,7 @@ from tritonexec.program.buckets import bucket_of, buckets_among
 from tritonexec.program.cases import Cases
 from tritonexec.program.ownership import Owner, with_state
 from tritonexec.program.preparation import Prepared, recipes_of
-from tritonexec.program.program import Program, SizeChoices, Sizes
+from tritonexec.program.program import Program, SizeChoices
 from tritonexec.program.recipes import estimated_in, weights_in
 from tritonexec.program.replacements import match_weights
 from tritonexec.program.staged import program_of
@@ -72,8 +72,8 @@ class TracedCases(Cases):
             raise Error(f"the program's dynamic sizes are {names}, got {sizes!r}")
         choices = {name: size_choices(declared.get(name, Symbol(name)), each) for name, each in sizes.items()}
         measured = {name: each for name, each in choices.items() if name not in declared}
-        wanted: dict[tuple[Program, Any], Sizes] = {}  # One call for each bucket of each case.
-        is_first_needed, traces, failures = False, 0, []
+        wanted: dict[tuple[Program, Any], dict[str, int]] = {}  # One call for each bucket of each case.
+        is_first_needed, traces, failures = False, 0, list[BindingError]()
         for shapes in self._samples(
             first, {name: each for name, each in choices.items() if name in declared}
         ):

@@ -34,7 +34,7 @@ def python_arithmetic() -> Iterator[None]:
         "__rmod__": lambda torchs, b, a: _remainder(a, b) if _has_float(a, b) else torchs(b, a),
         **{f"__{side}{name}__": _in_order for name in ("add", "sub", "mul") for side in ("", "r")},
     }
-    by_class = {
+    by_class: dict[type, dict[str, Method]] = {
         torch.SymInt: {**methods, "__round__": _round},
         torch.SymFloat: {**methods, "is_integer": lambda _, x: x % 1 == 0},
     }

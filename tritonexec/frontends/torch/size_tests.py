@@ -85,7 +85,8 @@ class SizeTests:
         self._shape_env = shape_env = shape_env_of(tensors)
         if shape_env is None:
             return call(contextlib.nullcontext())
-        sizes = {(at, axis): tensors[at].shape[axis] for at, axes in enumerate(self._axes) for axis in axes}
+        keys = ((at, axis) for at, axes in enumerate(self._axes) for axis in axes)
+        sizes: dict[Axis, Any] = {(at, axis): tensors[at].shape[axis] for at, axis in keys}
         self._symbols = {key: n.node.expr for key, n in sizes.items() if isinstance(n, torch.SymInt)}
         with _deciding(self._note_test), compat.intercept(ShapeEnv, "evaluate_expr", self._note_number):
             outcome = call(self._recording)
@@ -126,9 +127,9 @@ class SizeTests:
             self.fixed |= dict.fromkeys(new, _place(frame))
 
     def _limit_terms(self, result: Any) -> None:
-        for size in result.shape if torch.is_tensor(result) else ():
-            is_long = isinstance(size, torch.SymInt) and _count_terms(size.node.expr) > MAX_TERMS
-            if is_long and (axes := self._axes_in(size.node.expr)):
+        shape: Sequence[Any] = result.shape if torch.is_tensor(result) else ()
+        for size in (each.node.expr for each in shape if isinstance(each, torch.SymInt)):
+            if _count_terms(size) > MAX_TERMS and (axes := self._axes_in(size)):
                 raise FixedSizeError(
                     "a size has become too long a formula of the dynamic sizes for torch to follow. Make "
                     f"those static, or use Dim.AUTO for a trace at each value\n  at {_place(None)}",
