@@ -197,17 +197,14 @@ def describe_machine(report: Report) -> str:
     return f"{machine['gpu'] or 'No GPU'}, {machine['cores']} cores, {versions}{sizes}"
 
 
-def _subject(record: Record) -> str:
-    return str(record.get("job") or f"{record['study']} {record.get('workload', '')}".strip())
-
-
 def format_report(report: Report) -> str:
     order = {name: position for position, name in enumerate(WORKLOADS)}
     sections = [f"{describe_machine(report)}. Measured in {report['seconds']:.0f} s."]
     if report["machine"].get("is_simulated"):
         sections = [f"{describe_machine(report)}. A rehearsal: nothing was timed, and no GPU was used."]
     if left := [each for each in report["records"] if each.get("skipped") == OUT_OF_TIME]:
-        sections.append(f"Not measured, for lack of time: {', '.join(map(_subject, left))}.")
+        names = dict.fromkeys(each.get("workload", each["study"]) for each in left)
+        sections.append(f"{len(left)} jobs were not measured, for lack of time: {', '.join(names)}.")
     for study, title in _TITLES.items():
         records = [
             {"runner": ", ".join(each.get("runners", [])), **each, "note": _note(each, report["small"])}

@@ -43,7 +43,7 @@ def agree(ex, source, *calls):
         for actual, expected in zip(
             results if isinstance(results, tuple) else [results], judge(source)(*call)
         ):
-            np.testing.assert_allclose(actual, expected, 1e-5, 1e-5, strict=True)
+            np.testing.assert_allclose(actual.cpu(), expected, 1e-5, 1e-5, strict=True)
 
 
 def test_every_count_up_to_the_bound_is_built(loaded, gpu, unchecked):
@@ -53,7 +53,7 @@ def test_every_count_up_to_the_bound_is_built(loaded, gpu, unchecked):
         gpu.counts.clear()
         result = ex(gpu(x))
         ex.synchronize()
-        assert result.equal(x[x > 0] * 2) and gpu.counts["cuGraphLaunch"] == 1 + bool(count)
+        assert result.cpu().equal(x[x > 0] * 2) and gpu.counts["cuGraphLaunch"] == 1 + bool(count)
     with pytest.raises(tx.UnsupportedError, match="capture"), gpu.capture():
         ex(gpu(x))
 

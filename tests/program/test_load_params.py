@@ -150,7 +150,7 @@ def test_queued_runs_clones_and_sharers_keep_the_old_weights(gpu, unchecked):
     ex.run()
     results = [each(gpu(x)) for each in (*others, ex.clone())]
     gpu.machine.finish()
-    assert_close([queued, *results, ex.get_output(0)], [old(x)] * 3 + [new(x)] * 2)
+    assert_close([queued, *results, ex.get_output(0)], [old(x)] * 3 + [new(x)] * 2, check_device=False)
 
 
 class Gated(nn.Module):
