@@ -242,8 +242,9 @@ def _nearest(x: Value, axes: Sequence[_Axis], exact: bool) -> Value:
         if each.repeats is None:
             index = x.builder.arange(each.new).to(torch.float32)
             at = each.step(index) * (index + 0.5 if exact else index)
-            needs_no_test = is_copy is False or not each.factor  # Then equal sizes make a step of 1.
-            positions[each.axis] = (at if needs_no_test else index.where(is_copy, at)).to(torch.int64)
+            if isinstance(is_copy, Value) and each.factor:  # With no factor, equal sizes make a step of 1.
+                at = index.where(is_copy, at)
+            positions[each.axis] = at.to(torch.int64)
         elif each.repeats > 1:
             x = x.repeat_interleave(each.repeats, each.axis)
     return sample_nearest(x, positions)

@@ -32,12 +32,10 @@ def _typed_as_input(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return corrected
 
 
-def _interpolate(input: Tensor, *args: Any, mode: str = "nearest", **kwargs: Any) -> Tensor:
+def _interpolate(input: Tensor, **options: Any) -> Tensor:
     """CUDA's autocast resizes in float32, but the fake kernel never calls the op that it would cast."""
-    is_widened = input.is_cuda and torch.is_autocast_enabled("cuda") and mode != "area"
-    return F.interpolate(
-        input.to(compute_dtype(input.dtype)) if is_widened else input, *args, mode=mode, **kwargs
-    )
+    is_widened = input.is_cuda and torch.is_autocast_enabled("cuda") and options["mode"] != "area"
+    return F.interpolate(input.to(compute_dtype(input.dtype)) if is_widened else input, **options)
 
 
 def _addr(input: Tensor, vec1: Tensor, vec2: Tensor, **kwargs: Any) -> Tensor:
