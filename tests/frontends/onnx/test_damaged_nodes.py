@@ -1,5 +1,6 @@
 """Every op, with one thing wrong in its node, gives a graph or a refusal. It never trips the importer."""
 
+import contextlib
 import random
 
 import pytest
@@ -9,7 +10,7 @@ from tests.damage import unless_refused
 from tests.frontends.onnx import test_fused
 from tests.frontends.onnx.models import onnx, parse
 from tests.frontends.onnx.test_conformance import all_cases, has_supported_types, load
-from tritonexec.frontends.onnx import from_onnx, lowering
+from tritonexec.frontends.onnx import from_onnx, importer, lowering
 
 NUMBERS = [0, 1, -1, 2, 7, -9]
 
@@ -62,6 +63,25 @@ def test_damaged_nodes_give_a_graph_or_a_refusal():
     rng, models = random.Random(0), single_nodes()
     graphs = [unless_refused(from_onnx, damaged(model, rng)) for model in models for _ in range(6)]
     assert len(models) < graphs.count(None) < 5 * len(models)
+
+
+@pytest.mark.long
+def test_no_check_finds_fault_with_a_valid_node(monkeypatch):
+    """Otherwise a fault of ours in that op would be blamed on the file."""
+    complaints = set()
+
+    def check_always(check):
+        try:
+            check()
+        except tx.GraphError as error:
+            complaints.add(f"{model.graph.node[0].op_type}: {error}")
+        return contextlib.nullcontext()
+
+    monkeypatch.setattr(importer, "diagnosed", check_always)
+    for model in single_nodes():
+        with contextlib.suppress(tx.UnsupportedError):
+            from_onnx(model)
+    assert not complaints, "\n".join(sorted(complaints))
 
 
 @pytest.mark.parametrize("kind", [AssertionError, AttributeError, IndexError, TypeError, ValueError])

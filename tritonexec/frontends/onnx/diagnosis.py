@@ -6,9 +6,7 @@ malformed only if one of these checks finds what is wrong with it. They are too 
 
 from __future__ import annotations
 
-import functools
 import inspect
-import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,31 +50,24 @@ def _require_signature(lowering: Lowering, operands: Sequence[Any], attributes: 
     given = list(operands)
     while given and given[-1] is None:
         given.pop()
-    signature = inspect.Signature([each for each in lowering.parameters.values() if each.name != "call"])
+    parameters = inspect.signature(lowering.function, eval_str=True).parameters
+    signature = inspect.Signature([each for each in parameters.values() if each.name != "call"])
     try:
         arguments = signature.bind(*given, **attributes).arguments
     except TypeError as error:
         raise GraphError(f"its inputs and attributes do not fit the op: {error}") from None
+    read = {lowering.inputs[at].name for at in lowering.readers}  # These arrive as tensors, not as annotated.
     for name, value in arguments.items():
-        parameter, annotation = signature.parameters[name], _annotations(lowering).get(name, Any)
-        is_read = isinstance(value, Value) and lowering.inputs.index(parameter) in lowering.readers
-        if (
-            is_read
-            or parameter.kind is parameter.VAR_KEYWORD
-            or (value is None and parameter.default is not parameter.empty)
-        ):
-            continue
-        for each in value if parameter.kind is parameter.VAR_POSITIONAL else [value]:
-            found = (
-                "absent"
-                if each is None
-                else "a tensor"
-                if isinstance(each, Value)
-                else f"a {type(each).__name__}"
-            )
-            require(fits(each, annotation), f"its {name} cannot be {found}")
+        parameter = signature.parameters[name]
+        is_omitted = value is None and parameter.default is not parameter.empty
+        is_read = isinstance(value, Value) and name in read
+        if not (is_omitted or is_read or parameter.kind is parameter.VAR_KEYWORD):
+            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+            for each in value if parameter.kind is parameter.VAR_POSITIONAL else [value]:
+                require(fits(each, annotation), f"its {name} cannot be {_kind_of(each)}")
 
 
-@functools.cache
-def _annotations(lowering: Lowering) -> dict[str, Any]:
-    return typing.get_type_hints(lowering.function)
+def _kind_of(value: Any) -> str:
+    if value is None:
+        return "absent"
+    return "a tensor" if isinstance(value, Value) else f"of type {type(value).__name__}"

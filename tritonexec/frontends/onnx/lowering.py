@@ -68,6 +68,11 @@ def _size(x: Any) -> Dim:
     return measure(x) if isinstance(x, Value) else _integer(x)
 
 
+def _of_integers(x: Value) -> Value:
+    require(not x.dtype.is_floating_point or x.numel() == 0, f"{x.node.type} is not a list of sizes")
+    return x
+
+
 def _only(elements: list[Any]) -> Any:
     require(len(elements) == 1, f"expected one number, got {len(elements)}")
     return elements[0]
@@ -83,7 +88,7 @@ _READERS: dict[str, Reader] = {
     "Number": lambda call, x: _only(call.partly(x, specialise=False)),
     "list[int]": lambda call, x: [exact(_integer(each)) for each in call.elements(x)],
     "list[float]": lambda call, x: [float(exact(each)) for each in call.elements(x)],
-    "list[Dim]": lambda call, x: [_size(each) for each in call.partly(x)],
+    "list[Dim]": lambda call, x: [_size(each) for each in call.partly(_of_integers(x))],
     "list[Bound]": lambda call, x: [_integer(each) for each in call.partly(x)],
 }
 

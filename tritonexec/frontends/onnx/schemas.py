@@ -128,7 +128,7 @@ def check_types(
         raise GraphError(str(error)) from None
 
 
-def _node_proto(schema: defs.OpSchema, operator: Operator, attributes: Mapping[str, Any]) -> onnx.NodeProto:
+def _node_proto(schema: Any, operator: Operator, attributes: Mapping[str, Any]) -> onnx.NodeProto:
     node = helper.make_node(operator.op, operator.inputs, operator.outputs, domain=operator.domain)
     for name, value in attributes.items():
         value = onnx.GraphProto.FromString(value.serialised) if isinstance(value, Body) else value

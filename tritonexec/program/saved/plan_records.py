@@ -103,7 +103,7 @@ def _assemble(kind: str, parts: list[Any], renamed: Mapping[str, str]) -> Any:
         require(len(parts) % 2 == 0 and fits(parts[::2], list[plan.Buffer | str]), problem)
         return dict(zip(parts[::2], parts[1::2]))
     require(kind in _CLASSES, problem)
-    cls = _CLASSES[kind]
+    cls: Any = _CLASSES[kind]
     if issubclass(cls, enum.Enum):
         require(parts in ([each.value] for each in cls), problem)
         return cls(*parts)
