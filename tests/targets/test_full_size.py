@@ -43,3 +43,9 @@ KERNELS = {
 def test_no_spills(name, target):
     launches = tx.build(graph_of(*KERNELS[name]), target=target).plan.launches
     assert launches and not any(each.binary.spilled_bytes for each in launches)
+
+
+def test_a_float32_head_that_spills_whole_is_taken_by_halves():
+    graph = graph_of(causal, *[shaped(1, 32, 4096, 128, dtype=torch.float32)] * 3)
+    (launch,) = tx.build(graph, target="sm_100").plan.launches
+    assert not launch.binary.spilled_bytes
