@@ -37,8 +37,12 @@ def gpu_tiles(kernel: Kernel, pointers: Sequence[Pointer], target: Target) -> li
     rows = 64 if 2 * heads * block_count(m.extent, 64) >= target.sm_count else 16
     choose = _without_tensor_cores if target.features.tensor_cores is TensorCores.NONE else _on_tensor_cores
     return [
-        Tiles((next_power_of_2(m.extent, 16, rows), next_power_of_2(s.extent, 16, keys), *channels), *rest)
-        for (rows, keys, *channels), *rest in choose(kernel, rows)
+        Tiles(
+            (next_power_of_2(m.extent, 16, rows), next_power_of_2(s.extent, 16, keys), *channels),
+            warps,
+            stages,
+        )
+        for (rows, keys, *channels), warps, stages in choose(kernel, rows)
     ]
 
 
