@@ -26,8 +26,8 @@ TAKE_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
 def _batch_norm(x, weight, bias, mean, variance, training, momentum, epsilon):
-    results = aten.native_batch_norm(x, weight, bias, mean, variance, training, momentum, epsilon)
-    return *results, x.new_empty(0, dtype=torch.uint8)
+    y, *statistics = aten.native_batch_norm(x, weight, bias, mean, variance, training, momentum, epsilon)
+    return y, *(each if training else each[:0] for each in statistics), x.new_empty(0, dtype=torch.uint8)
 
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):

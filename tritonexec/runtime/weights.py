@@ -28,6 +28,7 @@ class Weights:
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str], weakref.WeakSet[DeviceWeight]] = defaultdict(weakref.WeakSet)
+        self._by_address = weakref.WeakValueDictionary[tuple[int, str], DeviceWeight]()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -38,12 +39,15 @@ class Weights:
         source, device = source.detach(), cuda_torch.torch_name(device)
         with self._lock:
             same_name = self._known[name, device]
-            weight = next((each for each in same_name if _same_bits(each.source, source)), None)
+            # The cases of one program may hold one tensor under different names.
+            candidates = filter(None, [self._by_address.get((source.data_ptr(), device)), *same_name])
+            weight = next((each for each in candidates if _same_bits(each.source, source)), None)
             if weight is None:
                 in_place = cuda_torch.device_of(source) == device and source.is_contiguous()
                 in_place = in_place and source.data_ptr() % ALIGNMENT == 0
                 weight = DeviceWeight(source, source if in_place else cuda_torch.upload(source, device))
                 same_name.add(weight)
+                self._by_address[source.data_ptr(), device] = weight
             return weight
 
 
