@@ -18,8 +18,9 @@ from tritonexec.dynamo import nodes, notices
 from tritonexec.dynamo.context import Context
 from tritonexec.dynamo.segments import compile_graph
 from tritonexec.errors import Error
+from tritonexec.frontends.torch.disguise import ops_as_on_host
 from tritonexec.frontends.torch.encoders import dropping_padding
-from tritonexec.utils.compat import capture_stock_modules
+from tritonexec.utils.compat import capture_stock_modules, retry_dynamo_ops
 
 OPTIONS = ("precision", "tune", "dump", "fallback")
 
@@ -45,3 +46,4 @@ def backend(
 
 backend.reset = notices.reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
 nn.TransformerEncoder.forward = dropping_padding(capture_stock_modules(backend))  # type: ignore[method-assign]
+retry_dynamo_ops(backend, ops_as_on_host)

@@ -51,14 +51,9 @@ class Region:
             return region()._replay(unpack()(tensors))  # type: ignore[misc, union-attr]
 
         with self._blaming_nodes():
-            graph = from_torch(
+            return from_torch(
                 source, arguments.pack(args), arguments.dynamic_shapes, caller_guards_layouts=True
             )
-        elsewhere = [node for node in self.gm.graph.nodes if nodes.is_call(node) and self._is_elsewhere(node)]
-        if set(elsewhere) & set(self.results):
-            reason = f"its result is not on {self.context.device}, as the rest of the graph is"
-            raise Refused(reason, [nodes.problem(node, reason) for node in elsewhere])
-        return graph
 
     def compile(self, args: Sequence[Any], forms: Mapping[Slot, Form], graph: Graph | None = None) -> Version:
         graph = graph or self.trace(args, forms)
@@ -79,9 +74,6 @@ class Region:
             if results[at].ndim == len(order):
                 results[at] = results[at].permute(order)
         return results
-
-    def _is_elsewhere(self, node: fx.Node) -> bool:
-        return any(x.device != self.context.device for x in nodes.tensors(node))
 
     @contextlib.contextmanager
     def _blaming_nodes(self) -> Iterator[None]:
