@@ -32,6 +32,16 @@ def _typed_as_input(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return corrected
 
 
+def _with_integer_counts(unique: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch 2.11's fake kernel gives the positions and counts the dtype of the values."""
+
+    def corrected(*args: Any, **kwargs: Any) -> Any:
+        result = unique(*args, **kwargs)
+        return result if torch.is_tensor(result) else (result[0], *(each.long() for each in result[1:]))
+
+    return corrected
+
+
 def _interpolate(input: Tensor, **options: Any) -> Tensor:
     """CUDA's autocast resizes in float32, but the fake kernel never calls the op that it would cast."""
     is_widened = input.is_cuda and torch.is_autocast_enabled("cuda") and options["mode"] != "area"
@@ -73,6 +83,8 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.normal: _normal,
     F.huber_loss: _typed_as_input(F.huber_loss),
     F.soft_margin_loss: _typed_as_input(F.soft_margin_loss),
+    **{each: _with_integer_counts(each) for each in (torch.unique, torch.unique_consecutive)},
+    **{each: _with_integer_counts(each) for each in (Tensor.unique, Tensor.unique_consecutive)},
     F.interpolate: _interpolate,
     torch.addr: _addr,
     Tensor.addr: _addr,

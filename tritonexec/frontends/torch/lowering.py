@@ -167,7 +167,8 @@ class AtenLowering:
         follows_input = any(each.follows_input for each in operands)
 
         def alias(value: Value, fake: torch.Tensor, pick: Callable[[Any], Value]) -> Alias:
-            value = self.sizes.conform(value.to(fake.dtype), fake)
+            # Torch 2.11 gives the positions and counts of `unique` the dtype of its values.
+            value = self.sizes.conform(value if "unique" in name_of(op) else value.to(fake.dtype), fake)
             if not is_view:
                 return self.fresh(value, fake, follows_input)
             parent, old = operands[0], next(leaves(values, Value))
@@ -182,6 +183,8 @@ class AtenLowering:
             return alias(result, traced, lambda whole: whole)
         if "batch_norm" in name_of(op) or "unique" in name_of(op):  # They leave some results empty.
             result = [x.flatten()[:0] if _is_empty_vector(fake) else x for x, fake in zip(result, traced)]
+        if name_of(op) == "lstm" and traced[1].ndim != result[1].ndim:
+            result = result[:1]  # Torch 2.11 exports the final state with an axis too many.
         aliases = [
             alias(value, fake, lambda whole, at=at: whole[at])  # type: ignore[misc]
             for at, (value, fake) in enumerate(zip(result, traced))
