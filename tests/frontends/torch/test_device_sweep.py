@@ -19,7 +19,7 @@ from tritonexec.frontends.torch import from_torch
 
 pytestmark = [pytest.mark.long, pytest.mark.gpu]
 
-STRIDE = int(os.environ.get("DEVICE_SWEEP_STRIDE", 4))
+STRIDE = int(os.environ.get("DEVICE_SWEEP_STRIDE", 2))
 SAMPLES = 1
 PARTS = 8
 

@@ -13,6 +13,7 @@ import tritonexec as tx
 from tests.frontends.torch.checks import assert_same, on
 from tests.frontends.torch.test_side_effects import Holding
 from tritonexec.frontends.torch import from_torch
+from tritonexec.ir.graph import Graph
 
 gpu = pytest.mark.gpu
 BATCH = [{0: Dim("batch")}]
@@ -27,9 +28,20 @@ def moved(module, device):
 def listing(graph):
     """What a graph computes, without the names of its nodes."""
     numbers = {node: number for number, node in enumerate(graph.nodes)}
-    nodes = [(repr(x.op), str(x.type), [numbers[each] for each in x.inputs]) for x in graph.nodes]
+    nodes = [(spelled(x.op), str(x.type), [numbers[each] for each in x.inputs]) for x in graph.nodes]
     updates = [(numbers[each.target], numbers[each.value]) for each in graph.updates]
-    return nodes, [numbers[each.node] for each in graph.outputs], updates, graph.calling.guards
+    return (
+        nodes,
+        [numbers[each.node] for each in graph.outputs],
+        updates,
+        graph.calling and graph.calling.guards,
+    )
+
+
+def spelled(op):
+    """An op such as a loop holds graphs of its own."""
+    fields = (value for name, value in vars(op).items() if not torch.is_tensor(value))
+    return type(op), [listing(each) if isinstance(each, Graph) else repr(each) for each in fields]
 
 
 def assert_same_places(actual, expected):
