@@ -239,8 +239,10 @@ def relabel_fakes(
     write = field.fset if field else lambda x, device: x.__dict__.update(fake_device=device)
 
     def make(cls: Any, *args: Any, **kwargs: Any) -> FakeTensor:
-        if len(args) > 2:  # An op's result. A copy of a tensor gets its device by keyword, and keeps it.
+        if len(args) > 2:
             args = *args[:2], made(torch.device(args[2])), *args[3:]
+        elif "device" in kwargs:
+            kwargs["device"] = made(torch.device(kwargs["device"]))
         return new(cls, *args, **kwargs)
 
     stack = ExitStack()
