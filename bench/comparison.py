@@ -34,6 +34,8 @@ def compare(workload: str, runners: Sequence[str], device: str, small: bool) -> 
     runners = [name for name in runners if RUNNERS[name].suits(spec)]
     records: dict[str, Record] = {name: {"workload": workload, "runner": name} for name in runners}
     ready: dict[str, _Ready] = {}
+    sets = [make_inputs() for _ in range(INPUT_SETS)]  # None of them is the example that is compiled for.
+    answer = Answer(module, sets[0])  # Now, since its float32 copy may not fit beside the runners' copies.
 
     def prepare(name: str) -> None:
         with noting_failure(records[name]):
@@ -44,8 +46,6 @@ def compare(workload: str, runners: Sequence[str], device: str, small: bool) -> 
             prepare(name)
     yield TURN
 
-    sets = [make_inputs() for _ in range(INPUT_SETS)]  # None of them is the example that was compiled for.
-    answer = Answer(module, sets[0])
     shared: Record = {}
     if spec.memory_bound and not spec.weights:
         matrices = [each.weight for each in module.modules() if isinstance(each, nn.Linear)]

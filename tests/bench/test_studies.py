@@ -62,6 +62,17 @@ def test_a_tuner_runs_only_in_its_turn(device, monkeypatch):
     assert len(records_of(study)) == len(made) == 3
 
 
+def test_the_right_answer_is_found_before_any_runner_holds_memory(device, monkeypatch):
+    events = []
+    ours = replace(RUNNERS["tritonexec"], make=lambda module, *_: events.append("runner") or module)
+    monkeypatch.setitem(RUNNERS, "tritonexec", ours)
+    monkeypatch.setattr(
+        comparison, "Answer", lambda *arguments: events.append("answer") or Answer(*arguments)
+    )
+    assert records_of(comparison.compare("add_sub_4", ["tritonexec"], device, True))[0]["correct"]
+    assert events == ["answer", "runner"]
+
+
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.skipif(not shutil.which("g++"), reason="AOTInductor needs a C++ compiler")
