@@ -29,13 +29,14 @@ from bench.report import (
     format_record,
     format_report,
     has_figures,
+    is_our_model,
     is_peer,
     make_report,
     read_report,
     went_wrong,
 )
 from bench.runners import RUNNERS
-from bench.schedule import STUDIES, plan_jobs
+from bench.schedule import HEADLINES, STUDIES, plan_jobs
 from bench.worker import Record
 from bench.workloads import WORKLOADS
 from tritonexec.utils.atomic import write_atomically
@@ -80,7 +81,10 @@ def limits_of(options: argparse.Namespace) -> Limits:
     if options.device != "cuda":
         return Limits(options.jobs or 1, seconds=60 * (options.minutes or math.inf))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    processes = max(1, min(len(os.sched_getaffinity(0)) // 2, memory // HOST_BYTES_PER_PROCESS))
+    # More processes would slow the headlines down, and a container sees cores and memory that it may not use.
+    processes = max(
+        1, min(len(os.sched_getaffinity(0)) // 2, memory // HOST_BYTES_PER_PROCESS, len(HEADLINES))
+    )
     minutes = options.minutes or (math.inf if options.jobs else DEFAULT_MINUTES)
     return Limits(options.jobs or processes, torch.cuda.mem_get_info()[0] / 2**30, 60 * minutes)
 
@@ -109,8 +113,8 @@ def measure(options: argparse.Namespace) -> tuple[Report, list[Record]]:
     earlier, start = earlier_report(options), time.monotonic()
     if options.resumes:
         jobs = unfinished(jobs, earlier["records"]) or jobs
-    labels = {job.label for job in jobs}
-    kept, new = [each for each in earlier["records"] if each["job"] not in labels], list[Record]()
+    kept = [each for each in earlier["records"] if not any(job.replaces(each) for job in jobs)]
+    new: list[Record] = []
 
     def write(waiting: Sequence[Job]) -> Report:
         left = [job.labelled(job.subject | {"skipped": OUT_OF_TIME}) for job in waiting]
@@ -129,7 +133,21 @@ def measure(options: argparse.Namespace) -> tuple[Report, list[Record]]:
     print(
         f"Starting {len(jobs)} jobs. Results are written to {options.output} as they come.", file=sys.stderr
     )
-    return write(run_jobs(jobs, limits_of(options), options.output / "logs", note)), new
+    left = run_jobs(jobs, limits_of(options), options.output / "logs", note)
+    if len(left) == len(jobs):  # The same command would stop at the same place.
+        print("No job finished. Allow more --minutes.", file=sys.stderr)
+    elif left and options.resumes:
+        print("Run the same command again to go on.", file=sys.stderr)
+    return write(left), new
+
+
+def shortfall(options: argparse.Namespace, report: Report, new: Sequence[Record]) -> str | None:
+    """Why a run counts as failed although nothing went wrong in it."""
+    if not any(map(has_figures, new)):
+        return "Nothing was timed."
+    if options.resumes and not any(map(is_our_model, filter(has_figures, report["records"]))):
+        return "No model was timed under tritonexec."
+    return None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -149,14 +167,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if chart := draw(report):
         options.output.mkdir(parents=True, exist_ok=True)
         (options.output / "speedup.svg").write_text(chart, encoding="utf-8")
-    if (
-        options.show is None
-        and options.resumes
-        and any(each.get("skipped") == OUT_OF_TIME for each in report["records"])
-    ):
-        print("Run the same command again to go on.", file=sys.stderr)
-    if options.show is None and not any(map(has_figures, new)):
-        print("Nothing was timed. See the logs, or allow more --minutes.", file=sys.stderr)
+    if options.show is None and (problem := shortfall(options, report, new)):
+        print(f"{problem} The logs are in {options.output / 'logs'}.", file=sys.stderr)
         return 1
     return int(any(went_wrong(each) and not is_peer(each) for each in report["records"]))
 

@@ -34,11 +34,18 @@ class Job:
 
     @property
     def label(self) -> str:
-        parts = [each[0] if isinstance(each, list) else each for each in self.subject.values()]
+        parts = ["+".join(each) if isinstance(each, list) else each for each in self.subject.values()]
         return "-".join(map(str, [self.study.rpartition(".")[2], *parts]))
 
     def labelled(self, record: Record) -> Record:
         return {"study": self.study.rpartition(".")[2], **record, "job": self.label}
+
+    def replaces(self, record: Record) -> bool:
+        """Whether it measures again what `record` holds, which may come from another group of runners."""
+        has_runner = record.get("runner") in self.arguments.get("runners", ())
+        return record["job"] == self.label or (
+            has_runner and record.get("workload") == self.subject["workload"]
+        )
 
 
 @dataclass(frozen=True)

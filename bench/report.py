@@ -33,7 +33,7 @@ def make_report(records: Sequence[Record], device: str | None, small: bool, seco
         "cores": len(os.sched_getaffinity(0)),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "triton": metadata.version("triton"),
+        **{name: _version(name) for name in ("triton", "transformers", "torchao")},
         "tritonexec": tx.__version__,
         "sources": fingerprint([])["sources"],
         "device": device,
@@ -41,6 +41,10 @@ def make_report(records: Sequence[Record], device: str | None, small: bool, seco
     }
     rated = [_rated(each, records) for each in records]
     return {"version": VERSION, "machine": machine, "small": small, "seconds": seconds, "records": rated}
+
+
+def _version(package: str) -> str | None:
+    return next((each.version for each in metadata.distributions(name=package)), None)
 
 
 def read_report(path: Path) -> Report:
@@ -53,6 +57,11 @@ def read_report(path: Path) -> Report:
 def is_peer(record: Record) -> bool:
     names = record.get("runners", [record.get("runner")])
     return all(name in RUNNERS and RUNNERS[name].is_peer for name in names)
+
+
+def is_our_model(record: Record) -> bool:
+    is_workload = record["study"] in ("compare", "offline")
+    return is_workload and WORKLOADS[record["workload"]].is_model and not is_peer(record)
 
 
 def went_wrong(record: Record) -> bool:

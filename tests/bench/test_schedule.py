@@ -118,6 +118,55 @@ def test_a_second_run_goes_on_where_the_first_stopped(tmp_path, monkeypatch):
     assert finishing(1) == 0 and started[-1] == started[0]
 
 
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """Runs the command as far as one job past the headlines. Returns its status and records."""
+
+    done = len(HEADLINES) + 1
+
+    def bench(*arguments, outcome=lambda *_: {"us": 1.0}):
+        def run_jobs(planned, limits, logs, note):
+            for job in planned[:done]:
+                for runner in job.arguments.get("runners", ()):
+                    subject = {"workload": job.arguments["workload"], "runner": runner}
+                    note(job.labelled(subject | outcome(*subject.values())), [])
+            return planned[done:]
+
+        monkeypatch.setattr(command, "run_jobs", run_jobs)
+        status = command.main([*arguments, "--interpret", "--output", str(tmp_path)])
+        return status, json.loads((tmp_path / "report.json").read_text())["records"]
+
+    return bench
+
+
+@pytest.mark.parametrize("peers_fit", [False, True])
+def test_a_default_run_fails_if_it_timed_no_model(bench, peers_fit, capsys):
+    def outcome(workload, runner):
+        fits = not WORKLOADS[workload].is_model or (peers_fit and RUNNERS[runner].is_peer)
+        return {"us": 1.0} if fits else {"skipped": "it does not fit"}
+
+    assert bench(outcome=outcome)[0] == 1
+    assert "No model was timed" in capsys.readouterr().err
+    assert bench("rope", outcome=outcome)[0] == 0
+
+
+def test_a_run_of_some_runners_neither_hides_the_others_nor_doubles_a_row(bench):
+    some = "vit_1", "--runners", "eager", "tritonexec"
+    for arguments in (some, (), some, ("vit_1", "--runners", "tritonexec")):
+        status, records = bench(*arguments)
+        rows = [each["runner"] for each in records if "us" in each and each["workload"] == "vit_1"]
+        assert status == 0 and len(rows) == len(set(rows))
+    assert set(QUICK) <= set(rows)
+
+
+def test_models_that_failed_for_lack_of_a_package_are_tried_again_once_it_is_there(bench, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("bench.report._version", lambda package: None if package == "transformers" else "1")
+        assert bench(outcome=lambda *_: {"failure": "ModuleNotFoundError"})[0] == 1
+    monkeypatch.setattr("bench.report._version", lambda package: "1")
+    assert bench()[0] == 0
+
+
 @pytest.mark.long
 def test_a_rehearsal_checks_answers_and_times_nothing(gpu, tmp_path, capsys):
     assert command.main(["bert_1x128", "--runners", *QUICK, "--output", str(tmp_path)]) == 0
