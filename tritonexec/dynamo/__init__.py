@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from tritonexec.dynamo import nodes, notices
+from tritonexec.dynamo import nodes, notices, spoilt
 from tritonexec.dynamo.context import Context
 from tritonexec.dynamo.segments import compile_graph
 from tritonexec.errors import Error
@@ -44,6 +44,11 @@ def backend(
     return compile_graph(gm, Context(nodes.device_of(gm), settings, fallback))
 
 
-backend.reset = notices.reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
+def _reset() -> None:
+    notices.reset()
+    spoilt.reset()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
 nn.TransformerEncoder.forward = dropping_padding(capture_stock_modules(backend))  # type: ignore[method-assign]
 retry_dynamo_ops(backend, ops_as_on_host)

@@ -14,7 +14,7 @@ from torch import fx
 from torch.fx import traceback as fx_traceback
 
 from tritonexec import api
-from tritonexec.dynamo import gradients, nodes
+from tritonexec.dynamo import gradients, nodes, spoilt
 from tritonexec.dynamo.arguments import Arguments, Form, Slot, memory_order
 from tritonexec.dynamo.context import Context, Refused
 from tritonexec.errors import BindingError, Error
@@ -23,6 +23,7 @@ from tritonexec.frontends.torch import from_torch
 from tritonexec.frontends.torch.walking import TAG, UnsupportedOpsError, target_name
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.symbolic.indices import inverse_order
+from tritonexec.runtime.faults import OutOfRangeError
 from tritonexec.utils.reporting import only_our_errors
 
 _MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as", "to")
@@ -184,6 +185,7 @@ class Version:
         )
 
     def _run(self, args: Sequence[Any]) -> list[Any]:
+        spoilt.refuse(args)
         tensors = self.arguments.pack(args)
         self.ex._draw_seed()  # So `torch.manual_seed` repeats a call, as it does in eager torch.
         try:
@@ -192,6 +194,11 @@ class Version:
             # Arguments overlap, or a measured size is not what the trace assumed. Dynamo guards on neither.
             # Nothing is written yet, so the graph can be cut.
             raise Refused(str(error)) from error
+        except OutOfRangeError as error:
+            if not self.written:
+                raise
+            spoilt.note((args[at] for at in self.written), str(error))
+            raise OutOfRangeError(f"{error}. {spoilt.ADVICE}") from None
         for at, order in self._orders.items():
             if results[at].ndim == len(order):
                 results[at] = results[at].permute(order)

@@ -121,6 +121,11 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def write_count(tensor: torch.Tensor) -> int | None:
+    """How often a tensor or its views have been written. Torch does not count for an inference tensor."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def uncompiled(source: Any) -> Any:
     """The module that `torch.compile` wrapped, or else `source` itself."""
     return getattr(source, "_orig_mod", source) if isinstance(source, nn.Module) else source
@@ -192,6 +197,20 @@ def intercept_data(
 
     getter, setter = either(read, original.__get__), either(assign, original.__set__)
     return _patch(torch.Tensor, "data", property(getter, setter))
+
+
+def intercept_class(
+    cls: type, applies: Callable[[FrameType], bool], other: Callable[[Any], type]
+) -> AbstractContextManager[Any]:
+    """Makes `isinstance` take each instance for an `other` too, for the callers that `applies` picks."""
+    thread = threading.get_ident()
+
+    def attribute(instance: Any, name: str) -> Any:
+        if name == "__class__" and threading.get_ident() == thread and applies(_caller()):
+            return other(instance)
+        return object.__getattribute__(instance, name)
+
+    return _patch(cls, "__getattribute__", attribute)
 
 
 def observe_fake_ops(observe: Callable[[OpOverload, Any, Any, Any], None]) -> AbstractContextManager[Any]:

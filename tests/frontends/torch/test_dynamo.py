@@ -390,3 +390,26 @@ def test_other_backends_still_leave_recurrent_layers_alone():
     graphs = []
     torch.compile(nn.GRU(2, 2), backend=lambda gm, _: graphs.append(gm) or gm.forward)(torch.ones(3, 2))
     assert not graphs
+
+
+def test_a_buffer_that_a_failed_run_wrote_is_refused_until_it_is_restored(device):
+    class Product(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(3, 2)
+            self.register_buffer("total", torch.ones(2))
+
+        def forward(self, i):
+            return self.total.mul_(self.table(i)[0]) + 1
+
+    model = Product().to(device)
+    eager, compiled = copy.deepcopy(model), torch.compile(model, backend=backend)
+    good, bad = torch.tensor([1], device=device), torch.tensor([7], device=device)
+    with torch.no_grad():
+        with pytest.raises(IndexError, match="set them anew"):
+            compiled(bad).cpu()
+            compiled(good)  # A GPU's fault is raised by the next call.
+        with pytest.raises(tx.Error, match="an earlier run failed"):
+            compiled(good)
+        model.load_state_dict(eager.state_dict())
+        assert_same(compiled(good), eager(good))
