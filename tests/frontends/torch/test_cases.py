@@ -368,3 +368,30 @@ def test_a_case_may_wait_for_a_size(device):
     ex = tx.compile(function, (torch.randn(4, 32),), dynamic_shapes=ROWS, device=device)
     check_rows(ex, function, device, 7, 3)
     check_rows(pickle.loads(pickle.dumps(ex)), function, device, 1, 7)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda x: x.sum() * 2 if x.shape[0] > 0 else x.sum() + 3,
+        lambda x: x.sum() * 2 if x.numel() else x.sum() + 3,
+        lambda x: x.sum() + (3 if 0 in x.shape else 2),
+        lambda x: x.sum() / max(x.shape[0], 1),
+        lambda x: x.sum() + min(1, x.shape[0]),
+    ],
+)
+def test_a_test_for_an_empty_tensor_is_followed(device, source, tmp_path):
+    ex = tx.compile(source, (torch.randn(3, 32),), device=device, dynamic_shapes=[{0: Dim("n", min=0)}])
+    ex.save(tmp_path / "program.tx")
+    for each in (ex, tx.load(tmp_path / "program.tx", device)):
+        check_rows(each, source, device, 0, 1, 5)
+
+
+def test_a_dynamic_size_is_an_int_to_isinstance(device):
+    def source(x):
+        n = x.shape[0]
+        return x * n if isinstance(n, int) and isinstance(n / 2, float) else x
+
+    ex = tx.compile(source, (torch.randn(3, 32),), device=device, dynamic_shapes=ROWS)
+    check_rows(ex, source, device, 2, 5)
+    assert count_cases(ex) == 1

@@ -35,8 +35,8 @@ class _Call:
 
 
 class Recording(TorchFunctionMode):
-    def __init__(self, inspect: Callable[[Any], None]) -> None:
-        """`inspect` gets the result of each call."""
+    def __init__(self, inspect: Callable[[Any, Any, Any], None]) -> None:
+        """`inspect` gets the function, the positional arguments and the result of each call."""
         super().__init__()
         self._inspect = inspect
         self.calls: list[_Call] = []
@@ -57,7 +57,7 @@ class Recording(TorchFunctionMode):
             self.is_in_call = False
         if any(isinstance(x, torch.fx.GraphModule) for x in args) or layouts != [*map(layout_of, written)]:
             self.can_replay = False
-        self._inspect(result)
+        self._inspect(func, args, result)
         self.calls.append(_Call(func, arguments, _unshared(result)))
         return result
 

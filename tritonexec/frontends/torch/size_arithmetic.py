@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -14,6 +15,8 @@ from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER
 from tritonexec.utils import compat
 
 Method = Callable[..., Any]
+
+_TRACING_PACKAGES = {"torch", "tritonexec", "sympy", *sys.stdlib_module_names}
 
 
 @contextlib.contextmanager
@@ -42,7 +45,17 @@ def python_arithmetic() -> Iterator[None]:
         for cls, own in by_class.items():
             for name, ours in own.items():
                 stack.enter_context(compat.intercept(cls, name, for_the_source(ours)))
+        for cls in (torch.SymInt, torch.SymFloat, torch.SymBool):
+            stack.enter_context(compat.intercept_class(cls, _is_source, lambda x: x.node.pytype))
         yield
+
+
+def _is_source(caller: FrameType) -> bool:
+    """Not torch, nor what works on its behalf. `abc` only passes on its caller's `isinstance`."""
+    while caller.f_back and caller.f_globals.get("__name__") == "abc":
+        caller = caller.f_back
+    package = caller.f_globals.get("__name__", "").partition(".")[0]
+    return package not in _TRACING_PACKAGES
 
 
 def _round(_: Method, n: Any, digits: int | None = None) -> Any:

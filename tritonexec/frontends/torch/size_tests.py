@@ -3,7 +3,7 @@
 Torch assumes that a dynamic size is at least 2, so it settles `if n > 1` with no guard, and then accepts 1
 all the same. Here every test that the source makes is a guard. Most tests of 1 change nothing, as in
 `is_causal = n > 1 and mask is None`, so the source is replayed with those sizes at 1, and the guard admits
-them if it makes the same calls.
+them if it makes the same calls. A test that comes out otherwise at 0, which sympy settles, is a guard too.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 import os
 import re
 import traceback
@@ -54,6 +55,9 @@ _STRIDE_FRAMES = 12  # How far up from a test such a function can be.
 _NUMBER_FILES = (torch.__file__, sym_node.__file__, size_arithmetic.__file__)
 _MIN_MAX = "_tensor_min_max"
 
+_COMPARISONS = {f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_EXTREMES = {torch.sym_max: max, torch.sym_min: min}
+
 Axis = tuple[int, int]  # An input's position, and one of its axes.
 Shapes = tuple[tuple[int, ...], ...]
 Call = Callable[[AbstractContextManager[Any]], Outcome]
@@ -71,14 +75,16 @@ class SizeTests:
     """Watches one export."""
 
     def __init__(self, axes: Sequence[Axes]) -> None:
-        self.other_shapes: list[Shapes] = []  # With sizes of 1 at which the source does something else.
+        self.other_shapes: list[Shapes] = []  # With sizes of 0 or 1 at which the source does otherwise.
         self.fixed: dict[Axis, str] = {}  # The sizes that the source has tied to a number, and where.
-        self._axes, self._recording = axes, Recording(self._limit_terms)
+        self._axes, self._recording = axes, Recording(self._note_call)
         self._shape_env: Any = None
         self._symbols: dict[Axis, Any] = {}  # As they were before any guard.
         self._tests: dict[Any, None] = {}  # The source's conditions, each as it came out.
         self._inner: set[Any] = set()  # Those made inside a torch call, which a replay does not repeat.
         self._torchs: list[Any] = []  # Torch's own guards.
+        self._may_be_zero: set[Any] = set()  # The symbols that the user lets be 0, until a test rules it out.
+        self._above_zero: list[Any] = []
 
     def run(self, call: Call, tensors: Sequence[torch.Tensor]) -> Outcome:
         """Calls the source. `call` does that inside the given mode, and undoes what the source changes."""
@@ -88,11 +94,19 @@ class SizeTests:
         keys = ((at, axis) for at, axes in enumerate(self._axes) for axis in axes)
         sizes: dict[Axis, Any] = {(at, axis): tensors[at].shape[axis] for at, axis in keys}
         self._symbols = {key: n.node.expr for key, n in sizes.items() if isinstance(n, torch.SymInt)}
-        with _deciding(self._note_test), compat.intercept(ShapeEnv, "evaluate_expr", self._note_number):
+        self._may_be_zero = {n for (at, axis), n in self._symbols.items() if self._axes[at][axis].min == 0}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_deciding(self._note_test))
+            stack.enter_context(compat.intercept(ShapeEnv, "evaluate_expr", self._note_number))
+            for name, function in _COMPARISONS.items() if self._may_be_zero else ():
+                stack.enter_context(
+                    compat.intercept(torch.SymInt, name, functools.partial(self._note_comparison, function))
+                )
             outcome = call(self._recording)
         # Export refuses a guard on a named size unless it can prove it, so it is shown none.
         self._torchs, shape_env.guards[:] = list(filter(_may_matter, shape_env.guards)), []
         self._admit_ones(call, outcome, tensors)
+        self.other_shapes += [self._shapes_at_zero(symbol, tensors) for symbol in self._above_zero]
         return outcome
 
     def guards(self) -> tuple[Formula, ...]:
@@ -101,7 +115,50 @@ class SizeTests:
             return ()
         self._shape_env.guards[:0] = self._torchs
         conditions = map(self._shape_env.replace, [*self._tests, *(each.expr for each in self._torchs)])
-        return tuple(of_sympy(each) for each in dict.fromkeys(conditions) if _is_about_inputs(each))
+        positive = filter(_is_about_inputs, map(self._shape_env.replace, self._above_zero))
+        return (
+            *(of_sympy(each) for each in dict.fromkeys(conditions) if _is_about_inputs(each)),
+            *((">", of_sympy(each), 0) for each in dict.fromkeys(positive)),
+        )
+
+    def _note_call(self, function: Any, operands: Sequence[Any], result: Any) -> None:
+        self._limit_terms(result)
+        if function in _EXTREMES:
+            self._note_zeros(_EXTREMES[function], operands, result)
+
+    def _note_comparison(self, function: Any, method: Any, frame: FrameType, *operands: Any) -> Any:
+        result = method(*operands)
+        if not _asker(frame).f_code.co_filename.startswith(_OWN_FOLDERS):
+            self._note_zeros(function, operands, result)
+        return result
+
+    def _note_zeros(self, function: Any, operands: Sequence[Any], result: Any) -> None:
+        """Rules out each 0 at which `function` has another result: to sympy, `max(n, 1)` is `n`."""
+        if not all(isinstance(x, (int, float, *SYMBOLIC)) for x in (result, *operands)):
+            return
+        expressions = [
+            sympy.sympify(x.node.expr if isinstance(x, SYMBOLIC) else x) for x in (result, *operands)
+        ]
+        used = {symbol for each in expressions for symbol in each.free_symbols}
+        example = self._shape_env.backed_var_to_val
+        for symbol in sorted(self._may_be_zero & used, key=str) if used <= example.keys() else ():
+            with contextlib.suppress(ArithmeticError, AssertionError, TypeError):  # A divisor has become 0.
+                torchs, *values = (each.xreplace({**example, symbol: sympy.S.Zero}) for each in expressions)
+                if torchs != function(*values):
+                    self._may_be_zero.remove(symbol)
+                    self._above_zero.append(symbol)
+
+    def _shapes_at_zero(self, symbol: Any, tensors: Sequence[torch.Tensor]) -> Shapes:
+        """Until the export ends, torch has a symbol for each of the axes that share a name."""
+        names = {
+            (at, axis): getattr(self._axes[at][axis], "__name__", n)
+            for (at, axis), n in self._symbols.items()
+        }
+        name = next(names[key] for key, n in self._symbols.items() if n == symbol)
+        return tuple(
+            tuple(0 if names.get((at, axis)) == name else _hint(n) for axis, n in enumerate(x.shape))
+            for at, x in enumerate(tensors)
+        )
 
     def _note_test(self, decide: Callable[[], bool], condition: Any, frame: FrameType) -> bool:
         outcome, file = decide(), frame.f_code.co_filename
@@ -193,8 +250,8 @@ class _Path:
             with compat.unseen_by_export(), shape_env.suppress_guards(), contextlib.ExitStack() as stack:
                 stack.enter_context(_deciding(self._decide))
                 stack.enter_context(compat.intercept(ShapeEnv, "evaluate_expr", self._refuse_other_guards))
-                for name in ("eq", "ne", "lt", "le", "gt", "ge"):
-                    stack.enter_context(compat.intercept(torch.SymInt, f"__{name}__", self._compare))
+                for name in _COMPARISONS:
+                    stack.enter_context(compat.intercept(torch.SymInt, name, self._compare))
                 second = call(replay)
         except (Diverged, Exception):
             return False
@@ -271,17 +328,24 @@ def _deciding(decide: Callable[[Callable[[], bool], Any, FrameType], bool]) -> I
     """Gives each branch on a size to `decide`, with torch's own decision, the condition and the caller."""
 
     def as_bool(_: Any, frame: FrameType, test: torch.SymBool) -> bool:
-        while frame.f_back and (
-            frame.f_code.co_filename in _NUMBER_FILES or frame.f_code.co_name == _MIN_MAX
-        ):
-            frame = compat.past_patches(frame.f_back)
-        return decide(test.node.bool_, test.node.expr, frame)
+        return decide(test.node.bool_, test.node.expr, _asker(frame))
 
     with (
         compat.intercept(torch.SymBool, "__bool__", as_bool),
         compat.intercept(torch.SymBool, "__int__", lambda *args: int(as_bool(*args))),
     ):
         yield
+
+
+def _asker(frame: FrameType) -> FrameType:
+    """The frame whose test this one makes."""
+    while frame.f_back and (frame.f_code.co_filename in _NUMBER_FILES or frame.f_code.co_name == _MIN_MAX):
+        frame = compat.past_patches(frame.f_back)
+    return frame
+
+
+def _hint(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint
 
 
 def _failing(tests: Iterable[Any], sizes: dict[Any, Any]) -> list[Any]:
