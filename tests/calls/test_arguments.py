@@ -166,6 +166,58 @@ def test_it_is_served_if_the_test_changes_nothing_or_is_a_librarys_shortcut(devi
         assert_same(tx.compile(source, (x, x), device=device)(x, x), source(x, x))
 
 
+@pytest.mark.parametrize(
+    "source", [lambda x, at: x * 2 if isinstance(at, list) else x * 3, lambda x, at: x[at] * 2]
+)
+@pytest.mark.parametrize(("own", "other"), [(list, tuple), (tuple, list)])
+def test_a_tuple_for_a_list_is_refused_if_the_source_tells_them_apart(source, own, other, device, tmp_path):
+    x = torch.randn(2, 3, device=device)
+    for ex in with_copies(tx.compile(source, (x, own([1, 0])), device=device), tmp_path, device):
+        assert_same(ex(x, own([1, 0])), source(x, own([1, 0])))
+        with pytest.raises(tx.BindingError, match="tells lists from tuples"):
+            ex(x, other([1, 0]))
+
+
+def test_a_tuple_for_a_list_is_served_where_the_source_takes_both(device):
+    def source(either, exact):
+        return torch.cat(either) * (2 if isinstance(exact, list) else 3)
+
+    x = torch.randn(2, device=device)
+    ex = tx.compile(source, ([x, x], [x]), device=device)
+    assert_same(ex((x, -x), [x]), source((x, -x), [x]))
+
+
+def test_an_object_whose_class_overrides_a_method_is_refused(device):
+    class Doubling:
+        def __init__(self, x):
+            self.x = x
+
+        def scaled(self):
+            return self.x * 2
+
+    class Tripling(Doubling):
+        def scaled(self):
+            return self.x * 3
+
+    x = torch.randn(2, device=device)
+    ex = tx.compile(lambda box: box.scaled(), (Doubling(x),), device=device)
+    assert_same(ex(type("Renamed", (Doubling,), {})(x)), x * 2)
+    with pytest.raises(tx.BindingError, match="another 'scaled'"):
+        ex(Tripling(x))
+
+
+def test_requires_grad_is_refused_only_if_it_changes_the_result(device, tmp_path):
+    x = torch.randn(2, device=device)
+    wanting = x.clone().requires_grad_()
+    ex = tx.compile(lambda x: x * 2 if x.requires_grad else x * 3, (x,), device=device)
+    for each in with_copies(ex, tmp_path, device):
+        assert_same(each(x), x * 3)
+        with torch.no_grad(), pytest.raises(tx.BindingError, match="requires a gradient"):
+            each(wanting)
+    ex = tx.compile(lambda x: (x.detach() if x.requires_grad else x) * 3, (x,), device=device)
+    assert_same(ex(wanting), x * 3)
+
+
 def write_then_read(a, b):
     a.add_(1)
     return b * 1

@@ -32,6 +32,7 @@ class CallSignature:
     refused_autocasts: tuple[str, ...] = ()  # Under autocast to these dtypes, the source computes otherwise.
     distinct: tuple[tuple[int, ...], ...] = ()  # Groups of inputs of which no two may be the same object.
     positional: int | None = None  # The most arguments that may go by position, if the example skipped one.
+    refuses_grad: bool = False  # Whether the source computes otherwise for inputs that require a gradient.
 
     @cached_property
     def is_flat(self) -> bool:
@@ -97,7 +98,18 @@ class CallSignature:
                 found = guards.spell_sizes(guard, sizes)
                 raise BindingError(f"the traced graph holds only where {guards.spell(guard)}, got {found}")
 
-    def check_distinct(self, inputs: Sequence[Any], labels: Sequence[str]) -> None:
+    @property
+    def sees_objects(self) -> bool:
+        """Whether the source asks its tensors for more than their types, layouts and values."""
+        return bool(self.distinct) or self.refuses_grad
+
+    def check_objects(self, inputs: Sequence[Any], labels: Sequence[str]) -> None:
+        for x, label in zip(inputs, labels) if self.refuses_grad else ():
+            if getattr(x, "requires_grad", False):
+                raise BindingError(
+                    f"{label} requires a gradient, which changes what the source computes, and an executor "
+                    "is only for inference: pass it with `.detach()`"
+                )
         for group in self.distinct:
             first: dict[int, int] = {}
             for at in group:
@@ -121,7 +133,9 @@ class CallSignature:
         """Whether it holds anything that a reader of the JSON format's version 3 would overlook."""
         trees = self.result, *(tree for _, tree in self.parameters)
         parts = (part for tree in trees for _, part in tree.parts())
-        return bool(self._premises_to_json()) or any(part.is_ordered or part.device for part in parts)
+        return bool(self._premises_to_json()) or any(
+            part.is_ordered or part.is_exact or part.device for part in parts
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -137,7 +151,7 @@ class CallSignature:
         with_fields(data, "the call signature", parameters=list[tuple[str, Any]], result=Any, guards=list)
         with_fields(data, "the call signature", required=names, keywords=names, refused_autocasts=names)
         with_fields(data, "the call signature", layouts=list | None, positional=int | None)
-        with_fields(data, "the call signature", distinct=list[list[int]] | None)
+        with_fields(data, "the call signature", distinct=list[list[int]] | None, refuses_grad=bool | None)
         signature = CallSignature(
             tuple((name, TreeSpec.from_json(tree)) for name, tree in data["parameters"]),
             TreeSpec.from_json(data.get("result")),
@@ -149,6 +163,7 @@ class CallSignature:
             tuple(data.get("refused_autocasts") or ()),
             tuple(map(tuple, data.get("distinct") or ())),
             data.get("positional"),
+            bool(data.get("refuses_grad")),
         )
         positions = [*(rule.position for rule in signature.layouts), *itertools.chain(*signature.distinct)]
         if not all(0 <= at < signature.input_count for at in positions) or (signature.positional or 0) < 0:
@@ -164,6 +179,7 @@ class CallSignature:
             "refused_autocasts": list(self.refused_autocasts),
             "distinct": list(map(list, self.distinct)),
             "positional": self.positional,
+            "refuses_grad": self.refuses_grad or None,
         }
         return {key: value for key, value in premises.items() if value not in ([], None)}
 

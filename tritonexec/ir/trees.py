@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import inspect
 import re
 import sys
 from collections import OrderedDict
@@ -52,6 +53,9 @@ class TreeSpec:
     known_class: type | None = field(default=None, compare=False)
     contents: Any = field(default=None, compare=False)  # Of a constant, which its owner may edit later.
     is_ordered: bool = False  # Of a dict, if what the source computes depends on the order of its keys.
+    is_exact: bool = (
+        False  # Of a list or a tuple, if the source computes otherwise with the other of the two.
+    )
     device: str = ""  # Of a result that the source moves off its usual device, as with `.cpu()`.
 
     @staticmethod
@@ -85,6 +89,15 @@ class TreeSpec:
         """This tree, in which the `chosen` dicts match only those with their keys in the same order."""
         children = tuple(x.with_ordered(chosen, (*path, key)) for key, x in zip(self.keys, self.children))
         return dataclasses.replace(self, children=children, is_ordered=path in chosen)
+
+    @property
+    def is_plain_sequence(self) -> bool:
+        return self.kind in ("list", "tuple") and not self.class_name
+
+    def map_sequences(self, change: Callable[[TreeSpec], TreeSpec]) -> TreeSpec:
+        """This tree, with `change` applied to each plain list and tuple."""
+        tree = dataclasses.replace(self, children=tuple(x.map_sequences(change) for x in self.children))
+        return change(tree) if self.is_plain_sequence else tree
 
     def build(self, leaves: Iterator[Any]) -> Any:
         if self.kind == "tensor":
@@ -138,6 +151,13 @@ class TreeSpec:
                 got = "" if kind == "constant" else f" of {len(items) if kind in _SEQUENCES else list(items)}"
                 found = type(value).__name__ + got
                 raise BindingError(f"{where}: expected a {self.kind} of {wanted}, got a {found}")
+            if self.is_exact and (kind == "list") != (self.kind == "list"):
+                raise BindingError(
+                    f"the source tells lists from tuples, and {where} was a {self.kind} at compile time, but "
+                    f"got a {type(value).__name__}: pass a {self.kind}, or compile again"
+                )
+            if self.known_class and type(value) is not self.known_class and kind in ("object", "record"):
+                _check_members(where, self.known_class, type(value), items)
             if self.is_ordered:
                 check_order(f"the keys of {where}", self.keys, list(items))
             for key, child in zip(self.keys, self.children):
@@ -153,6 +173,8 @@ class TreeSpec:
             data["keys"] = [_constant_to_json(key) for key in self.keys]
         if self.is_ordered:
             data["ordered"] = True
+        if self.is_exact:
+            data["exact"] = True
         return data | ({"class": self.class_name} if self.class_name else {})
 
     @staticmethod
@@ -171,8 +193,12 @@ class TreeSpec:
         keys = tuple(range(len(children)) if given is None else map(_constant_from_json, given))
         if len(set(keys)) != len(children) or len(keys) != len(children):
             raise GraphError("a structure's keys do not match its items")
-        name, is_ordered = str(data.get("class", "")), bool(data.get("ordered"))
-        return TreeSpec(data["kind"], children, keys, None, name, is_ordered=is_ordered)
+        name, is_ordered, is_exact = (
+            str(data.get("class", "")),
+            bool(data.get("ordered")),
+            bool(data.get("exact")),
+        )
+        return TreeSpec(data["kind"], children, keys, None, name, is_ordered=is_ordered, is_exact=is_exact)
 
 
 def check_order(what: str, expected: Sequence[Any], found: Sequence[Any]) -> None:
@@ -181,6 +207,18 @@ def check_order(what: str, expected: Sequence[Any], found: Sequence[Any]) -> Non
             f"the source's result depends on the order of {what}, which was {list(expected)} at compile "
             f"time, but got {list(found)}: keep that order, or compile again"
         )
+
+
+def _check_members(where: str, traced: type, given: type, fields: Collection[Any]) -> None:
+    """Another class may stand in for the example's, unless it has its own version of a method or constant."""
+    for name in dir(traced):
+        if not name.startswith("__") and name not in fields:
+            member = inspect.getattr_static(traced, name)
+            if inspect.getattr_static(given, name, member) is not member:
+                raise BindingError(
+                    f"{where} was a {traced.__name__} at compile time, but got a {given.__name__}, which has "
+                    f"another {name!r}: compile again"
+                )
 
 
 def is_array(value: Any) -> bool:

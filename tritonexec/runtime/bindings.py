@@ -163,7 +163,7 @@ class Bindings:
         slots = self._required_inputs(range(first))
         inputs, copies_inputs = [*(slot.given.tensor for slot in slots), *sized.extra_inputs], False
         if sized.calling:
-            sized.calling.check_distinct([slot.given.value for slot in slots], self._inputs.labels)
+            sized.calling.check_objects([slot.given.value for slot in slots], self._inputs.labels)
         for rule in sized.layouts:
             slot = slots[rule.position]
             if slot.key is not None and not slot.is_parameter and slot.given.is_copied_by_source(rule):

@@ -46,7 +46,7 @@ class Calls:
             torch.device(cuda_torch.torch_name(engine.program.options.device)).type,
         )
         self._autocasts = calling if calling and calling.refused_autocasts else None
-        self._distinct = calling if calling and calling.distinct else None
+        self._objects = calling if calling and calling.sees_objects else None
 
     def by_position(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The graph's inputs in order, from arguments given by position and by name."""
@@ -67,11 +67,11 @@ class Calls:
         return self.by_position(args, kwargs) if calling is None else calling.flatten(args, kwargs)
 
     def find(self, given: Sequence[Any]) -> FastPath | None:
-        """The guard of the last call fails under another autocast or on a repeated tensor, and leads here."""
+        """The last call's guard fails on another autocast, a repeated tensor or `requires_grad`."""
         if self._autocasts:
             self._autocasts.check_autocast(self._device_type)
-        if self._distinct:
-            self._distinct.check_distinct(given, self._inputs.labels)
+        if self._objects:
+            self._objects.check_objects(given, self._inputs.labels)
         fast_path = self._fast_paths.get(signature(given))
         if fast_path is not None and fast_path is self.last:
             # Its guard failed on something that does not matter here, such as grad mode.

@@ -170,3 +170,23 @@ def test_a_program_keeps_the_autocast_that_it_was_exported_under(device):
     with torch.no_grad(), torch.autocast(device, torch.float16):
         program, expected = torch.export.export(copy.deepcopy(model), (x,)), model(x)
     assert_same(tx.compile(program, device=device)(x), expected)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda x: x * (2 if torch.is_autocast_enabled(x.device.type) else 3),
+        lambda x: F.interpolate(x, scale_factor=2.0, mode="linear"),
+    ],
+)
+def test_a_call_under_autocast_is_refused_wherever_eager_torch_differs(device, source):
+    x = torch.randn(1, 1, 4, device=device).half()
+    ex, plain = tx.compile(source, (x,), device=device), source(x)
+    with torch.autocast(device, torch.float16):
+        expected = source(x)
+        if expected.dtype == plain.dtype and torch.equal(expected, plain):  # A CPU resizes in any type.
+            assert_same(ex(x), expected)
+        else:
+            with pytest.raises(tx.BindingError, match="under float16 autocast"):
+                ex(x)
+        assert_same(tx.compile(source, (x,), device=device)(x), expected)

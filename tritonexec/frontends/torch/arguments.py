@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tritonexec.errors import BindingError, GraphError, UnsupportedError
 from tritonexec.frontends.torch.failures import blaming_the_source
 from tritonexec.ir.trees import Path, TreeSpec, is_array
 from tritonexec.ir.types import TensorType
+from tritonexec.runtime.tensors import adopt
 
 Axes = dict[int, Dim]  # The dynamic axes of one tensor.
 Reordering = Callable[[Sequence[Any]], Sequence[Any]]
@@ -31,6 +32,8 @@ class Variation:
     strides: Mapping[int, Sequence[int]] = field(default_factory=dict)  # By the input's position.
     orders: Mapping[Path, Reordering] = field(default_factory=dict)  # Of the keys, by the dict's path.
     twins: Mapping[int, int] = field(default_factory=dict)  # Inputs that are the same object as another.
+    swapped: Collection[str] = ()  # The parameters in which each list is a tuple, and each tuple a list.
+    requires_grad: bool = False  # Whether the float tensors do.
     is_trial: bool = False  # An earlier trace has given the source's warnings, and had its outside effects.
 
 
@@ -82,15 +85,19 @@ class Arguments:
     def stand_ins(self) -> list[torch.Tensor]:
         """Tensors of the examples' types that alias nothing, and have no memory."""
         likes, strides = map(meta_like, self.examples, self.names), self.variation.strides
-        return [
+        tensors = (
             x.new_empty_strided(x.shape, strides[at]) if at in strides else x.new_empty(x.shape)
             for at, x in enumerate(likes)
-        ]
+        )
+        return [x.requires_grad_(self.variation.requires_grad and x.is_floating_point()) for x in tensors]
 
     def values(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """The arguments by name, in the order of the call, with `tensors` in place of the examples'."""
         leaves = (tensors[self.variation.twins.get(at, at)] for at in range(len(tensors)))
-        values = {name: tree.build(leaves) for name, tree in self.parameters}
+        values = {
+            name: (tree.map_sequences(_swapped) if name in self.variation.swapped else tree).build(leaves)
+            for name, tree in self.parameters
+        }
         for path, reorder in self.variation.orders.items():
             table: Any = values
             for key in path:
@@ -167,7 +174,7 @@ def meta_like(example: Any, name: str) -> torch.Tensor:
         if isinstance(example, np.ndarray):
             dtype = vars(torch)[example.dtype.name]
         else:
-            example = example if torch.is_tensor(example) else torch.from_dlpack(example)
+            example = example if torch.is_tensor(example) else adopt(example, f"input {name!r}").tensor
             dtype = example.dtype
         if torch.is_tensor(example) and (example.layout != torch.strided or example.is_nested):
             raise UnsupportedError("sparse and nested tensors are not supported")
@@ -180,6 +187,10 @@ def meta_like(example: Any, name: str) -> torch.Tensor:
     if min(strides, default=0) < 0:  # Torch has no such tensor, and a call makes a dense copy of the array.
         return torch.empty(tuple(example.shape), dtype=dtype, device="meta")
     return torch.empty_strided(tuple(example.shape), strides, dtype=dtype, device="meta")
+
+
+def _swapped(sequence: TreeSpec) -> TreeSpec:
+    return replace(sequence, kind="list" if sequence.kind == "tuple" else "tuple")
 
 
 def _member(container: Any, key: Any) -> Any:

@@ -122,12 +122,19 @@ def _differing(module: fx.GraphModule, around: State) -> tuple[str, ...]:
         try:
             return any(
                 _target_dtype(call, {**other, **blocks}) != _target_dtype(call, {**around, **blocks})
+                or _is_widened_resize(call, {**other, **blocks})
                 for call, blocks in kinds.values()
             )
         except Exception:  # Autocast refuses some ops, and some mixtures of the half types.
             return True
 
     return tuple(dtype_name(dtype) for dtype in HALVES if differs(dtype))
+
+
+def _is_widened_resize(call: Call, state: State) -> bool:
+    """CUDA's autocast resizes in float32, but the op of `F.interpolate` hides the one that it casts."""
+    is_resize = "upsample_" in call.op.name() and state.get("cuda") is not None
+    return is_resize and any(x.is_cuda and x.dtype in HALVES for x in call.floats)
 
 
 def _inferred(module: fx.GraphModule) -> State:

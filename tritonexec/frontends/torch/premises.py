@@ -1,4 +1,4 @@
-"""Finds what a trace relies on in its example, by tracing again with other layouts, orders and identities.
+"""Finds what a trace relies on in its example, by tracing again with other layouts, orders and the like.
 
 Where a trial gives another graph, the call signature gets a rule, and a call that breaks it is refused.
 """
@@ -22,16 +22,17 @@ from tritonexec.frontends.torch.arguments import KEYWORDS, Arguments, Reordering
 from tritonexec.frontends.torch.contiguity import failing_shapes
 from tritonexec.frontends.torch.exported import Exported, user_inputs
 from tritonexec.frontends.torch.formulas import of_sympy
-from tritonexec.frontends.torch.identities import may_test_identity
 from tritonexec.frontends.torch.importer import import_graph
+from tritonexec.frontends.torch.own_code import OwnCode
 from tritonexec.frontends.torch.size_tests import blaming
 from tritonexec.frontends.torch.strides import Suspicion, examine
 from tritonexec.frontends.torch.tracing import trace
 from tritonexec.ir.equivalence import Computation, Numbering
 from tritonexec.ir.graph import Graph
 from tritonexec.ir.premises import CONTIGUOUS, LayoutRule, Pattern, pattern_of
-from tritonexec.ir.trees import Path
-from tritonexec.utils import compat
+from tritonexec.ir.trees import Path, TreeSpec
+from tritonexec.ir.types import HALVES, dtype_name
+from tritonexec.utils import autocast, compat
 from tritonexec.utils.reporting import only_our_errors
 
 Strides = Mapping[int, Sequence[int]]  # By the input's position. An input that is left out is contiguous.
@@ -47,13 +48,17 @@ def capture(
     trials = _Trials(source, example_inputs, dynamic_shapes, device_names)
     kept, layouts = trials.settle_layouts(trials.first())
     ordered, arguments = trials.ordered_dicts(kept), trials.arguments
+    trees = {name: tree.with_ordered(ordered, (name,)) for name, tree in arguments.parameters}
+    trees |= {name: trees[name].map_sequences(_exact) for name in trials.exact_sequences(kept)}
     graph = _signed(
         kept.graph,
-        parameters=tuple((name, tree.with_ordered(ordered, (name,))) for name, tree in arguments.parameters),
+        parameters=tuple(trees.items()),
         required=arguments.required,
         keywords=arguments.keywords if KEYWORDS in ordered else (),
         layouts=layouts,
         distinct=trials.distinct_inputs(kept),
+        refuses_grad=trials.sees_requires_grad(kept),
+        refused_autocasts=trials.refused_autocasts(kept),
         positional=trials.positional_limit(),
     )
     return kept.exported, graph
@@ -106,7 +111,14 @@ class _Trace:
         for path, x in self.exported.calling.result.parts():
             keys = frozenset(x.keys) if x.kind == "dict" and not x.class_name else x.keys
             number = next(outputs) if x.kind in ("tensor", "number") else None
-            parts[path] = x.kind, x.class_name, x.device, keys, repr(x.value), number
+            parts[path] = (
+                "list" if x.is_plain_sequence else x.kind,
+                x.class_name,
+                x.device,
+                keys,
+                repr(x.value),
+                number,
+            )
         return parts, self.computation.measures
 
     def writes_missing_from(self, other: _Trace | None) -> frozenset[int | str] | None:
@@ -125,6 +137,7 @@ class _Trials:
         self._numbering = Numbering()
         self._source = compat.uncompiled(source)
         self.arguments = Arguments.bind(self._source, example_inputs)
+        self._own_code = OwnCode(self._source)
         self._examples = list(map(meta_like, self.arguments.examples, self.arguments.names))
         self._own_strides = {at: x.stride() for at, x in enumerate(self._examples) if not x.is_contiguous()}
 
@@ -167,11 +180,8 @@ class _Trials:
 
         @functools.cache
         def matter(*paths: Path) -> bool:
-            for reorder in _REORDERINGS[: max(len(keys[path]) for path in paths) - 1]:
-                other = self._trial(Variation(kept.strides, dict.fromkeys(paths, reorder)))
-                if kept.writes_missing_from(other) != frozenset() or _guards(other) != _guards(kept):
-                    return True
-            return False
+            reorderings = _REORDERINGS[: max(len(keys[path]) for path in paths) - 1]
+            return any(self._differs(kept, orders=dict.fromkeys(paths, each)) for each in reorderings)
 
         # Any two dicts are apart in some group, since `zip(a.values(), b.values())` survives reordering both.
         candidates = [path for path in keys if len(keys[path]) > 1]
@@ -193,7 +203,28 @@ class _Trials:
             other = self._trial(Variation(kept.strides, twins=twins))
             return dataclasses.replace(kept, twins=twins).writes_missing_from(other) != frozenset()
 
-        return tuple(filter(matters, groups)) if groups and may_test_identity(self._source) else ()
+        return tuple(filter(matters, groups)) if groups and self._own_code.may_test_identity() else ()
+
+    def exact_sequences(self, kept: _Trace) -> list[str]:
+        """The parameters in which a list may not stand for a tuple, nor a tuple for a list."""
+        names = [name for name, tree in self.arguments.parameters if tree.map_sequences(_exact) != tree]
+        if not (names and self._differs(kept, swapped=names)):
+            return []
+        return [name for name in names if len(names) > 1 and self._differs(kept, swapped=[name])] or names
+
+    def sees_requires_grad(self, kept: _Trace) -> bool:
+        return self._own_code.mentions("requires_grad") and self._differs(kept, requires_grad=True)
+
+    def refused_autocasts(self, kept: _Trace) -> tuple[str, ...]:
+        """Those that cast other ops, and those for which the source itself does otherwise."""
+        assert kept.graph.calling is not None
+        refused = list(kept.graph.calling.refused_autocasts)
+        if self._own_code.mentions("is_autocast") or self._own_code.mentions("get_autocast"):
+            for dtype in (x for x in HALVES if dtype_name(x) not in refused):
+                if dtype not in (around := autocast.current()).values():
+                    with autocast.entered(dict.fromkeys(around or autocast.DEVICE_TYPES, dtype)):
+                        refused += [dtype_name(dtype)] if self._differs(kept) else []
+        return tuple(refused)
 
     def positional_limit(self) -> int | None:
         """How many arguments may go by position, if the source would give the next to another parameter."""
@@ -231,6 +262,11 @@ class _Trials:
             return pattern_of(self._examples[at]) if at in each.strides else CONTIGUOUS
 
         return _rules(found, {at: [pattern(at, each) for each in traces] for at in found})
+
+    def _differs(self, kept: _Trace, **changes: Any) -> bool:
+        """Whether the source does otherwise with these fields of a `Variation`."""
+        other = self._trial(Variation(kept.strides, **changes))
+        return kept.writes_missing_from(other) != frozenset() or _guards(other) != _guards(kept)
 
     def _trace(self, variation: Variation) -> _Trace:
         exported = trace(*self._given, variation)
@@ -287,6 +323,10 @@ def _at_example_sizes(fake: torch.Tensor) -> torch.Tensor:
         [n if isinstance(n, int) else n.node.hint or 1 for n in x] for x in (fake.shape, fake.stride())
     )
     return torch.empty_strided(shape, strides, device="meta")
+
+
+def _exact(sequence: TreeSpec) -> TreeSpec:
+    return dataclasses.replace(sequence, is_exact=True)
 
 
 def _guards(each: _Trace | None) -> Hashable:

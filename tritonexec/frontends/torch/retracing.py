@@ -292,7 +292,8 @@ def _needs_of(calling: CallSignature) -> set[Any]:
     """What an executor checks of each call against its first case alone."""
     parts = (each for name, tree in calling.parameters for each in tree.parts((name,)))
     return {
-        *(path for path, part in parts if part.is_ordered),
+        *(path for path, part in parts if part.is_ordered or part.is_exact),
+        *(["requires_grad"] if calling.refuses_grad else []),
         *calling.distinct,
         *calling.keywords,
         *calling.refused_autocasts,

@@ -1,0 +1,48 @@
+"""Which questions a source may ask that no tracer can see, judged by its bytecode.
+
+Only the caller's own code counts. Libraries ask them to take shortcuts, as `MultiheadAttention` does.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import itertools
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from tritonexec.frontends.torch.owners import Owners
+from tritonexec.frontends.torch.snapshot import INSTALLED_FOLDERS, Snapshot
+
+# These load a constant, a sentinel or a class, where a test of two tensors needs variables.
+_FIXED_OPERANDS = ("LOAD_CONST", "LOAD_GLOBAL")
+
+
+class OwnCode:
+    def __init__(self, source: Any) -> None:
+        functions = Snapshot(Owners.of(source).modules.items(), [("", source)]).functions
+        codes = (x.__code__ for x in functions if not x.__code__.co_filename.startswith(INSTALLED_FOLDERS))
+        self._codes = [each for code in codes for each in _with_nested(code)]
+
+    def may_test_identity(self) -> bool:
+        """Whether it may test that two of its tensors are one object."""
+        return any(map(_tests_identity, self._codes))
+
+    def mentions(self, part: str) -> bool:
+        """Whether it names an attribute or a global that has `part` in its name."""
+        return any(part in name for code in self._codes for name in code.co_names)
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in filter(inspect.iscode, code.co_consts):
+        yield from _with_nested(each)
+
+
+def _tests_identity(code: CodeType) -> bool:
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        calls_id = (step.opname, step.argval) == ("LOAD_GLOBAL", "id")
+        if calls_id or (step.opname == "IS_OP" and before.opname not in _FIXED_OPERANDS):
+            return True
+    return False
