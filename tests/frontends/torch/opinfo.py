@@ -22,9 +22,12 @@ ONLY_SHRUNK += ("bucketize", "searchsorted", "nn.functional.embedding_bag")
 
 def all_ops():
     """Imported late: it takes seconds, and the everyday suite collects the tests that use it too."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as table
 
-    return {op.full_name: op for op in op_db if not op.name.startswith("jiterator")}  # Those compile CUDA.
+    # The table seeds each random op inside the call, and a source that does so is refused.
+    table.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    ops = (op for op in table.op_db if not op.name.startswith("jiterator"))  # Those compile CUDA.
+    return {op.full_name: op for op in ops}
 
 
 def is_elementwise(op):

@@ -371,3 +371,28 @@ def notices_a_longer_input(self, x):
 def test_an_earlier_calls_size_that_reaches_a_result_is_refused(step):
     with refused("held"):
         from_torch(Holding(step, held=0), (torch.ones(4),), [{0: Dim("n", min=2)}])
+
+
+def test_a_source_that_seeds_torch_is_refused_if_it_draws(device):
+    def source(x, draws, seed=torch.manual_seed):
+        seed(0)
+        return x + torch.randn_like(x) if draws else torch.nn.functional.dropout(x * 2, training=False)
+
+    x = torch.randn(3)
+    with pytest.raises(tx.UnsupportedError, match="seeds torch's generator"):
+        tx.compile(source, (x, True), device=device)
+    check_calls(tx.compile(source, (x, False), device=device), source, [(x, False)], device)
+
+
+def test_a_local_array_that_torch_has_written_may_be_read_only_through_its_tensor(device):
+    def source(x, reads_array):
+        array = np.ones(3, np.float32)
+        before = float(array.sum())
+        tensor = torch.from_numpy(array)
+        tensor[1:].add_(x[1:].cpu())
+        return tensor.to(x.device) * (float(array.sum()) if reads_array else before)
+
+    x = torch.randn(3)
+    with pytest.raises(tx.UnsupportedError, match="then reads the array"):
+        tx.compile(source, (x, True), device=device)
+    check_calls(tx.compile(source, (x, False), device=device), source, [(x, False), (-x, False)], device)

@@ -34,6 +34,7 @@ class Variation:
     twins: Mapping[int, int] = field(default_factory=dict)  # Inputs that are the same object as another.
     swapped: Collection[str] = ()  # The parameters in which each list is a tuple, and each tuple a list.
     requires_grad: bool = False  # Whether the float tensors do.
+    scrambles_arrays: bool = False  # Whether a NumPy array gets other values when torch writes to it.
     is_trial: bool = False  # An earlier trace has given the source's warnings, and had its outside effects.
 
 

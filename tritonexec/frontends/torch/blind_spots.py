@@ -23,18 +23,36 @@ TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 @contextlib.contextmanager
-def watched(calls: list[OpCall]) -> Iterator[None]:
-    """Surrounds a call of the source, and appends its ops to `calls`."""
-    literals = []
+def watched(calls: list[OpCall], scrambles_arrays: bool = False) -> Iterator[None]:
+    """Surrounds a call of the source, and appends its ops to `calls`.
+
+    Fake ops write nothing. With `scrambles_arrays`, an array that one would write has other values after it.
+    """
+    literals, scrambled = [], dict[int, torch.Tensor]()
+
+    def flip(x: torch.Tensor) -> None:
+        _memory(x)[:] ^= 0x55
 
     def note(*parts: Any) -> None:
         if not (call := OpCall(*parts)).is_query:
             calls.append(call)
         if call.literal is not None and call.literal.is_cpu:
             literals.append((call.literal, bytes_of(call.literal)))
+        for x in written_arrays(calls) if scrambles_arrays and call.written else ():
+            if id(x) not in scrambled:
+                flip(scrambled.setdefault(id(x), x))
 
-    with _traceable_data(), compat.fake_all_arithmetic(), compat.observe_fake_ops(note), padding_dropped():
-        yield
+    try:
+        with (
+            _traceable_data(),
+            compat.fake_all_arithmetic(),
+            compat.observe_fake_ops(note),
+            padding_dropped(),
+        ):
+            yield
+    finally:
+        for x in scrambled.values():
+            flip(x)
     # A tensor made from a NumPy array shares its memory, so the trace would keep only its final values.
     if any(bytes_of(literal) != first_seen for literal, first_seen in literals):
         raise UnsupportedError("the source edits a NumPy array after making a tensor of it: copy it first")
@@ -48,6 +66,12 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
     return _memory(tensor).tobytes()
 
 
+def written_arrays(calls: Sequence[OpCall]) -> list[torch.Tensor]:
+    """The tensors that the calls make on the memory of NumPy arrays, and write to."""
+    literals = _on_arrays(calls)
+    return written_among(literals, calls) if literals else []
+
+
 def changes_through_memory(
     calls: Sequence[OpCall], changes: Sequence[Change], snapshot: Snapshot, weights: Iterable[tuple[str, Any]]
 ) -> list[Change]:
@@ -55,7 +79,7 @@ def changes_through_memory(
 
     A graph has a copy of each such tensor, so a write that must reach another tensor is refused.
     """
-    literals = [call.literal for call in calls if call.literal is not None and _is_borrowed(call.literal)]
+    literals = _on_arrays(calls)
     kept = [(name, x) for name, x in weights if _is_borrowed(x)]
     for change in (each for each in changes if isinstance(each.container, np.ndarray)):
         for name, x in kept:
@@ -78,6 +102,10 @@ def changes_through_memory(
         for name, array in snapshot.arrays
         if any(np.may_share_memory(array, _memory(x)) for x in written)
     ]
+
+
+def _on_arrays(calls: Sequence[OpCall]) -> list[torch.Tensor]:
+    return [call.literal for call in calls if call.literal is not None and _is_borrowed(call.literal)]
 
 
 def _is_borrowed(tensor: torch.Tensor) -> bool:

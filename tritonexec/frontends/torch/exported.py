@@ -45,6 +45,8 @@ class Exported:
     # The inputs' shapes, with sizes of 1, at which the source does something that this trace does not.
     other_shapes: tuple[tuple[tuple[int, ...], ...], ...] = ()
     fixed_sizes: Mapping[Any, str] = field(default_factory=dict)  # The line that needed each as a number.
+    is_seeded: bool = False  # Whether the source seeds torch's generators.
+    writes_arrays: bool = False  # Whether torch's ops write to the memory of a NumPy array.
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:

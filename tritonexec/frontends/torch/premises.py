@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from tritonexec.errors import Error
+from tritonexec.errors import Error, UnsupportedError
 from tritonexec.frontends.torch.arguments import KEYWORDS, Arguments, Reordering, Variation, meta_like
 from tritonexec.frontends.torch.contiguity import failing_shapes
 from tritonexec.frontends.torch.exported import Exported, user_inputs
@@ -28,8 +28,9 @@ from tritonexec.frontends.torch.size_tests import blaming
 from tritonexec.frontends.torch.strides import Suspicion, examine
 from tritonexec.frontends.torch.tracing import trace
 from tritonexec.ir.equivalence import Computation, Numbering
-from tritonexec.ir.graph import Graph
+from tritonexec.ir.graph import Graph, Stored
 from tritonexec.ir.premises import CONTIGUOUS, LayoutRule, Pattern, pattern_of
+from tritonexec.ir.primitives.philox import STREAM
 from tritonexec.ir.trees import Path, TreeSpec
 from tritonexec.ir.types import HALVES, dtype_name
 from tritonexec.utils import autocast, compat
@@ -47,6 +48,7 @@ def capture(
     """The trace that serves the example, and its graph, whose signature says which other calls it serves."""
     trials = _Trials(source, example_inputs, dynamic_shapes, device_names)
     kept, layouts = trials.settle_layouts(trials.first())
+    trials.refuse_unseen_effects(kept)
     ordered, arguments = trials.ordered_dicts(kept), trials.arguments
     trees = {name: tree.with_ordered(ordered, (name,)) for name, tree in arguments.parameters}
     trees |= {name: trees[name].map_sequences(_exact) for name in trials.exact_sequences(kept)}
@@ -137,9 +139,12 @@ class _Trials:
         self._numbering = Numbering()
         self._source = compat.uncompiled(source)
         self.arguments = Arguments.bind(self._source, example_inputs)
-        self._own_code = OwnCode(self._source)
         self._examples = list(map(meta_like, self.arguments.examples, self.arguments.names))
         self._own_strides = {at: x.stride() for at, x in enumerate(self._examples) if not x.is_contiguous()}
+
+    @cached_property
+    def _own_code(self) -> OwnCode:
+        return OwnCode(self._source)
 
     def first(self) -> _Trace:
         """On contiguous tensors if possible: every view works on those, and their strides need no guards."""
@@ -167,6 +172,20 @@ class _Trials:
         if first.writes_missing_from(as_given) == frozenset():
             return first, self._as_traced(found, first, as_given)
         return as_given, self._as_traced(found | as_given.suspects, as_given)
+
+    def refuse_unseen_effects(self, kept: _Trace) -> None:
+        stored = (node.op.name for node in kept.graph.nodes if isinstance(node.op, Stored))
+        if kept.exported.is_seeded and STREAM in stored:
+            raise UnsupportedError(
+                "the source seeds torch's generator and draws random numbers, so each call would draw the "
+                "same ones, but a compiled graph has a stream of its own: call `ex.seed` before each run "
+                "instead, or draw the numbers once and keep them in a buffer"
+            )
+        if kept.exported.writes_arrays and self._differs(kept, scrambles_arrays=True):
+            raise UnsupportedError(
+                "the source writes to a tensor on a NumPy array's memory, and then reads the array. A "
+                "compiled graph would not pass the write on: read the tensor instead"
+            )
 
     def ordered_dicts(self, kept: _Trace) -> list[Path]:
         """The dicts whose order matters."""

@@ -42,6 +42,7 @@ class Outcome:
     calls: Sequence[OpCall]
     volatile: Sequence[str]  # The clocks and sources of entropy that it could reach.
     outside_effects: Sequence[Callable[[], object]]  # To repeat those that were undone.
+    writes_arrays: bool  # Whether torch's ops wrote to the memory of a NumPy array.
 
     @property
     def state(self) -> list[Change]:

@@ -19,7 +19,12 @@ from torch.export import Dim, ExportedProgram
 from tritonexec.errors import GraphError, UnsupportedError
 from tritonexec.frontends.torch import constants, devices, disguise, failures, overrides, replay, size_tests
 from tritonexec.frontends.torch.arguments import Arguments, Axes, Variation, distinct
-from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER, changes_through_memory, watched
+from tritonexec.frontends.torch.blind_spots import (
+    TORCH_FOLDER,
+    changes_through_memory,
+    watched,
+    written_arrays,
+)
 from tritonexec.frontends.torch.constants import Constants
 from tritonexec.frontends.torch.dynamic_shapes import given_names
 from tritonexec.frontends.torch.exported import Exported, user_inputs
@@ -89,6 +94,21 @@ class _Watch:
         self.weights = [(name, x) for name, x in before.tensors if has_identity(x) and not x.is_meta]
         self.constants = Constants(self.weights, self.calls)
         self.moves = devices.MovesToHost()
+        self.is_seeded = False
+
+    @contextlib.contextmanager
+    def noting_seeds(self) -> Iterator[None]:
+        """`torch.manual_seed` calls one of these, by whatever name the source has imported it."""
+
+        def note(seed: Callable[..., None], _: Any, *args: Any, **kwargs: Any) -> None:
+            self.is_seeded = True
+            seed(*args, **kwargs)
+
+        with (
+            compat.intercept(torch.cuda, "manual_seed_all", note),
+            compat.intercept(torch.cuda, "manual_seed", note),
+        ):
+            yield
 
 
 @dataclass(frozen=True)
@@ -148,6 +168,8 @@ class _Tracer:
             {names[key]: x for key, x in baked.items() if key in names} | self.owners.by_every_name(),
             other_shapes=tuple(tests.other_shapes),
             fixed_sizes=tests.fixed,
+            is_seeded=watch.is_seeded,
+            writes_arrays=outcome.writes_arrays,
         )
 
     def _judge(self, outcome: Outcome, placement: Sequence[torch.device]) -> Verdict:
@@ -203,7 +225,8 @@ class _Tracer:
         items, start = list(values.items()), len(watch.calls)
         with (
             compat.watch_threads() as is_only_thread,
-            watched(watch.calls),
+            watched(watch.calls, self.arguments.variation.scrambles_arrays),
+            watch.noting_seeds(),
             watch.constants.deciding_branches(),
             python_arithmetic(),
             overrides.Overrides(self.backends_off, watch.constants.tolist),
@@ -228,7 +251,9 @@ class _Tracer:
         effects = snapshot.outside_effects() if is_only_thread() else []
         calls, changes = watch.calls[start:], snapshot.changes(is_only_thread())
         changes += changes_through_memory(calls, changes, snapshot, watch.weights)
-        return Outcome(tree, results, changes, reached, calls, snapshot.volatile, effects)
+        return Outcome(
+            tree, results, changes, reached, calls, snapshot.volatile, effects, bool(written_arrays(calls))
+        )
 
 
 def _snapshot(source: Any, owners: Owners, arguments: dict[str, Any]) -> Snapshot:
