@@ -57,9 +57,11 @@ class Arguments:
         values, variadic = _by_name(signature, args, kwargs)
         examples: list[Any] = []
         parameters = tuple((name, TreeSpec.of(value, examples)) for name, value in values.items())
-        return Arguments(
-            parameters, len(args), tuple(examples), variadic, signature, variation or Variation()
+        tensors = tuple(  # A DLPack producer need have no attribute, not even a shape.
+            x if isinstance(x, torch.Tensor | np.ndarray) else adopt(x, f"input {name!r}").tensor
+            for x, name in zip(examples, input_names(parameters))
         )
+        return Arguments(parameters, len(args), tensors, variadic, signature, variation or Variation())
 
     @property
     def names(self) -> list[str]:
@@ -172,11 +174,7 @@ def distinct(names: Iterable[str]) -> list[str]:
 def meta_like(example: Any, name: str) -> torch.Tensor:
     """A tensor of the example's type and strides that has no memory."""
     try:
-        if isinstance(example, np.ndarray):
-            dtype = vars(torch)[example.dtype.name]
-        else:
-            example = example if torch.is_tensor(example) else adopt(example, f"input {name!r}").tensor
-            dtype = example.dtype
+        dtype = vars(torch)[example.dtype.name] if isinstance(example, np.ndarray) else example.dtype
         if torch.is_tensor(example) and (example.layout != torch.strided or example.is_nested):
             raise UnsupportedError("sparse and nested tensors are not supported")
         TensorType(tuple(example.shape), dtype)
