@@ -2,6 +2,7 @@
 
 import pickle
 from collections import OrderedDict, namedtuple
+from dataclasses import make_dataclass
 from functools import partial
 from itertools import permutations
 from types import SimpleNamespace
@@ -164,6 +165,18 @@ def test_it_is_served_if_the_test_changes_nothing_or_is_a_librarys_shortcut(devi
     x, attention = torch.randn(2, 4), torch.nn.MultiheadAttention(4, 1).eval()
     for source in (lambda a, b: a - b * (type(a) is type(b)), lambda a, b: attention(a, b, b)[0]):
         assert_same(tx.compile(source, (x, x), device=device)(x, x), source(x, x))
+
+
+def test_a_dataclass_among_the_settings_costs_no_further_trace(device, capsys):
+    settings = make_dataclass("Settings", ["gain"])(2.0)
+
+    def source(a, b):
+        print("traced")
+        return a - b * settings.gain
+
+    x = torch.randn(2)
+    assert_same(tx.compile(source, (x, x), device=device)(x, x), -x)
+    assert capsys.readouterr().out == "traced\n"
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,10 @@ class OwnCode:
 
     def may_test_identity(self) -> bool:
         """Whether it may test that two of its tensors are one object."""
-        return any(map(_tests_identity, self._codes))
+        codes = (
+            code for code in self._codes if code.co_name != "__eq__"
+        )  # Each dataclass has one with `is`.
+        return any(map(_tests_identity, codes))
 
     def mentions(self, part: str) -> bool:
         """Whether it names an attribute or a global that has `part` in its name."""
