@@ -291,7 +291,7 @@ class AtenLowering:
 
 
 def _assert(condition: Value, message: str) -> None:
-    check(condition, f"the assertion {message!r} failed")
+    check(condition, f"the assertion {message!r} failed" if message else "an assertion failed")
 
 
 def _is_empty_vector(fake: torch.Tensor) -> bool:

@@ -109,13 +109,16 @@ class _Setting:
 
     def trace(self, source: Any, parameters: Parameters, shapes: Sequence[Shape]) -> tuple[Exported, Member]:
         """A case that serves `shapes`. Its sizes stay dynamic if the source allows that."""
-        try:
-            exported, graph = self._capture_at(source, parameters, shapes, is_dynamic=True)
-            _check_shapes(graph, shapes)
-        except Error:
-            exported, graph = self._capture_at(source, parameters, shapes, is_dynamic=False)
+
+        def case(is_dynamic: bool) -> tuple[Exported, Member]:
+            exported, graph = self._capture_at(source, parameters, shapes, is_dynamic)
             _check_shapes(graph, shapes)  # Fake tensors let some errors pass, such as the `min` of nothing.
-        return exported, Member(**fields_of(self._like_the_first(graph)), premise=_NO_PREMISE)
+            return exported, Member(**fields_of(self._like_the_first(graph)), premise=_NO_PREMISE)
+
+        try:
+            return case(is_dynamic=True)
+        except Error:
+            return case(is_dynamic=False)
 
     def _capture_at(
         self, source: Any, parameters: Parameters, shapes: Sequence[Shape], is_dynamic: bool
