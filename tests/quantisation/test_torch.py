@@ -41,6 +41,14 @@ def test_torchao(config, rows, dtype, device):
     assert ex.plan.arena_bytes <= rows * 2048 + 2048
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_torchao_model_on_the_gpu(config, device):
+    model, x = quantised(config), torch.randn(24, 128)
+    expected = model(x)
+    assert_near(tx.compile(model.to(device), (x.to(device),))(x.to(device)), expected, 1e-4)
+
+
 def test_torchao_multiplies_bytes_on_tensor_cores():
     assert integer_products(quantised("int8 products"), torch.randn(32, 128)) == [True, True]
 

@@ -53,7 +53,7 @@ def beside_a_truth(x):
 
 
 def raises(ex, x, device):
-    with pytest.raises(tx.Error, match=r"the assertion .* failed"):
+    with pytest.raises(tx.Error, match=r"(the assertion .+|an assertion) failed"):
         ex(*on(device, (x,)))
         ex.synchronize()
 

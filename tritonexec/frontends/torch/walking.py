@@ -68,6 +68,13 @@ def source_lines(node: fx.Node) -> list[str]:
     return [f"{file}:{line}" for file, line in frames]
 
 
+def _is_int_mm(op: Any, dtype: torch.dtype, *operands: Any) -> bool:
+    """Whether these arguments of `out_dtype` are torchao's way to multiply int8 matrices on a GPU."""
+    return (op, dtype) == (torch.ops.aten.mm.default, torch.int32) and all(
+        x.dtype == torch.int8 for x in operands
+    )
+
+
 class _Lost:
     """In place of a tensor that no graph can hold, for its dtype or for a size that depends on data."""
 
@@ -144,14 +151,17 @@ class Walker:
                 return self._cond(traced, *args)
             if name == "while_loop":
                 return self._while_loop(traced, *args)
-            if not isinstance(node.target, OpOverload):
+            op = node.target
+            if name == "out_dtype" and _is_int_mm(*map_arg(node.args, lambda each: each.meta["val"])):
+                op, args = torch.ops.aten._int_mm.default, args[2:]
+            if not isinstance(op, OpOverload):
                 raise UnsupportedError("")
-            with self.g.on(self._device(node)), self.g.origin(name_of(node.target), node.name):
+            with self.g.on(self._device(node)), self.g.origin(name_of(op), node.name):
                 if node.name.startswith("copy__default") and not node.users:
                     # Export's form of `self.buffer = new`, which leaves the old tensor as it was.
                     self.assignments.append(args)
                     return args[0]
-                return autocast.lower(self.lowering, self._autocast, node.target, args, kwargs, traced)
+                return autocast.lower(self.lowering, self._autocast, op, args, kwargs, traced)
         except DataDependentSize as error:
             if _makes_size(node) or not self._has_lost_a_size:
                 self._note(node, blame.reason(error))
