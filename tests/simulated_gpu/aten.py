@@ -26,8 +26,8 @@ TAKE_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
 def _batch_norm(x, weight, bias, mean, variance, training, momentum, epsilon):
-    y, *statistics = aten.native_batch_norm(x, weight, bias, mean, variance, training, momentum, epsilon)
-    return y, *(each if training else each[:0] for each in statistics), x.new_empty(0, dtype=torch.uint8)
+    results = aten.native_batch_norm(x, weight, bias, mean, variance, training, momentum, epsilon)
+    return *results, x.new_empty(0, dtype=torch.uint8)
 
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
@@ -123,7 +123,8 @@ def _launch(machine, op, compute, *args, **kwargs):
 
         def work(stream):
             for target, result in zip(targets, _tensors(call() if is_captured else computed)):
-                if target.data_ptr() != result.data_ptr():
+                # The CPU leaves some results empty that `meta` does not, such as a batch norm's statistics.
+                if result.numel() and target.data_ptr() != result.data_ptr():
                     target.copy_(result)
             for block in reads + writes:
                 machine.touch(stream, block, block in writes)
