@@ -229,7 +229,7 @@ def _decode(small: bool, **sizes: int) -> Built:
     )
 
 
-_DECODER_GIB = 2.9
+_DECODER_GIB = 3.1
 
 
 def _streaming(make: Callable[[bool], Built], gib: float = 0.6) -> Workload:

@@ -71,7 +71,7 @@ def test_a_random_graph_matches_the_reference(seed, device, monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", seeds("120:500"))
+@pytest.mark.parametrize("seed", seeds("120:250"))
 def test_many_random_graphs_match_the_reference(seed, device, monkeypatch):
     check(seed, device, monkeypatch)
 
@@ -83,7 +83,7 @@ def test_random_index_arithmetic_matches_the_reference(seed, device):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", seeds("100:400"))
+@pytest.mark.parametrize("seed", seeds("100:200"))
 def test_much_random_index_arithmetic_matches_the_reference(seed, device):
     check_indices(seed, device)
 

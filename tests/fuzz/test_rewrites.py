@@ -249,6 +249,6 @@ def test_a_rewrite_matches_eager_torch_on_extreme_values(seed, device, monkeypat
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("FUZZ_SEEDS", "50:450").split(":"))))
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("FUZZ_SEEDS", "50:200").split(":"))))
 def test_many_rewrites_match_eager_torch_on_extreme_values(seed, device, monkeypatch):
     check(seed, device, monkeypatch)

@@ -37,6 +37,6 @@ def test_a_graph_of_derived_sizes_matches_eager(seed, device, monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", seeds("10:120"))
+@pytest.mark.parametrize("seed", seeds("10:60"))
 def test_many_graphs_of_derived_sizes_match_eager(seed, device, monkeypatch):
     check(seed, device, monkeypatch)

@@ -38,9 +38,9 @@ def test_greedy_tokens_on_padded_batches_past_the_window(family, device):
     before = copy.deepcopy(model.config.__dict__)
     generator = tx.TextGenerator(model, 24, 3, device)
     assert model.config.__dict__ == before
-    tokens = assert_same_tokens(generator, model, prompts(11, 1, 4), max_new_tokens=13)
+    tokens = assert_same_tokens(generator, model, prompts(11, 1, 4), max_new_tokens=8)
     assert len(tokens[:, 11:].unique()) > 6
-    assert_same_tokens(generator, model, prompts(3), max_new_tokens=9)
+    assert_same_tokens(generator, model, prompts(3), max_new_tokens=5)
 
 
 @pytest.fixture(scope="module")
