@@ -61,7 +61,7 @@ def emulate(monkeypatch, target):
         return compile_plan(graph, options, *layouts)
 
     def run(stepper, launch):
-        if launch.binary is None:  # The host's share of a plan for a fake GPU.
+        if launch.binary is None:  # The host's share of a plan for a simulated GPU.
             return interpret(stepper, launch)
 
         def argument(value, kind="i64"):

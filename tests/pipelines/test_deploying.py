@@ -1,4 +1,4 @@
-"""Pipelines and families are built, saved and loaded, and then run on a fake GPU without compiling."""
+"""Pipelines and families are built, saved and loaded, and run on the simulated GPU without compiling."""
 
 from pathlib import Path
 

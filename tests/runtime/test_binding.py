@@ -1,4 +1,4 @@
-"""The binding rules, on this machine's device and on a fake GPU."""
+"""The binding rules."""
 
 import gc
 import weakref

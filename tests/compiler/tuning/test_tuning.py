@@ -10,7 +10,7 @@ X, W = torch.randint(-2, 3, (70, 96)).float(), torch.randint(-2, 3, (96, 80)).fl
 
 @pytest.fixture
 def tuner(gpu, monkeypatch, tmp_path):
-    """A fake GPU on which the smallest tiles take the least time. Gives the list of what was timed."""
+    """A simulated GPU on which the smallest tiles take the least time. Gives the list of what was timed."""
     monkeypatch.setenv("TRITONEXEC_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(trials, "FLUSH_BYTES", 1024)
     monkeypatch.setattr(trials, "REPEATS", 1)
@@ -26,14 +26,8 @@ def tuner(gpu, monkeypatch, tmp_path):
 
 def blocks(**options):
     executor = tx.compile(graph_of(lambda x, w: x @ w, X, W), device="cuda:0", **options)
-    assert torch.equal(run(executor), X @ W)
+    assert torch.equal(executor(X, W).cpu(), X @ W)
     return tuple(value for _, value in executor.plan.launches[0].code.constants)
-
-
-def run(executor):
-    result = executor(X, W)
-    executor.synchronize()
-    return result
 
 
 def test_the_fastest_candidate_wins_and_is_remembered(tuner):

@@ -1,4 +1,4 @@
-"""The fake GPU's clock gives each piece of work one millisecond."""
+"""The simulated GPU's clock gives each piece of work one millisecond."""
 
 import numpy as np
 import pytest

@@ -88,7 +88,9 @@ def test_each_step_is_timed_by_its_own_device(gpus, devices):
     ex = tx.compile(add_sub(), device=devices[0], devices=dict(zip(("first", "second"), devices)))
     report = ex.profile(A=ONES, B=ONES, C=ONES)
     for call in report.calls:
-        assert (call["Duration (us)"] == 1000) == call["Device"].startswith("cuda")  # The fake GPUs' clock.
+        assert (call["Duration (us)"] == 1000) == call["Device"].startswith(
+            "cuda"
+        )  # The simulated GPUs' clock.
     (copy,), (reshape,) = of_kind(report, "copy"), of_kind(report, "reshape")
     assert (copy["Name"], copy["Bytes Moved"]) == (f"copy {devices[0]} to {devices[1]}", 16)
     assert (reshape["Device"], reshape["Duration (us)"]) == ("cpu", 0)
