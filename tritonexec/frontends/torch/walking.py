@@ -68,11 +68,10 @@ def source_lines(node: fx.Node) -> list[str]:
     return [f"{file}:{line}" for file, line in frames]
 
 
-def _is_int_mm(op: Any, dtype: torch.dtype, *operands: Any) -> bool:
-    """Whether these arguments of `out_dtype` are torchao's way to multiply int8 matrices on a GPU."""
-    return (op, dtype) == (torch.ops.aten.mm.default, torch.int32) and all(
-        x.dtype == torch.int8 for x in operands
-    )
+def _is_int_mm(node: fx.Node) -> bool:
+    """Whether this `out_dtype` is torchao's way to multiply int8 matrices on a GPU."""
+    is_product = node.args[:2] == (torch.ops.aten.mm.default, torch.int32)
+    return is_product and all(each.meta["val"].dtype == torch.int8 for each in node.all_input_nodes)
 
 
 class _Lost:
@@ -152,7 +151,7 @@ class Walker:
             if name == "while_loop":
                 return self._while_loop(traced, *args)
             op = node.target
-            if name == "out_dtype" and _is_int_mm(*map_arg(node.args, lambda each: each.meta["val"])):
+            if name == "out_dtype" and _is_int_mm(node):
                 op, args = torch.ops.aten._int_mm.default, args[2:]
             if not isinstance(op, OpOverload):
                 raise UnsupportedError("")
