@@ -13,6 +13,7 @@ from tritonexec.ir.symbolic.indices import dense_strides
 from tritonexec.ir.types import TensorType
 from tritonexec.options import Options
 from tritonexec.plan import Buffer, Code, Launch, Parameter, Port, Role
+from tritonexec.runtime import dlpack
 
 
 class Placement:
@@ -23,6 +24,21 @@ class Placement:
 
     def __call__(self, tensor):
         return tensor.to(self.device, copy=True)
+
+
+class Relabelled:
+    """A DLPack producer that gives a tensor's memory as that of another kind of device."""
+
+    def __init__(self, tensor, kind):
+        self._tensor, self._kind = tensor, kind
+
+    def __dlpack_device__(self):
+        return self._kind, 0
+
+    def __dlpack__(self, stream=None):
+        capsule = torch.utils.dlpack.to_dlpack(self._tensor)
+        dlpack._Tensor.from_address(dlpack._address_of(capsule, b"dltensor")).device[0] = self._kind
+        return capsule
 
 
 def graph(function, **inputs):

@@ -11,12 +11,12 @@ import torch
 from cuda.bindings import driver
 
 import tritonexec as tx
-from tests.runtime.graphs import Handmade, affine, buffer, chain, compiled, counter, graph, same
+from tests.runtime.graphs import Handmade, Relabelled, affine, buffer, chain, compiled, counter, graph, same
 from tests.simulated_gpu.fixtures import peek
 from tritonexec.backends.cuda.gpu import open_gpu, slot_value
 from tritonexec.ir.symbolic.expr import Symbol
 from tritonexec.plan import Role
-from tritonexec.runtime import dlpack, engine
+from tritonexec.runtime import engine
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -411,14 +411,5 @@ def test_a_first_call_inside_a_capture_uploads_more_weights_than_torch_has_strea
 
 @pytest.mark.parametrize(("kind", "place"), [(13, torch.Tensor.cuda), (3, torch.Tensor.pin_memory)])
 def test_managed_and_pinned_memory_through_dlpack(gpu, kind, place):
-    class Producer:
-        def __dlpack_device__(self):
-            return kind, 0
-
-        def __dlpack__(self, stream=None):
-            capsule = torch.utils.dlpack.to_dlpack(x)
-            dlpack._Tensor.from_address(dlpack._address_of(capsule, b"dltensor")).device[0] = kind
-            return capsule
-
     x = place(torch.arange(4.0))
-    assert same(chained(gpu)(Producer()), torch.arange(4.0) + 3)
+    assert same(chained(gpu)(Relabelled(x, kind)), torch.arange(4.0) + 3)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tritonexec as tx
-from tritonexec.runtime import dlpack
+from tests.runtime.graphs import Relabelled
 
 MANAGED = 13
 
@@ -25,14 +25,5 @@ def test_an_example_with_negative_strides(device):
 
 @pytest.mark.gpu
 def test_an_example_in_managed_memory():
-    class Managed:
-        def __dlpack_device__(self):
-            return MANAGED, 0
-
-        def __dlpack__(self, stream=None):
-            capsule = torch.utils.dlpack.to_dlpack(x)
-            dlpack._Tensor.from_address(dlpack._address_of(capsule, b"dltensor")).device[0] = MANAGED
-            return capsule
-
-    x = torch.arange(4.0).cuda()
-    assert tx.compile(lambda x: x + 1, (Managed(),))(Managed()).tolist() == [1, 2, 3, 4]
+    x = Relabelled(torch.arange(4.0).cuda(), MANAGED)
+    assert tx.compile(lambda x: x + 1, (x,))(x).tolist() == [1, 2, 3, 4]
