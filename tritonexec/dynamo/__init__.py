@@ -16,11 +16,11 @@ from torch import fx, nn
 
 from tritonexec.dynamo import nodes, notices, spoilt
 from tritonexec.dynamo.context import Context
+from tritonexec.dynamo.patches import capture_stock_modules, retry_dynamo_ops
 from tritonexec.dynamo.segments import compile_graph
 from tritonexec.errors import Error
 from tritonexec.frontends.torch.disguise import ops_as_on_host
 from tritonexec.frontends.torch.encoders import dropping_padding
-from tritonexec.utils.compat import capture_stock_modules, retry_dynamo_ops
 
 OPTIONS = ("precision", "tune", "dump", "fallback")
 

@@ -1,4 +1,4 @@
-"""Holds torch's private names and all patches to one file."""
+"""Holds torch's private names to one file, and all patches to two more."""
 
 import ast
 import re
@@ -29,7 +29,9 @@ def offences(path):
     return {ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if is_offence(node)}
 
 
-def test_only_one_file_knows_torchs_internals():
+def test_only_three_files_know_torchs_internals():
     found = {str(path.relative_to(PACKAGE)): offences(path) for path in PACKAGE.rglob("*.py")}
-    assert {"op._schema", "torch._C", "from unittest import mock"} <= found.pop("utils/compat.py")
+    assert {"op._schema", "torch._C"} <= found.pop("utils/compat.py")
+    assert "from unittest import mock" in found.pop("frontends/torch/patches.py")
+    assert "from torch._dynamo import utils" in found.pop("dynamo/patches.py")
     assert {path: names for path, names in found.items() if names} == {}

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from tritonexec.errors import UnsupportedError
+from tritonexec.frontends.torch import patches
 from tritonexec.frontends.torch.encoders import padding_dropped
 from tritonexec.frontends.torch.oplog import OpCall, written_among
 from tritonexec.frontends.torch.snapshot import Change, Snapshot
-from tritonexec.utils import compat
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
@@ -45,8 +45,8 @@ def watched(calls: list[OpCall], scrambles_arrays: bool = False) -> Iterator[Non
     try:
         with (
             _traceable_data(),
-            compat.fake_all_arithmetic(),
-            compat.observe_fake_ops(note),
+            patches.fake_all_arithmetic(),
+            patches.observe_fake_ops(note),
             padding_dropped(),
         ):
             yield
@@ -61,7 +61,7 @@ def watched(calls: list[OpCall], scrambles_arrays: bool = False) -> Iterator[Non
 def bytes_of(tensor: torch.Tensor) -> bytes:
     """The contents of a real tensor's storage."""
     if not tensor.is_cpu:
-        with compat.outside_trace():
+        with patches.outside_trace():
             tensor = tensor.cpu()
     return _memory(tensor).tobytes()
 
@@ -136,4 +136,4 @@ def _traceable_data() -> contextlib.AbstractContextManager[Any]:
         if (id(tensor), id(value)) not in views:  # `x.data += 1` assigns what it read.
             raise UnsupportedError("the source assigns to a tensor's `.data`: write into it with `copy_`")
 
-    return compat.intercept_data(is_source, read, assign)
+    return patches.intercept_data(is_source, read, assign)

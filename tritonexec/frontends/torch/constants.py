@@ -15,6 +15,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from tritonexec.errors import UnsupportedError
+from tritonexec.frontends.torch import patches
 from tritonexec.frontends.torch.disguise import HOST
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC
 from tritonexec.frontends.torch.oplog import OpCall, fake_of, tensors_in, written_among
@@ -52,12 +53,12 @@ class Constants:
                 except _NotConstant:
                     raise error from None
 
-        return compat.intercept(ShapeEnv, "evaluate_sym_node", evaluate)
+        return patches.intercept(ShapeEnv, "evaluate_sym_node", evaluate)
 
     def tolist(self, tensor: torch.Tensor) -> Any:
         """For a real tensor, of which torch gives the values and no symbols."""
         self.baked[identity(tensor)] = tensor
-        with compat.outside_trace():
+        with patches.outside_trace():
             return tensor.tolist()
 
     def refuse_changes(self, changes: Iterable[Change]) -> None:
@@ -111,7 +112,7 @@ class Constants:
                 values[id(x)], read[identity(weight)] = weight.detach().to(HOST, copy=True), weight
             return values[id(x)]
 
-        with compat.outside_trace(), HOST:
+        with patches.outside_trace(), HOST:
             for call in needed:
                 if call.is_random or not isinstance(call.op, OpOverload):
                     raise _NotConstant

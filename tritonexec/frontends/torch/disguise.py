@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from tritonexec.frontends.torch import patches
 from tritonexec.utils import compat
 from tritonexec.utils.compat import FakeTensor, OpOverload, pytree
 
@@ -48,11 +49,11 @@ class _Disguise:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with (
-            compat.relabel_fakes(
+            patches.relabel_fakes(
                 shown=lambda device: HOST if device == self.gpu else device,
                 made=lambda device: self.gpu if self.gpu and device == HOST else device,
             ),
-            compat.intercept_ops(self._run),
+            patches.intercept_ops(self._run),
         ):
             yield
 
@@ -69,7 +70,9 @@ class _Disguise:
             with self._hiding(None):
                 return run(*args, **kwargs)
         # The ops inside this one need a look of their own only if autocast may still cast them.
-        with contextlib.nullcontext() if torch.is_autocast_enabled("cuda") else compat.without_interception():
+        with (
+            contextlib.nullcontext() if torch.is_autocast_enabled("cuda") else patches.without_interception()
+        ):
             if not self.gpu and (gpu := _only_gpu(op, args, kwargs)):
                 try:
                     return self._run_hiding(gpu, run, args, kwargs)

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonexec.utils import compat
+from tritonexec.frontends.torch import patches
 
 
 def padding_dropped() -> AbstractContextManager[Any]:
     """Surrounds a trace."""
     forward = dropping_padding(lambda: True)
-    return compat.intercept(nn.TransformerEncoder, "forward", lambda _, __, *args, **kw: forward(*args, **kw))
+    return patches.intercept(
+        nn.TransformerEncoder, "forward", lambda _, __, *args, **kw: forward(*args, **kw)
+    )
 
 
 def dropping_padding(is_tracing: Callable[[], bool]) -> Callable[..., Tensor]:

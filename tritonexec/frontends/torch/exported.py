@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 
 from tritonexec.errors import Error, GraphError, UnsupportedError
+from tritonexec.frontends.torch import patches
 from tritonexec.frontends.torch.arguments import distinct
 from tritonexec.frontends.torch.devices import with_result_devices
 from tritonexec.frontends.torch.dynamic_shapes import SizeNames, declared_names, shape_env_of, was_traced_here
@@ -62,7 +63,7 @@ def without_vmap(exported: Exported) -> Exported:
     ):
         return exported
     try:
-        with compat.confined_export([]):
+        with patches.confined_export([]):
             return replace(exported, program=exported.program.run_decompositions({}))
     except Exception as error:
         raise UnsupportedError(f"torch cannot batch the function under vmap: {error}") from error
@@ -138,7 +139,7 @@ def read_pt2(path: str | os.PathLike[str]) -> ExportedProgram:
             if not zipfile.is_zipfile(file):
                 raise ValueError("it is not a whole zip archive, as torch.export.save writes")
             file.seek(0)
-            with compat.TRACE_LOCK, compat.load_trees_with(_load_structure):
+            with compat.TRACE_LOCK, patches.load_trees_with(_load_structure):
                 program = torch.export.load(file)
     except Exception as error:
         if isinstance(error, Error) or is_out_of_memory(error):

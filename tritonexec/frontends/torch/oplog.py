@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdRef
 
+from tritonexec.frontends.torch import patches
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC
 from tritonexec.utils import compat
 from tritonexec.utils.compat import FakeTensor, OpOverload, pytree
@@ -69,7 +70,7 @@ def fake_of(tensor: torch.Tensor, mode: Any) -> torch.Tensor:
     """The fake tensor that stands for a real one in a trace. Views of the real one share its storage."""
     if isinstance(tensor, FakeTensor):
         return tensor
-    with compat.outside_trace():
+    with patches.outside_trace():
         return mode.from_tensor(tensor, static_shapes=True)
 
 

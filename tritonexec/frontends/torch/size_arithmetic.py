@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from tritonexec.frontends.torch import patches
 from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER
-from tritonexec.utils import compat
 
 Method = Callable[..., Any]
 
@@ -44,9 +44,9 @@ def python_arithmetic() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for cls, own in by_class.items():
             for name, ours in own.items():
-                stack.enter_context(compat.intercept(cls, name, for_the_source(ours)))
+                stack.enter_context(patches.intercept(cls, name, for_the_source(ours)))
         for cls in (torch.SymInt, torch.SymFloat, torch.SymBool):
-            stack.enter_context(compat.intercept_class(cls, _is_source, lambda x: x.node.pytype))
+            stack.enter_context(patches.intercept_class(cls, _is_source, lambda x: x.node.pytype))
         yield
 
 

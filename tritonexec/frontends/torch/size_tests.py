@@ -27,7 +27,7 @@ from torch.fx.experimental import sym_node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tritonexec.errors import Error, UnsupportedError
-from tritonexec.frontends.torch import size_arithmetic
+from tritonexec.frontends.torch import patches, size_arithmetic
 from tritonexec.frontends.torch.arguments import Axes
 from tritonexec.frontends.torch.blind_spots import TORCH_FOLDER
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC, shape_env_of
@@ -97,10 +97,10 @@ class SizeTests:
         self._may_be_zero = {n for (at, axis), n in self._symbols.items() if self._axes[at][axis].min == 0}
         with contextlib.ExitStack() as stack:
             stack.enter_context(_deciding(self._note_test))
-            stack.enter_context(compat.intercept(ShapeEnv, "evaluate_expr", self._note_number))
+            stack.enter_context(patches.intercept(ShapeEnv, "evaluate_expr", self._note_number))
             for name, function in _COMPARISONS.items() if self._may_be_zero else ():
                 stack.enter_context(
-                    compat.intercept(torch.SymInt, name, functools.partial(self._note_comparison, function))
+                    patches.intercept(torch.SymInt, name, functools.partial(self._note_comparison, function))
                 )
             outcome = call(self._recording)
         # Export refuses a guard on a named size unless it can prove it, so it is shown none.
@@ -247,11 +247,11 @@ class _Path:
             return False
         replay = Replay(recording, self._same_number)
         try:
-            with compat.unseen_by_export(), shape_env.suppress_guards(), contextlib.ExitStack() as stack:
+            with patches.unseen_by_export(), shape_env.suppress_guards(), contextlib.ExitStack() as stack:
                 stack.enter_context(_deciding(self._decide))
-                stack.enter_context(compat.intercept(ShapeEnv, "evaluate_expr", self._refuse_other_guards))
+                stack.enter_context(patches.intercept(ShapeEnv, "evaluate_expr", self._refuse_other_guards))
                 for name in _COMPARISONS:
-                    stack.enter_context(compat.intercept(torch.SymInt, name, self._compare))
+                    stack.enter_context(patches.intercept(torch.SymInt, name, self._compare))
                 second = call(replay)
         except (Diverged, Exception):
             return False
@@ -320,7 +320,7 @@ def no_stride_guards() -> AbstractContextManager[Any]:
         with env.suppress_guards() if is_stride else contextlib.nullcontext():
             return original(env, *args, **kwargs)
 
-    return compat.intercept(ShapeEnv, "evaluate_expr", evaluate)
+    return patches.intercept(ShapeEnv, "evaluate_expr", evaluate)
 
 
 @contextlib.contextmanager
@@ -331,8 +331,8 @@ def _deciding(decide: Callable[[Callable[[], bool], Any, FrameType], bool]) -> I
         return decide(test.node.bool_, test.node.expr, _asker(frame))
 
     with (
-        compat.intercept(torch.SymBool, "__bool__", as_bool),
-        compat.intercept(torch.SymBool, "__int__", lambda *args: int(as_bool(*args))),
+        patches.intercept(torch.SymBool, "__bool__", as_bool),
+        patches.intercept(torch.SymBool, "__int__", lambda *args: int(as_bool(*args))),
     ):
         yield
 
@@ -340,7 +340,7 @@ def _deciding(decide: Callable[[Callable[[], bool], Any, FrameType], bool]) -> I
 def _asker(frame: FrameType) -> FrameType:
     """The frame whose test this one makes."""
     while frame.f_back and (frame.f_code.co_filename in _NUMBER_FILES or frame.f_code.co_name == _MIN_MAX):
-        frame = compat.past_patches(frame.f_back)
+        frame = patches.past_patches(frame.f_back)
     return frame
 
 

@@ -17,7 +17,16 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from tritonexec.errors import GraphError, UnsupportedError
-from tritonexec.frontends.torch import constants, devices, disguise, failures, overrides, replay, size_tests
+from tritonexec.frontends.torch import (
+    constants,
+    devices,
+    disguise,
+    failures,
+    overrides,
+    patches,
+    replay,
+    size_tests,
+)
 from tritonexec.frontends.torch.arguments import Arguments, Axes, Variation, distinct
 from tritonexec.frontends.torch.blind_spots import (
     TORCH_FOLDER,
@@ -65,7 +74,7 @@ def trace(
         _check_examples(arguments, axes)
     _check_weights(owners)
     compat.record_lines_of(source)
-    with compat.confined_export(owners.modules.values()) as backends_off:
+    with patches.confined_export(owners.modules.values()) as backends_off:
         return _Tracer(source, arguments, axes, owners, before, backends_off).trace()
 
 
@@ -105,8 +114,8 @@ class _Watch:
             seed(*args, **kwargs)
 
         with (
-            compat.intercept(torch.cuda, "manual_seed_all", note),
-            compat.intercept(torch.cuda, "manual_seed", note),
+            patches.intercept(torch.cuda, "manual_seed_all", note),
+            patches.intercept(torch.cuda, "manual_seed", note),
         ):
             yield
 
@@ -197,7 +206,7 @@ class _Tracer:
         with (
             _preserved(self.before),
             failures.explained(self.arguments.names),
-            compat.skip_frames_in(
+            patches.skip_frames_in(
                 devices.__file__, overrides.__file__, replay.__file__, size_tests.__file__, constants.__file__
             ),
             torch.no_grad(),
@@ -224,7 +233,7 @@ class _Tracer:
         snapshot = _snapshot(self.source, self.owners, values)
         items, start = list(values.items()), len(watch.calls)
         with (
-            compat.watch_threads() as is_only_thread,
+            patches.watch_threads() as is_only_thread,
             watched(watch.calls, self.arguments.variation.scrambles_arrays),
             watch.noting_seeds(),
             watch.constants.deciding_branches(),

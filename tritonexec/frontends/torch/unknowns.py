@@ -16,10 +16,9 @@ from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any
 
-from tritonexec.frontends.torch import volatile
+from tritonexec.frontends.torch import patches, volatile
 from tritonexec.frontends.torch.dynamic_shapes import SYMBOLIC
 from tritonexec.frontends.torch.snapshot import Change, Placeholder, Snapshot
-from tritonexec.utils import compat
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
 # What these give is unknown in turn, and what they write is never read.
@@ -176,5 +175,5 @@ def _unknown_extrema() -> Iterator[None]:
         unknown = next((each for each in args if isinstance(each, Unknown)), None)
         return original(*args, **kwargs) if unknown is None else Unknown(unknown._label)
 
-    with compat.intercept(builtins, "max", extremum), compat.intercept(builtins, "min", extremum):
+    with patches.intercept(builtins, "max", extremum), patches.intercept(builtins, "min", extremum):
         yield
